@@ -1,0 +1,40 @@
+"""The library's errors. Each also derives from the built-in that a caller would try first."""
+
+
+class SpillCacheError(Exception):
+    """The base of every error that spillcache defines."""
+
+
+class SchemaError(SpillCacheError, ValueError):
+    """A batch cannot be understood, or does not match the earlier ones. None of it was stored."""
+
+
+class CacheExistsError(SpillCacheError, FileExistsError):
+    """The path already holds a cache, or something else that must not be touched."""
+
+
+class CacheNotFoundError(SpillCacheError, FileNotFoundError):
+    """There is no cache at the path."""
+
+
+class CacheLockedError(SpillCacheError, BlockingIOError):
+    """Another writer has the cache open."""
+
+
+class IncompleteCacheError(SpillCacheError, RuntimeError):
+    """The cache is unfinished. `partial=True` opens what it has."""
+
+
+class StaleCacheError(SpillCacheError, RuntimeError):
+    """The cache was made from something else, or was replaced after it was opened."""
+
+
+class CorruptCacheError(SpillCacheError, OSError):
+    """A file of the cache is missing, damaged or in an unknown format."""
+
+
+class WriteError(SpillCacheError, OSError):
+    """Storage refused a write. The message says what is safe, and `errno` is the system's."""
+
+    def __str__(self) -> str:
+        return str(self.args[-1]) if self.args else ""

@@ -1,0 +1,148 @@
+"""Pure functions on selections: positions along one axis, as a range or as an array of int64.
+
+An index is one selection for each axis. It picks their outer product, and keeps every axis.
+"""
+
+import itertools
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+
+Shape = tuple[int, ...]
+Selection = range | np.ndarray
+Index = tuple[Selection, ...]
+
+
+def everything(shape: Shape) -> Index:
+    return tuple(map(range, shape))
+
+
+def shape_of(index: Index) -> Shape:
+    return tuple(map(len, index))
+
+
+def as_array(selection: Selection) -> np.ndarray:
+    if isinstance(selection, range):
+        return np.arange(selection.start, selection.stop, selection.step, dtype=np.int64)
+    return selection
+
+
+def as_key(selection: Selection) -> slice | np.ndarray:
+    if not isinstance(selection, range):
+        return selection
+    if not selection:
+        return slice(0)
+    return slice(selection.start, selection.stop if selection.stop >= 0 else None, selection.step)
+
+
+def outer_key(index: Index) -> tuple[Any, ...]:
+    """The NumPy key that picks `index`. NumPy would pair two arrays up, not cross them."""
+    if sum(not isinstance(selection, range) for selection in index) > 1:
+        return np.ix_(*map(as_array, index))
+    return tuple(map(as_key, index))
+
+
+def compose(outer: Selection, inner: Selection) -> Selection:
+    """`outer[inner]`."""
+    if isinstance(outer, range) and not isinstance(inner, range):
+        return inner if (outer.start, outer.step) == (0, 1) else outer.start + inner * outer.step
+    return outer[as_key(inner)]  # type: ignore[index]
+
+
+def shifted(selection: Selection, by: int) -> Selection:
+    if isinstance(selection, range):
+        return range(selection.start + by, selection.stop + by, selection.step)
+    return selection + by
+
+
+def compact(selection: Selection) -> Selection:
+    """The same positions as a range if they are evenly spaced: slices copy faster than gathers."""
+    if isinstance(selection, range) or not len(selection):
+        return selection
+    first, last = int(selection[0]), int(selection[-1])
+    step = int(selection[1]) - first if len(selection) > 1 else 1
+    if step and first + step * (len(selection) - 1) == last and (np.diff(selection) == step).all():
+        return range(first, last + (1 if step > 0 else -1), step)
+    return selection
+
+
+def ascending(selection: Selection) -> tuple[Selection, Selection]:
+    """The positions in ascending order, and the place in `selection` that each came from."""
+    places = range(len(selection))
+    if isinstance(selection, range):
+        return (selection, places) if selection.step > 0 else (selection[::-1], places[::-1])
+    if (selection[1:] >= selection[:-1]).all():
+        return selection, places
+    order = np.argsort(selection, kind="stable")
+    return selection[order], order
+
+
+def between(selection: Selection, start: int, stop: int) -> slice:
+    """The part of an ascending selection that lies in `[start, stop)`."""
+    if isinstance(selection, range):
+        first, step = selection.start, selection.step
+        return slice(max(0, -((first - start) // step)), max(0, -((first - stop) // step)))
+    return slice(*np.searchsorted(selection, (start, stop)).tolist())
+
+
+def by_cell(selection: Selection, extent: int) -> Iterator[tuple[int, Selection, slice]]:
+    """Group an ascending selection by cells of `extent` positions.
+
+    Yields each cell's number, the positions within it, and the part of the selection that they are.
+    """
+    if isinstance(selection, range):
+        done = 0
+        while done < len(selection):
+            cell, first = divmod(selection[done], extent)
+            within = range(first, extent, selection.step)[: len(selection) - done]
+            yield cell, within, slice(done, done + len(within))
+            done += len(within)
+    elif len(selection):
+        cells, offsets = np.divmod(selection, extent)
+        edges = run_edges(cells)
+        # A group is a range if every step inside it is 1.
+        gaps = np.concatenate([[0], np.cumsum(np.diff(selection) != 1)])
+        solid = (gaps[edges[:-1]] == gaps[edges[1:] - 1]).tolist()
+        heads = zip(cells[edges[:-1]].tolist(), offsets[edges[:-1]].tolist(), solid, strict=True)
+        for (cell, first, is_range), (a, b) in zip(heads, itertools.pairwise(edges.tolist()), strict=True):
+            yield cell, range(first, first + b - a) if is_range else offsets[a:b], slice(a, b)
+
+
+def run_edges(values: np.ndarray) -> np.ndarray:
+    """Where each run of equal values begins, with the length last."""
+    return np.concatenate([[0], np.flatnonzero(values[1:] != values[:-1]) + 1, [len(values)]])
+
+
+def edges_of(lengths: np.ndarray | Sequence[int]) -> np.ndarray:
+    """Where each of consecutive runs begins, with the total last."""
+    edges = np.zeros(len(lengths) + 1, np.int64)
+    np.cumsum(lengths, out=edges[1:])
+    return edges
+
+
+def expand_runs(starts: np.ndarray, lengths: np.ndarray) -> np.ndarray:
+    """Every position of every run, in order."""
+    edges = edges_of(lengths)
+    return np.repeat(starts - edges[:-1], lengths) + np.arange(edges[-1])
+
+
+def cuts(selection: Selection, step: int) -> Iterator[Selection]:
+    return (selection[start : start + step] for start in range(0, len(selection), step))
+
+
+def tile_shape(shape: Shape, most: int) -> Shape:
+    """The largest box of at most `most` elements that is contiguous in an array of this shape."""
+    extents = []
+    for length in reversed(shape):
+        extents.append(max(1, min(length, most)))
+        most //= max(length, 1)
+    return tuple(reversed(extents))
+
+
+def tiles(shape: Shape, most: int) -> Iterator[tuple[slice, ...]]:
+    """Keys that cut an array into contiguous boxes of at most `most` elements, in memory order."""
+    steps = tile_shape(shape, most)
+    starts = (range(0, length, step) for length, step in zip(shape, steps, strict=True))
+    for origin in itertools.product(*starts):
+        yield tuple(slice(start, start + step) for start, step in zip(origin, steps, strict=True))

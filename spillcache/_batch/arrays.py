@@ -1,0 +1,118 @@
+"""Tensors and arrays: what they are, and their bits in pieces that the host or the pinned ring can take."""
+
+import functools
+import math
+import sys
+from collections.abc import Iterable
+from typing import Any
+
+import numpy as np
+
+from spillcache._base.selections import tiles
+from spillcache._batch import cuda
+from spillcache._format import dtypes
+
+Array = Any  # an ndarray, or a tensor on any device
+# Elements in a piece that has to be made, by a cast, a mask or a copy from a device.
+PIECE_SIZE = 1 << 19
+
+
+class UnsuitableError(Exception):
+    """A value that cannot be stored. The arguments: what was expected, what came, and optionally the fix."""
+
+
+def is_tensor(value: Any) -> bool:
+    torch = sys.modules.get("torch")
+    return torch is not None and isinstance(value, torch.Tensor)
+
+
+def is_array(value: Any) -> bool:
+    return hasattr(type(value), "__array__") and not isinstance(value, str | bytes)
+
+
+def on_gpu(array: Array) -> bool:
+    return not isinstance(array, np.ndarray) and cuda.driver.owns(array)
+
+
+def checked(value: Any) -> Array:
+    """A tensor or ndarray for anything with `__array__`."""
+    if is_tensor(value):
+        torch = sys.modules["torch"]
+        odd = {"quantized": value.is_quantized, "nested": value.is_nested, "meta": value.is_meta}
+        kind = next((name for name in odd if odd[name]), None) or str(value.layout).removeprefix("torch.")
+        # A subclass with its own dispatch, such as DTensor, keeps its data somewhere else.
+        if type(value).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__:
+            raise UnsuitableError("a plain tensor", f"a {type(value).__name__}")
+        if kind != "strided":
+            raise UnsuitableError("a dense tensor", f"a {kind} {type(value).__name__}")
+        return value.detach() if value.requires_grad else value
+    if type(value) is not np.ndarray and isinstance(value, np.ma.MaskedArray):
+        raise UnsuitableError("an array", "a MaskedArray", "Pass .filled(value), or Rows(data, mask=...)")
+    try:
+        return np.asarray(value)
+    except (TypeError, ValueError, RuntimeError) as error:
+        raise UnsuitableError("an array", f"a {type(value).__name__} that does not convert ({error})") from error
+
+
+@functools.cache
+def dtype_name(dtype: Any) -> str:
+    name = dtype.name if isinstance(dtype, np.dtype) else str(dtype).removeprefix("torch.")
+    if name not in dtypes.NUMBERS:
+        raise UnsuitableError("a bool, integer, float or complex dtype that Zarr can hold", f"dtype {dtype}")
+    return str(name)
+
+
+def pieces(array: Array, dtype: str) -> Iterable[Array]:
+    """The array as `dtype`, in C order. A tensor on a GPU stays there; all else comes as NumPy bits."""
+    in_place = dtype_name(array.dtype) == dtype and (
+        isinstance(array, np.ndarray) or (array.is_cpu and not (array.is_conj() or array.is_neg()))
+    )
+    if in_place or math.prod(array.shape) <= PIECE_SIZE:
+        return (exported(array, dtype),)
+    return (exported(array[key], dtype) for key in tiles(tuple(array.shape), PIECE_SIZE))
+
+
+def exported(array: Array, dtype: str) -> Array:
+    if isinstance(array, np.ndarray):
+        if dtype_name(array.dtype) != dtype:
+            with np.errstate(over="ignore"):  # rounding to infinity is what was asked for, as torch does it
+                array = array.astype(dtypes.as_read(dtype))
+        return array.view(dtypes.stored(dtype)) if dtype in dtypes.AS_BITS else array
+    if dtype_name(array.dtype) != dtype:
+        array = array.to(getattr(sys.modules["torch"], dtype))
+    return array.resolve_conj().resolve_neg() if on_gpu(array) else bits(array)
+
+
+def bits(tensor: Array) -> np.ndarray:
+    """A tensor on the host, in the dtype that it is stored as. This waits for its device."""
+    if on_gpu(tensor):
+        tensor = cuda.driver.fetch(tensor)
+    if stand_in := dtypes.AS_BITS.get(dtype_name(tensor.dtype)):
+        tensor = tensor.resolve_neg().view(getattr(sys.modules["torch"], stand_in))
+    array: np.ndarray = tensor.numpy(force=True)
+    return array
+
+
+def on_host(value: Any) -> np.ndarray:
+    """A mask, lengths or an index as an ndarray. This waits for its device."""
+    array = checked(value)
+    if isinstance(array, np.ndarray):
+        return array
+    return bits(array).view(dtypes.as_read(dtype_name(array.dtype)))
+
+
+def batch_first(array: Array, axis: int) -> Array:
+    if axis >= array.ndim:
+        raise UnsuitableError(f"an axis {axis}, its batch_dim", f"shape {tuple(array.shape)}", "Correct batch_dim")
+    return np.moveaxis(array, axis, 0) if isinstance(array, np.ndarray) else array.movedim(axis, 0)
+
+
+def gather(array: Array, *positions: np.ndarray) -> Array:
+    """`array[positions]`, on the array's device, without waiting for it."""
+    if isinstance(array, np.ndarray):
+        return array[positions]
+    torch = sys.modules["torch"]
+    # Indexing is not implemented for every dtype, but it only moves bits.
+    width = getattr(torch, f"int{8 * array.element_size()}", array.dtype)
+    keys = tuple(torch.from_numpy(axis).to(array.device, non_blocking=True) for axis in positions)
+    return array.resolve_conj().resolve_neg().view(width)[keys].view(array.dtype)

@@ -1,0 +1,43 @@
+"""Every CUDA call that the library makes. All run on the caller's thread, and none waits for a whole device.
+
+Another thread that queried an event or pinned memory could break the caller's CUDA graph capture.
+"""
+
+from typing import TYPE_CHECKING, Protocol
+
+if TYPE_CHECKING:
+    import torch
+
+
+class Event(Protocol):
+    def query(self) -> bool: ...
+    def synchronize(self) -> None: ...
+
+
+class Driver:
+    def owns(self, tensor: "torch.Tensor") -> bool:
+        """Whether to copy it without waiting. Other devices get a blocking copy: MPS's are not safe."""
+        return tensor.is_cuda
+
+    def pinned(self, nbytes: int) -> "torch.Tensor":
+        import torch
+
+        return torch.empty(nbytes, dtype=torch.uint8, device="cpu", pin_memory=True)
+
+    def copy(self, target: "torch.Tensor", source: "torch.Tensor") -> None:
+        """Queue a copy on the source's current stream, whose order protects it from later overwrites."""
+        target.copy_(source, non_blocking=True)
+
+    def record(self, device: "torch.device") -> Event:
+        import torch
+
+        event = torch.cuda.Event(blocking=True)  # type: ignore[no-untyped-call]  # or waiting spins a core
+        event.record(torch.cuda.current_stream(device))
+        return event
+
+    def fetch(self, tensor: "torch.Tensor") -> "torch.Tensor":
+        """Copy to the host, and wait."""
+        return tensor.cpu()
+
+
+driver = Driver()

@@ -1,0 +1,219 @@
+"""One value of a batch, as the leaf that stores it."""
+
+import math
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any
+
+import numpy as np
+
+from spillcache._base.selections import Shape, tiles
+from spillcache._batch import arrays, lists
+from spillcache._batch.arrays import Array, UnsuitableError
+from spillcache._batch.options import Rule
+from spillcache._format import dtypes
+from spillcache._format.names import Keys
+from spillcache._format.record import BATCH, OWN, SAMPLE, FieldType
+from spillcache._format.record_file import MAX_ROW_NDIM
+from spillcache._part.schema import Leaf
+
+# On the host, copying a run of a masked batch by itself beats gathering it from this many elements up.
+_LONG_RUN = 2048
+
+
+class LeafMaker:
+    """Each method takes one form of value, and raises `UnsuitableError` if the value is not sound."""
+
+    def __init__(self, keys: Keys, rule: Rule, known: FieldType | None) -> None:
+        self.on_gpu = False
+        self.squeezed = False  # a ragged field's value was taken for one row, which the batch must bear out
+        self._keys = keys
+        self._rule = rule
+        self._known = known
+        self._scope = SAMPLE if rule.field.per_sample else OWN
+
+    def array(self, value: Any) -> Leaf:
+        array = self._array(value)
+        if isinstance(array, np.ndarray) and array.dtype.kind in "USOT":
+            return self._text_array(array)
+        shape = tuple(array.shape)
+        if self._is_one_row(shape):
+            array, shape = array[None], (1, *shape)
+        elif not shape:
+            self._scope, array, shape = BATCH, array[None], (1,)
+        elif self._rule.field.batch_dim:
+            array = arrays.batch_first(array, self._rule.field.batch_dim)
+            shape = tuple(array.shape)
+        dtype = self._cast(arrays.dtype_name(array.dtype))
+        return self._leaf(dtype, shape[0], math.prod(shape), arrays.pieces(array, dtype), row_shape=shape[1:])
+
+    def lone(self, value: Any) -> Leaf:
+        """A number or a string: one value for the batch, or a batch of one that was squeezed."""
+        known = self._known
+        if not (known and known.scope != BATCH and (known.row_ndim == 0 or known.dtype in dtypes.TEXT)):
+            self._scope = BATCH
+        return self.items([value])
+
+    def items(self, items: Sequence[Any]) -> Leaf:
+        """One row for each item."""
+        kinds = set(map(type, items))
+        gaps = lists.NONE in kinds
+        kinds.discard(lists.NONE)
+        if gaps and not self._optional:
+            fix = f"If that is to be expected, pass fields={{{self._rule.path!r}: Field(optional=True)}}"
+            raise UnsuitableError("a value for every sample", "None, or no such key, for one", fix)
+        if dtype := lists.text_dtype(kinds):
+            most = 4 * sum(map(len, filter(None, items)))
+            return self._leaf(dtype, len(items), most, lists.text_pieces(items), 1, lists.text_shapes(items))
+        if lists.all_sequences(kinds):
+            return self._lists(items)
+        if lists.all_numbers(kinds):
+            dtype, pieces = self._numbers((item for item in items if item is not None), kinds)
+            if not gaps:
+                return self._leaf(dtype, len(items), len(items), pieces, row_shape=())
+            shapes = np.fromiter((-1 if item is None else 1 for item in items), np.int64)[:, None]
+            return self._leaf(dtype, len(items), len(items), pieces, 0, [shapes])
+        return self._arrays(items, gaps)
+
+    def masked(self, padded: Any, mask: Any) -> Leaf:
+        array, mask = self._array(padded), arrays.on_host(mask)
+        if mask.ndim != 2 or tuple(array.shape[:2]) != mask.shape:
+            got = f"a mask of shape {mask.shape} for data of shape {tuple(array.shape)}"
+            raise UnsuitableError("a mask with the shape of the data's first two axes", got, "Correct the mask")
+        if mask.dtype != bool and not ((mask == 0) | (mask == 1)).all():
+            raise UnsuitableError("a mask of booleans, or of 0 and 1", "other values", "Compare it: mask == 1")
+        if axis := self._rule.field.batch_dim:
+            array, mask = arrays.batch_first(array, axis), arrays.batch_first(mask, axis)
+        dtype = self._cast(arrays.dtype_name(array.dtype))
+        mask = mask.astype(bool, copy=False)
+        return self._runs(dtype, mask.sum(axis=1), tuple(array.shape[2:]), _masked_pieces(array, mask, dtype))
+
+    def cut(self, flat: Any, lengths: Any) -> Leaf:
+        array = arrays.batch_first(self._array(flat), self._rule.field.batch_dim)
+        lengths = arrays.on_host(lengths)
+        if lengths.ndim != 1 or (lengths.size and (lengths.dtype.kind not in "iu" or lengths.min() < 0)):
+            got = f"{lengths.dtype} of shape {lengths.shape}, or a negative one"
+            raise UnsuitableError("lengths to be one non-negative integer for each sample", got, "Correct them")
+        if (total := lengths.sum(dtype=np.float64)) != len(array):
+            expected = f"lengths that add up to the data's {len(array)} rows"
+            raise UnsuitableError(expected, f"a sum of {total:.0f}", "Correct them")
+        dtype = self._cast(arrays.dtype_name(array.dtype))
+        return self._runs(dtype, lengths, tuple(array.shape[1:]), arrays.pieces(array, dtype))
+
+    def _runs(self, dtype: str, lengths: np.ndarray, rest: Shape, pieces: Iterable[Array]) -> Leaf:
+        shapes = np.empty((len(lengths), 1 + len(rest)), np.int64)
+        shapes[:, 0], shapes[:, 1:] = lengths, rest
+        size = int(lengths.sum()) * math.prod(rest)
+        return self._leaf(dtype, len(lengths), size, pieces, shapes.shape[1], [shapes])
+
+    def _arrays(self, items: Sequence[Any], gaps: bool) -> Leaf:
+        found = [None if item is None else self._array(item) for item in items]
+        kinds = {(arrays.dtype_name(array.dtype), array.ndim) for array in found if array is not None}
+        if len(kinds) > 1:
+            got = " and ".join(f"{name} with {ndim} axes" for name, ndim in sorted(kinds))
+            raise UnsuitableError("rows of one dtype and one number of axes", got, "Convert or reshape them")
+        name, ndim = kinds.pop()
+        dtype, width = self._cast(name), ndim or 1
+        pieces = (piece for array in found if array is not None for piece in arrays.pieces(array, dtype))
+        if ndim == 0 and not gaps:
+            return self._leaf(dtype, len(found), len(found), pieces, row_shape=())
+        axes = (n for array in found for n in ((-1,) * width if array is None else array.shape or (1,)))
+        shapes = np.fromiter(axes, np.int64, len(found) * width).reshape(-1, width)
+        return self._leaf(dtype, len(found), int(abs(shapes.prod(axis=1)).sum()), pieces, ndim, [shapes])
+
+    def _lists(self, rows: Sequence[Any]) -> Leaf:
+        ndim, kinds = lists.nesting(rows)
+        if not lists.all_numbers(kinds):
+            odd = next(kind for kind in kinds if not lists.is_number(kind))
+            raise UnsuitableError("lists of numbers, equally deep", f"a list that holds a {odd.__name__}")
+        if not kinds:  # only empty lists, which settle nothing that they need not
+            known = self._known.row_ndim if self._known else None
+            if ndim == 1 and known is None and self._scope == SAMPLE and not self._optional:
+                return self._leaf(None, len(rows), 0, (), None)
+            ndim = max(ndim, known or 0)
+            return self._leaf(None, len(rows), 0, (), ndim, lists.list_shapes(rows, ndim))
+        dtype, pieces = self._numbers(lists.list_elements(rows, ndim), kinds)
+        size = sum(map(len, filter(None, lists.list_elements(rows, ndim - 1))))
+        return self._leaf(dtype, len(rows), size, pieces, ndim, lists.list_shapes(rows, ndim))
+
+    def _numbers(self, numbers: Iterable[Any], kinds: set[type]) -> tuple[str, Iterator[np.ndarray]]:
+        found = lists.number_dtype(kinds, self._known.dtype if self._known else None)
+        dtype = self._cast(found)
+        return dtype, lists.number_pieces(numbers, found, dtype)
+
+    def _text_array(self, array: np.ndarray) -> Leaf:
+        kinds = set(map(type, array.flat)) - {lists.NONE}
+        if array.ndim > 1 or not (lists.text_dtype(kinds) or (array.dtype.kind != "O" and not array.size)):
+            got = f"an array of dtype {array.dtype} and shape {array.shape}"
+            raise UnsuitableError("numbers, or one string for each sample", got)
+        if not array.size:
+            return self._leaf("bytes" if array.dtype.kind == "S" else "str", 0, 0, (), 1)
+        return self.items(array) if array.ndim else self.lone(array.item())  # type: ignore[arg-type]
+
+    def _array(self, value: Any) -> Array:
+        if not (arrays.is_array(value) or isinstance(value, list | tuple) or lists.is_number(type(value))):
+            raise UnsuitableError("a tensor, an array, numbers or strings", f"a {type(value).__name__}")
+        array = arrays.checked(value)
+        self.on_gpu = self.on_gpu or arrays.on_gpu(array)
+        return array
+
+    def _is_one_row(self, shape: Shape) -> bool:
+        known = self._known
+        if known is None or known.scope == BATCH or known.row_ndim != len(shape) or known.dtype in dtypes.TEXT:
+            return False
+        self.squeezed = known.row_shape is None and bool(shape)
+        return known.row_shape in (None, shape)
+
+    @property
+    def _optional(self) -> bool:
+        return self._rule.field.optional or bool(self._known and self._known.optional)
+
+    def _cast(self, found: str) -> str:
+        wanted: str | None = self._rule.field.dtype
+        if wanted and found not in dtypes.FLOATS and self._rule.named:
+            raise UnsuitableError(f"floats, for Field(dtype={wanted!r})", found, "Drop that option")
+        return wanted if wanted and found in dtypes.FLOATS else found
+
+    def _leaf(
+        self,
+        dtype: str | None,
+        rows: int,
+        size: int,
+        pieces: Iterable[Array],
+        row_ndim: int | None = None,
+        shapes: Iterable[np.ndarray] = (),
+        *,
+        row_shape: Shape | None = None,
+    ) -> Leaf:
+        """A dense leaf has a `row_shape`. A ragged one has a `row_ndim`, and `shapes`."""
+        rule, optional = self._rule, self._optional
+        if row_shape is not None:
+            row_ndim = len(row_shape)
+        if (row_ndim or 0) > MAX_ROW_NDIM:
+            raise UnsuitableError(f"at most {MAX_ROW_NDIM + 1} axes", "more", "Flatten some")
+        chunks = rule.field.chunks and tuple(rule.field.chunks)
+        if chunks and row_shape is not None and len(chunks) != len(row_shape) + 1:
+            if rule.named:
+                got = f"shape {(rows, *row_shape)}"
+                raise UnsuitableError(f"{len(chunks)} axes, for Field(chunks={chunks})", got, "Correct chunks")
+            chunks = None  # a pattern's chunks apply to the fields that they fit
+        if optional and row_shape is not None:
+            shapes = [np.broadcast_to(np.array(row_shape or (1,), np.int64), (rows, row_ndim or 1))]
+            row_shape = None
+        kind = FieldType(self._keys, self._scope, dtype, row_ndim, row_shape, optional)
+        nbytes = size * dtypes.stored(dtype).itemsize if dtype else 0
+        return Leaf(rule.path, kind, rows, nbytes, pieces, shapes, chunks or None, rule.field.compression)
+
+
+def _masked_pieces(array: Array, mask: np.ndarray, dtype: str) -> Iterator[Array]:
+    width = max(1, math.prod(array.shape[2:]))
+    for key in tiles(mask.shape, arrays.PIECE_SIZE):
+        block, kept = array[key], mask[key]
+        rows, edges = np.nonzero(np.diff(kept, axis=1, prepend=False, append=False))
+        count = int(np.count_nonzero(kept))
+        if width >= arrays.PIECE_SIZE or (count * width >= _LONG_RUN * len(rows) // 2 and not arrays.on_gpu(array)):
+            for row, start, stop in zip(rows[::2].tolist(), edges[::2].tolist(), edges[1::2].tolist(), strict=True):
+                yield from arrays.pieces(block[row, start:stop], dtype)
+        else:
+            samples, positions = np.nonzero(kept)
+            for at in range(0, count, step := arrays.PIECE_SIZE // width):
+                yield arrays.exported(arrays.gather(block, samples[at : at + step], positions[at : at + step]), dtype)

@@ -1,0 +1,138 @@
+"""Python numbers, nested lists of them, and strings, as arrays. Long lists are converted in pieces."""
+
+import itertools
+from collections.abc import Collection, Iterable, Iterator, Sequence
+from typing import Any
+
+import numpy as np
+
+from spillcache._batch import arrays
+from spillcache._batch.arrays import UnsuitableError
+from spillcache._format import dtypes
+from spillcache._format.record_file import MAX_ROW_NDIM
+
+NONE = type(None)
+_STEP = 1 << 15
+_TEXT_STEP = 1 << 20
+
+
+def is_number(kind: type) -> bool:
+    return issubclass(kind, int | float | complex | np.generic) and not issubclass(kind, str | bytes)
+
+
+def all_numbers(kinds: Collection[type]) -> bool:
+    return all(map(is_number, kinds))
+
+
+def all_sequences(kinds: Collection[type]) -> bool:
+    return all(issubclass(kind, list | tuple) and not hasattr(kind, "__match_args__") for kind in kinds)
+
+
+def text_dtype(kinds: Collection[type]) -> str | None:
+    return next((t.__name__ for t in (str, bytes) if kinds and all(issubclass(k, t) for k in kinds)), None)
+
+
+def number_dtype(kinds: Collection[type], known: str | None) -> str:
+    """The dtype for numbers of these types. Python's integers also fit a float field."""
+    plain = [next(t for t in (kind, bool, int, float, complex) if issubclass(kind, t) and _usable(t)) for kind in kinds]
+    if known in dtypes.FLOATS and set(plain) == {int}:
+        return str(known)
+    typed = [kind for kind in plain if kind is not int]
+    if len(typed) == 1 and arrays.dtype_name(np.dtype(typed[0])) in dtypes.FLOATS:
+        plain = typed
+    try:
+        return arrays.dtype_name(np.result_type(*plain))
+    except TypeError:
+        raise UnsuitableError("numbers of one type", " and ".join(sorted(k.__name__ for k in kinds))) from None
+
+
+def _usable(kind: type) -> bool:
+    """Whether NumPy knows it, which it does not for a subclass such as an `IntEnum`."""
+    return issubclass(kind, np.generic) or kind in (bool, int, float, complex)
+
+
+def number_pieces(numbers: Iterable[Any], found: str, dtype: str) -> Iterator[np.ndarray]:
+    """Numbers that are to fit `found` exactly, rounded to `dtype`."""
+    for group in _groups(numbers):
+        try:
+            with np.errstate(over="ignore"):
+                piece = np.array(group, dtypes.as_read(found))
+        except (OverflowError, TypeError):
+            piece = None
+        if piece is None or (piece.dtype.kind not in "biu" and _rounded(group, piece)):
+            raise UnsuitableError(f"numbers that {found} holds exactly", "an integer too large for it")
+        yield arrays.exported(piece, dtype)
+
+
+def _rounded(numbers: list[Any], piece: np.ndarray) -> bool:
+    pairs = zip(numbers, piece.tolist(), strict=True)
+    return any(isinstance(given, int | np.integer) and int(given) != kept for given, kept in pairs)
+
+
+def nesting(rows: Sequence[Any]) -> tuple[int, set[type]]:
+    """How many axes rows that are lists have, and the types of what lies innermost."""
+    level: Iterable[Any] = rows
+    for ndim in range(1, MAX_ROW_NDIM + 1):
+        kinds = set(map(type, _chain(level)))
+        if not (kinds and all_sequences(kinds)):
+            return ndim, kinds
+        level = list({id(inner): inner for inner in _chain(level)}.values())  # a cycle must not multiply
+    raise UnsuitableError(f"lists nested at most {MAX_ROW_NDIM} deep", "deeper ones, or one that contains itself")
+
+
+def list_elements(rows: Iterable[Any], ndim: int) -> Iterable[Any]:
+    for _ in range(ndim):
+        rows = _chain(rows)
+    return rows
+
+
+def list_shapes(rows: Sequence[Any], ndim: int) -> Iterator[np.ndarray]:
+    for group in _groups(rows):
+        yield np.array([(-1,) * ndim if row is None else _list_shape(row, ndim) for row in group], np.int64)
+
+
+def _list_shape(row: Any, ndim: int) -> tuple[int, ...]:
+    shape = [len(row)]
+    for axis in range(1, ndim):
+        lengths = set(map(len, list_elements([row], axis)))
+        if len(lengths) > 1:
+            got = f"lists of {min(lengths)} and {max(lengths)} in one row"
+            raise UnsuitableError("each row to be a rectangular array", got, "Pad or flatten them")
+        shape.append(max(lengths, default=0))
+    return tuple(shape)
+
+
+def text_shapes(texts: Iterable[Any]) -> Iterator[np.ndarray]:
+    for group in _groups(texts):
+        yield np.array([-1 if text is None else _text_nbytes(text) for text in group], np.int64)[:, None]
+
+
+def _text_nbytes(text: str | bytes) -> int:
+    return len(text) if isinstance(text, bytes) or text.isascii() else sum(map(len, _encoded(text)))
+
+
+def text_pieces(texts: Iterable[Any]) -> Iterator[np.ndarray]:
+    pending = bytearray()
+    for data in _chain(map(_encoded, filter(None, texts))):
+        pending += data
+        if len(pending) >= _TEXT_STEP:
+            yield np.frombuffer(pending, np.uint8)
+            pending = bytearray()
+    yield np.frombuffer(pending, np.uint8)
+
+
+def _encoded(text: str | bytes) -> Iterable[bytes]:
+    if len(text) > _TEXT_STEP:
+        return _chain(_encoded(text[at : at + _TEXT_STEP]) for at in range(0, len(text), _TEXT_STEP))
+    # Python gives lone surrogates to file names that are not UTF-8.
+    return (text if isinstance(text, bytes) else text.encode(errors="surrogatepass"),)
+
+
+def _chain(iterables: Iterable[Any]) -> Iterator[Any]:
+    return itertools.chain.from_iterable(filter(None, iterables))
+
+
+def _groups(items: Iterable[Any]) -> Iterator[list[Any]]:
+    remaining = iter(items)
+    while group := list(itertools.islice(remaining, _STEP)):
+        yield group

@@ -1,0 +1,154 @@
+"""What a caller can say about a batch: `Field`, `Rows`, and which paths to keep."""
+
+import fnmatch
+import re
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import KW_ONLY, dataclass, replace
+from typing import Any
+
+import numpy as np
+
+from spillcache._base import checks
+from spillcache._format import codec, names
+from spillcache._format.names import Keys
+
+_CASTS = ("float16", "bfloat16", "float32")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Field:
+    """How to store the fields at a path.
+
+        SpillCache(path, fields={"logits": Field(dtype="bfloat16"), "nodes": Field(per_sample=False)})
+
+    Args:
+        dtype: Round floats to "float16", "bfloat16" or "float32", before they leave their device.
+        batch_dim: The axis that counts samples. It is stored, and read back, as the first.
+        per_sample: False if the row count is the field's own. It is then never reordered.
+        rows: Whether a list or tuple at this path has one entry per sample, or is structure.
+        optional: Whether it may be missing or `None`. It then reads as a `RaggedArray`.
+        chunks: The chunk shape, rows first.
+        compression: "fast", "small" or "none", in place of the cache's.
+    """
+
+    dtype: Any = None
+    batch_dim: int = 0
+    per_sample: bool = True
+    rows: bool | None = None
+    optional: bool = False
+    chunks: Sequence[int] | None = None
+    compression: str | None = None
+
+    def __post_init__(self) -> None:
+        if self.dtype is not None:
+            object.__setattr__(self, "dtype", checks.one_of("Field's dtype", _name(self.dtype), _CASTS))
+        checks.integer("Field's batch_dim", self.batch_dim, least=0)
+        for name in ("per_sample", "optional", *(() if self.rows is None else ("rows",))):
+            if not isinstance(getattr(self, name), bool):
+                raise TypeError(f"Field's {name} must be True or False, got {getattr(self, name)!r}")
+        if self.chunks is not None:
+            if not isinstance(self.chunks, tuple | list) or not self.chunks:
+                raise TypeError(f"Field's chunks must be a shape, such as (256, 768), got {self.chunks!r}")
+            extents = tuple(checks.integer("each of Field's chunks", n, least=1) for n in self.chunks)
+            object.__setattr__(self, "chunks", extents)
+        if self.compression is not None:
+            checks.one_of("Field's compression", self.compression, codec.COMPRESSIONS)
+
+
+def _name(dtype: Any) -> str:
+    scalar_type = isinstance(dtype, type) and issubclass(dtype, np.generic)
+    return np.dtype(dtype).name if scalar_type else str(dtype).removeprefix("torch.")
+
+
+@dataclass(frozen=True, eq=False)
+class Rows:
+    """Marks data as one row per sample, where each row may have a shape of its own.
+
+        Rows(detections)                     # a list of tensors, or of dicts of them
+        Rows(hidden, mask=attention_mask)    # a padded batch, without its padding
+        Rows(nodes, lengths=nodes_per_graph) # consecutive runs of a flat tensor
+
+    `mask` and `lengths` are read on the host, so `append` waits for the GPU if they are on it.
+    """
+
+    items: Any
+    _: KW_ONLY
+    mask: Any = None
+    lengths: Any = None
+
+    def __post_init__(self) -> None:
+        if self.mask is not None and self.lengths is not None:
+            raise ValueError("Rows takes mask= or lengths=, and got both")
+
+
+@dataclass(frozen=True)
+class Rule:
+    """What the options say of one path."""
+
+    path: str
+    field: Field
+    named: bool  # `fields` has this very path
+    excluded: bool
+    selected: bool
+    leads_to_selected: bool
+
+
+class Rules:
+    def __init__(self, keys: Any, exclude: Any, fields: Any) -> None:
+        self.keys = None if keys is None else _patterns("keys", keys)
+        self._exclude = _patterns("exclude", () if exclude is None else exclude)
+        if self.keys == []:
+            raise ValueError("keys must name at least one field, got none. Pass None to keep them all.")
+        if fields is not None and not isinstance(fields, Mapping):
+            raise TypeError(f"fields must be a dict of path: Field(...), got {fields!r}")
+        self.fields = dict(zip(_patterns("fields", fields or {}), (fields or {}).values(), strict=True))
+        for path, field in self.fields.items():
+            if not isinstance(field, Field):
+                raise TypeError(f"fields[{path!r}] must be a spillcache.Field(...), got {field!r}")
+        self._known: dict[Keys, Rule] = {}
+
+    def at(self, keys: Keys) -> Rule:
+        rule = self._known.get(keys)
+        if rule is None:
+            if len(self._known) > 4 * names.MAX_FIELDS:  # keys that are left out may differ in every batch
+                self._known.clear()
+            rule = self._known[keys] = self._rule(keys)
+        return rule
+
+    def _rule(self, keys: Keys) -> Rule:
+        path = names.field_path(keys)
+        parent = self.at(keys[:-1]) if len(keys) > 1 else None
+        inherited = replace(parent.field, rows=None) if parent else Field()
+        globbed = (field for pattern, field in self.fields.items() if matches(pattern, path))
+        keep = self.keys is None or any(matches(pattern, path) for pattern in self.keys)
+        return Rule(
+            path,
+            self.fields.get(path) or next(globbed, inherited),
+            named=path in self.fields,
+            excluded=any(matches(pattern, path) for pattern in self._exclude),
+            selected=keep or bool(parent and parent.selected),
+            leads_to_selected=any(_may_match_below(pattern, path) for pattern in self.keys or ()),
+        )
+
+
+def matches(pattern: str, path: str) -> bool:
+    return pattern == path or fnmatch.fnmatchcase(path, pattern)
+
+
+def selects(pattern: str, path: str) -> bool:
+    """Whether the pattern matches the path, or one of its parents."""
+    return matches(pattern, path) or fnmatch.fnmatchcase(path, f"{pattern}/*") or path.startswith(f"{pattern}/")
+
+
+def _may_match_below(pattern: str, path: str) -> bool:
+    literal = re.split(r"[*?[]", pattern, maxsplit=1)[0]
+    return pattern.startswith(f"{path}/") or (literal != pattern and f"{path}/".startswith(literal))
+
+
+def _patterns(name: str, value: Any) -> list[str]:
+    entries = [value] if isinstance(value, str | int) else value
+    if isinstance(entries, Iterable):
+        entries = list(entries)
+        if all(isinstance(entry, str | int) and not isinstance(entry, bool) for entry in entries):
+            return list(map(str, entries))
+    raise TypeError(f"{name} must hold field paths or glob patterns, such as 'hidden_states/*', got {value!r}")

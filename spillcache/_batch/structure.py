@@ -1,0 +1,92 @@
+"""What counts as structure in a batch, and whether a list is structure or one entry per sample."""
+
+import dataclasses
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+from spillcache._batch import arrays, lists
+from spillcache._batch.arrays import UnsuitableError
+from spillcache._batch.options import Rows
+from spillcache._format import names
+
+_MAX_LOOKS = 100_000
+
+
+def members(value: Any) -> Mapping[Any, Any] | None:
+    """A mapping, dataclass or named tuple, by key. `None` for anything else."""
+    if isinstance(value, dict | Mapping):
+        return value
+    if isinstance(value, tuple):  # torch.topk's result is no namedtuple, but has __match_args__ like one
+        keys = getattr(value, "_fields", None) or getattr(value, "__match_args__", None)
+        return dict(zip(keys, value, strict=False)) if keys else None
+    if dataclasses.is_dataclass(value) and not isinstance(value, type | Rows):
+        return {field.name: getattr(value, field.name, None) for field in dataclasses.fields(value)}
+    return None
+
+
+def is_key_value_cache(value: Any) -> bool:
+    return any(k.__name__ == "Cache" and k.__module__.startswith("transformers.") for k in type(value).__mro__)
+
+
+def plainly_rows(entries: Sequence[Any]) -> bool:
+    """Whether these are strings, or a list of numbers or of lists of numbers."""
+    kinds = set(map(type, entries)) - {lists.NONE}
+    if not kinds or lists.text_dtype(kinds):
+        return bool(kinds)
+    if isinstance(entries, tuple):
+        return False
+    return lists.all_numbers(kinds) or (lists.all_sequences(kinds) and lists.all_numbers(lists.nesting(entries)[1]))
+
+
+def needs_evidence(entries: Sequence[Any]) -> bool:
+    """Whether entries that are not plainly rows could be either. Any other tuple is structure."""
+    if isinstance(entries, tuple):
+        return lists.all_numbers(set(map(type, entries)))
+    return any(entry is not None for entry in entries)
+
+
+def are_rows(entries: Sequence[Any], batch_size: int | None, batch_dim: int) -> bool:
+    """Decide by the batch size that the index or other fields give, if any. This never guesses."""
+    if isinstance(entries, tuple):
+        return len(entries) == batch_size
+    sizes = set(_leading_sizes(entries, batch_dim))
+    if batch_size is None:
+        present = [entry for entry in entries if entry is not None]
+        if all(members(entry) is not None for entry in present):
+            return True
+        if len(sizes) > 1 and all(map(arrays.is_array, present)):
+            return True
+    elif (len(entries) == batch_size) != (sizes == {batch_size}):
+        return len(entries) == batch_size
+    leading = f"leading size {', '.join(map(str, sorted(sizes)[:8]))}" if sizes else "no leading size"
+    evidence = "nothing gives the batch size" if batch_size is None else f"the batch size is {batch_size}"
+    raise UnsuitableError(
+        "a list that is clearly one entry per sample, or clearly structure",
+        f"{len(entries)} entries of {leading}, where {evidence}",
+        "Write Rows(x) for one entry per sample, tuple(x) for structure, or say it with Field(rows=...)",
+    )
+
+
+def _leading_sizes(entries: Sequence[Any], batch_dim: int) -> Iterator[int]:
+    pending = [(entry, 1) for entry in entries[:_MAX_LOOKS]]
+    for _ in range(_MAX_LOOKS):
+        if not pending:
+            return
+        value, depth = pending.pop()
+        inner = members(value)
+        if depth > names.MAX_DEPTH:
+            raise too_deep()
+        if inner is not None:
+            pending.extend((member, depth + 1) for member in inner.values())
+        elif isinstance(value, Rows):
+            yield len(next(x for x in (value.lengths, value.mask, value.items) if x is not None))
+        elif isinstance(value, list | tuple) and plainly_rows(value):
+            yield len(value)
+        elif isinstance(value, list | tuple):
+            pending.extend((member, depth + 1) for member in value)
+        elif len(shape := getattr(value, "shape", ())) > batch_dim:
+            yield int(shape[batch_dim])
+
+
+def too_deep() -> UnsuitableError:
+    return UnsuitableError(f"at most {names.MAX_DEPTH} levels of nesting", "more, or a tree that contains itself")

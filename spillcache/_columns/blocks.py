@@ -1,0 +1,44 @@
+"""Blocks, and the memory under them."""
+
+import contextlib
+import mmap
+import threading
+
+import numpy as np
+
+PAGE_NBYTES = 4096
+_HUGE_PAGE_NBYTES = 2 << 20
+BLOCK_OVERHEAD_NBYTES = 640  # the Python objects around one
+
+
+class Block:
+    __slots__ = ("chunks", "clean", "data", "memory", "start", "stop", "writing")
+
+    def __init__(self, memory: np.ndarray, dtype: np.dtype, chunks: range, start: int, stop: int) -> None:
+        self.memory = memory
+        self.data = memory[: (stop - start) * dtype.itemsize].view(dtype)
+        self.chunks = chunks
+        self.start, self.stop = start, stop  # positions in the column
+        self.clean = False
+        self.writing = threading.Lock()
+
+
+def mapped_nbytes(nbytes: int) -> int:
+    """The size of the mapping that holds `nbytes`. Large blocks come out equal, so columns can trade them."""
+    huge = round_up(nbytes, _HUGE_PAGE_NBYTES)
+    return huge if huge - nbytes <= huge // 8 else round_up(nbytes, PAGE_NBYTES)
+
+
+def round_up(nbytes: int, unit: int) -> int:
+    return -(-nbytes // unit) * unit
+
+
+def map_memory(nbytes: int) -> np.ndarray:
+    """Page-aligned bytes that go back to the system when freed, which `malloc`'s do not."""
+    if not hasattr(mmap, "MAP_PRIVATE"):
+        return np.frombuffer(mmap.mmap(-1, nbytes), np.uint8)
+    pages = mmap.mmap(-1, nbytes, flags=mmap.MAP_PRIVATE)  # the default is shared with forked children
+    if nbytes >= _HUGE_PAGE_NBYTES and hasattr(mmap, "MADV_HUGEPAGE"):
+        with contextlib.suppress(OSError):
+            pages.madvise(mmap.MADV_HUGEPAGE)  # first touching small pages costs more than the copy
+    return np.frombuffer(pages, np.uint8)

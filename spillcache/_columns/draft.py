@@ -1,0 +1,98 @@
+"""A shard that is still being written."""
+
+import itertools
+import threading
+from collections.abc import Iterable
+from typing import NamedTuple
+
+import numpy as np
+
+from spillcache._columns.blocks import round_up
+from spillcache._format import shard
+from spillcache._storage.local import ALIGNMENT, Folder
+
+# Below this, padding to the alignment would waste more than direct I/O saves.
+_LEAST_ALIGNED_NBYTES = 1 << 17
+
+
+class Encoded(NamedTuple):
+    """Consecutive chunks of a shard, end to end at the start of page-aligned memory."""
+
+    first: int
+    lengths: list[int]
+    memory: np.ndarray
+
+    def enter(self, index: np.ndarray, offset: int) -> int:
+        """Note in `index` that they were written at `offset`, and return where they end."""
+        edges = list(itertools.accumulate(self.lengths, initial=offset))
+        index[self.first : self.first + len(self.lengths)] = list(zip(edges, self.lengths, strict=False))
+        return edges[-1]
+
+
+class Draft:
+    """Chunks are added to a working file in any order. Publishing renames that file into place.
+
+    The next chunk then starts a new working file, as a copy, so a published file is never changed.
+    Every method needs `lock`.
+    """
+
+    def __init__(self, folder: Folder, name: str, working_prefix: str, chunks: int) -> None:
+        self.lock = threading.Lock()
+        self.name = name
+        self.working: str | None = None
+        self.index = shard.empty_index(chunks)
+        self.end = self._header_nbytes = shard.header_nbytes(chunks)
+        self.published_rows = 0
+        self.published_nbytes = 0
+        self._folder = folder
+        self._working_prefix = working_prefix
+        self._versions = 0
+
+    @property
+    def nbytes(self) -> int:
+        return max(self.end if self.working else 0, self.published_nbytes)
+
+    def adopt(self, index: np.ndarray, chunks: int, rows: int) -> None:
+        """Carry on from the first `chunks` chunks of the published file, which has this index."""
+        self.index[:chunks] = index[:chunks]
+        self.end = int(self.index[:chunks].sum(axis=1).max(initial=self._header_nbytes))
+        self.published_nbytes = int(index[index[:, 0] != shard.ABSENT].sum(axis=1).max(initial=0))
+        self.published_rows = rows
+
+    def add(self, encoded: Encoded) -> None:
+        nbytes, offset = sum(encoded.lengths), self.end
+        aligned = nbytes >= _LEAST_ALIGNED_NBYTES
+        if aligned:
+            encoded.memory[nbytes : round_up(nbytes, ALIGNMENT)] = 0
+            nbytes, offset = round_up(nbytes, ALIGNMENT), round_up(offset, ALIGNMENT)
+        self._folder.write(self._open(), offset, encoded.memory[:nbytes], aligned=aligned)
+        encoded.enter(self.index, offset)
+        self.end = offset + nbytes
+
+    def publish(self, stamp: shard.Stamp, unwritten: Iterable[Encoded]) -> None:
+        """Replace the shard's file with the chunks added so far, and those of blocks still in RAM.
+
+        The latter go past `end`, where the next copy stops, so that commits leave no dead bytes behind.
+        """
+        working, index, end = self._open(), self.index.copy(), self.end
+        for encoded in unwritten:
+            self._folder.write(working, end, encoded.memory[: sum(encoded.lengths)])
+            end = encoded.enter(index, end)
+        self._folder.write(working, 0, shard.pack_header(index, stamp))
+        self._folder.publish(working, self.name)
+        self.working = None
+        self.published_rows, self.published_nbytes = stamp.rows, end
+
+    def discard(self) -> None:
+        if self.working:
+            self._folder.discard(self.working)
+
+    def _open(self) -> str:
+        if self.working is None:
+            working = f"{self._working_prefix}-{self._versions}"
+            self._folder.discard(working)  # what a copy that failed left behind
+            if self.end > self._header_nbytes:
+                self._folder.copy(self.name, working, self.end)
+            self._versions += 1
+            self.working = working
+        return self.working

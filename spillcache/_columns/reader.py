@@ -1,0 +1,154 @@
+"""Reading the first rows of a column, from a writer's RAM, its working files or the published shards."""
+
+import itertools
+import weakref
+from collections.abc import Iterable, Iterator
+
+import numpy as np
+
+from spillcache._base import threads
+from spillcache._base.recent import Recent
+from spillcache._base.selections import Index, Selection, everything
+from spillcache._columns.column import Column
+from spillcache._columns.files import ColumnFiles, OpenShard
+from spillcache._columns.planning import Copy, plan_index, plan_runs
+from spillcache._format import FormatError, codec
+from spillcache._format.record import ColumnRecord
+from spillcache._storage.store import ReplacedError
+
+# A thread takes this much at a time. In an object store, it is also the most that one request fetches.
+_TASK_NBYTES = 2 << 20
+# One bound for all views, on both open files and the indices that go with them.
+_open_shards: Recent[tuple[int, int, int], OpenShard] = Recent(128)
+_numbers = itertools.count()
+
+
+class Resources:
+    """What all the columns of one view share: threads, open shards, and chunks that were read in part."""
+
+    def __init__(self, budget: int, *, remote: bool) -> None:
+        self.budget = budget
+        self.cores = threads.usable_cores()
+        useful = threads.MAX_THREADS if remote else self.cores
+        self.width = max(1, min(useful, 2 + budget // (8 * _TASK_NBYTES)))
+        self.chunks: Recent[tuple[int, int], np.ndarray] = Recent(budget // 4)
+        self.number = next(_numbers)
+        weakref.finalize(self, _close_shards, self.number)
+
+
+def _close_shards(number: int) -> None:
+    _open_shards.discard(lambda key: key[0] == number)
+
+
+class ColumnReader:
+    def __init__(
+        self, column: ColumnRecord, files: ColumnFiles, resources: Resources, writer: Column | None = None
+    ) -> None:
+        self.column = column
+        self.rows = column.rows
+        self.grid = writer.grid if writer else column.grid()
+        self.files = files
+        self._resources = resources
+        self._writer = writer
+        self._number = next(_numbers)
+        self._task_chunks = max(1, _TASK_NBYTES // self.grid.chunk_nbytes)
+        self._last_partial = -1
+
+    def read(self, rows: Selection, inner: Index, out: np.ndarray, at: Selection) -> None:
+        """Copy ascending `rows`, and `inner` within each, to the rows `at` of `out`."""
+        if out.size:
+            self._execute(plan_index(self.grid, rows, inner, out, at))
+
+    def take(self, rows: Selection) -> np.ndarray:
+        """These ascending rows, whole."""
+        out = np.empty((len(rows), *self.grid.row_shape), self.grid.dtype)
+        self.read(rows, everything(self.grid.row_shape), out, range(len(rows)))
+        return out
+
+    def read_runs(self, starts: np.ndarray, lengths: np.ndarray, out: np.ndarray, at: np.ndarray) -> None:
+        """Copy non-empty runs of consecutive positions to the offsets `at` of flat `out`."""
+        if len(starts):
+            self._execute(plan_runs(self.grid, starts, lengths, out, at))
+
+    def check(self, chunks: range) -> None:
+        """Decode chunks of one shard, only to see that they can be."""
+        self._execute(Copy(chunk, 0, self.grid.chunk_size, _ignore) for chunk in chunks)
+
+    def _execute(self, copies: Iterable[Copy]) -> None:
+        width = self._resources.width
+        if self.grid.chunk_nbytes > _TASK_NBYTES:  # each thread holds a chunk twice: stored, and decoded
+            width = min(width, self._resources.budget // (4 * self.grid.chunk_nbytes))
+        threads.run_all(self._perform, self._tasks(copies), max(width, 1))
+
+    def _tasks(self, copies: Iterable[Copy]) -> Iterator[list[Copy]]:
+        shard_chunks = self.grid.shard_chunks
+        for _, group in itertools.groupby(copies, lambda copy: copy.chunk // shard_chunks):
+            while task := list(itertools.islice(group, self._task_chunks)):  # noqa: B031
+                yield task
+
+    def _perform(self, copies: list[Copy]) -> None:
+        """Make copies out of chunks of one shard."""
+        number = copies[0].chunk // self.grid.shard_chunks
+        writer = self._writer if self._writer and self._writer.serves(self.rows) else None
+        if writer and not (copies := [copy for copy in copies if not self._from_ram(writer, copy)]):
+            return
+        for last_try in (False, False, True):
+            try:
+                return self._from_shard(self._shard(number, writer), copies)
+            except (OSError, FormatError) as error:
+                _open_shards.discard(lambda key: key[1:] == (self._number, number))
+                # A commit may have replaced or moved the file under us; the new one has the same rows.
+                if last_try or not isinstance(error, ReplacedError | FileNotFoundError):
+                    raise self.files.explain(error, self.grid, number, self.rows) from None
+
+    def _from_ram(self, writer: Column, copy: Copy) -> bool:
+        block = writer.block_of(copy.chunk)
+        if block is None:
+            return False
+        copy.run(self.grid.extract(block.data, block.start, copy.chunk))
+        return writer.block_of(copy.chunk) is block
+
+    def _shard(self, number: int, writer: Column | None) -> OpenShard:
+        if writer and writer.has_draft(number):
+            shard = writer.open_draft(number) or self.files.open(self.column, self.grid, number, 0)
+        else:
+            key = (self._resources.number, self._number, number)
+            known = _open_shards.get(key)
+            if known and not known.file.replaced():
+                return known
+            shard = self.files.open(self.column, self.grid, number, self.rows)
+            _open_shards.put(key, shard, min(128, 1 + shard.index.nbytes // 65536))
+        if writer and shard.epoch > self.files.part.epoch and self.rows > writer.committed_rows:
+            raise self.files.stale()  # the writer failed, and a later one has put other rows there
+        return shard
+
+    def _from_shard(self, shard: OpenShard, copies: list[Copy]) -> None:
+        grid, kept = self.grid, self._resources.chunks
+        missing = []
+        for copy in copies:
+            chunk = None if copy.whole is not None else kept.get((self._number, copy.chunk))
+            if chunk is None:
+                missing.append(copy)
+            else:
+                copy.run(chunk)
+        compressed, itemsize = self.column.codec is not None, grid.dtype.itemsize
+        scratch = None
+        for copy, stored in zip(missing, shard.fetch([copy.chunk for copy in missing], grid), strict=True):
+            if copy.whole is not None:
+                codec.decode(stored, compressed, copy.whole.reshape(-1).view(np.uint8))
+                continue
+            if scratch is None:
+                scratch = np.empty(grid.chunk_size, grid.dtype)
+            if copy.edge or copy.chunk == self._last_partial:
+                codec.decode(stored, compressed, scratch.view(np.uint8))
+                copy.run(scratch)
+                kept.put((self._number, copy.chunk), scratch, scratch.nbytes + 256)
+                scratch = None
+            else:
+                codec.decode(stored, compressed, scratch.view(np.uint8), copy.start * itemsize, copy.stop * itemsize)
+                copy.run(scratch)
+                self._last_partial = copy.chunk if copy.stop - copy.start < grid.chunk_size else -1
+
+
+def _ignore(_: np.ndarray) -> None:
+    pass

@@ -1,0 +1,89 @@
+"""How a budget is shared out: the sizes of chunks and blocks, and what a set of columns must set aside."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from spillcache._base.selections import Shape
+from spillcache._columns.blocks import BLOCK_OVERHEAD_NBYTES, PAGE_NBYTES, mapped_nbytes, round_up
+from spillcache._format import codec, shard
+from spillcache._format.grid import Grid
+
+MAX_CHUNK_NBYTES = 1 << 18
+_MAX_BLOCK_NBYTES = 1 << 22
+_COLUMN_OVERHEAD_NBYTES = 1024
+_THREAD_NBYTES = 2_000_000  # the least budget that is worth a writing thread
+
+
+class Wish(NamedTuple):
+    """A column that is yet to be made. One that is being resumed has its grid already."""
+
+    dtype: np.dtype
+    row_shape: Shape
+    chunk_shape: Shape | None = None
+    grid: Grid | None = None
+
+
+class Size(NamedTuple):
+    grid: Grid
+    block_chunks: int
+
+    @property
+    def block_nbytes(self) -> int:
+        return mapped_nbytes(self.block_chunks * self.grid.chunk_nbytes) + BLOCK_OVERHEAD_NBYTES
+
+    @property
+    def bookkeeping_nbytes(self) -> int:
+        return shard.header_nbytes(self.grid.shard_chunks) + _COLUMN_OVERHEAD_NBYTES
+
+    @property
+    def encoded_nbytes(self) -> int:
+        """The most that a block takes once encoded."""
+        return round_up(self.block_chunks * (self.grid.chunk_nbytes + codec.MAX_OVERHEAD), PAGE_NBYTES)
+
+
+def thread_count(budget: int, wanted: int) -> int:
+    return max(1, min(wanted, budget // _THREAD_NBYTES))
+
+
+def plan(
+    wishes: Sequence[Wish], existing: Sequence[Size], budget: int, threads: int, chunk_nbytes: int
+) -> list[Size]:
+    """Size new columns so that all open blocks take about a quarter of the budget."""
+    unclaimed = budget // 2 - sum(size.block_nbytes for size in existing)
+    share = min(budget // (4 * (len(existing) + len(wishes))), unclaimed // (2 * max(len(wishes), 1)))
+    share = min(share, budget // (12 * thread_count(budget, threads)))
+    block_nbytes = max(PAGE_NBYTES, _power_of_two(min(share, budget // 48, _MAX_BLOCK_NBYTES)))
+    sizes = []
+    for dtype, row_shape, chunk_shape, grid in wishes:
+        grid = grid or Grid.choose(dtype, row_shape, min(block_nbytes, chunk_nbytes), chunk_shape)
+        runs = max(1, block_nbytes // (grid.chunk_nbytes * grid.run_chunks))
+        sizes.append(Size(grid, min(runs * grid.run_chunks, grid.shard_chunks)))
+    return sizes
+
+
+def overhead_nbytes(sizes: Sequence[Size], threads: int) -> int:
+    """What is held besides blocks: shard indices, and each thread's room to pad and encode."""
+    encoding = max((size.encoded_nbytes + 2 * size.grid.chunk_nbytes for size in sizes), default=0)
+    return sum(size.bookkeeping_nbytes for size in sizes) + threads * encoding
+
+
+def least_nbytes(sizes: Sequence[Size], threads: int) -> int:
+    """What these columns cannot work without: the overhead, an open block each, and one in flight."""
+    blocks = [size.block_nbytes for size in sizes]
+    return overhead_nbytes(sizes, threads) + sum(blocks) + max(blocks, default=0)
+
+
+def least_budget(wishes: Sequence[Wish], budget: int, threads: int, chunk_nbytes: int) -> int:
+    """The first budget from `budget` up, in steps of 0.0001 GB, that a new cache of these columns fits."""
+    while True:
+        budget = round_up(budget, 100_000)
+        need = least_nbytes(plan(wishes, [], budget, threads, chunk_nbytes), thread_count(budget, threads))
+        if need <= budget:
+            return budget
+        budget = need
+
+
+def _power_of_two(most: int) -> int:
+    return 1 << (max(most, 1).bit_length() - 1)

@@ -1,0 +1,35 @@
+"""The dtypes that a field may have, by the names that NumPy, torch and the commit record share."""
+
+import functools
+
+import numpy as np
+
+# Zarr has none of these, so they are stored as unsigned integers of the same width.
+AS_BITS = {
+    "bfloat16": "uint16",
+    "float8_e4m3fn": "uint8",
+    "float8_e4m3fnuz": "uint8",
+    "float8_e5m2": "uint8",
+    "float8_e5m2fnuz": "uint8",
+    "float8_e8m0fnu": "uint8",
+}
+TEXT = ("str", "bytes")
+_INTEGERS = tuple(f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64))
+FLOATS = ("float16", "float32", "float64", *AS_BITS)
+NUMBERS = ("bool", *_INTEGERS, *FLOATS, "complex64", "complex128")
+
+
+@functools.cache
+def stored(name: str) -> np.dtype:
+    """The dtype of the bits on disk."""
+    return np.dtype("uint8" if name in TEXT else AS_BITS.get(name, name))
+
+
+@functools.cache
+def as_read(name: str) -> np.dtype:
+    """The dtype that a reader is given."""
+    if name in AS_BITS:
+        import ml_dtypes  # slow to import, and most caches never need it
+
+        return np.dtype(getattr(ml_dtypes, name))
+    return np.dtype(object if name in TEXT else name)

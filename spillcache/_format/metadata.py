@@ -1,0 +1,79 @@
+"""The `zarr.json` documents that describe a commit to stock Zarr readers.
+
+spillcache itself reads only the commit record. The documents are written out here, not built by zarr,
+which takes longer to import than most caches take to open, and cannot be called at interpreter exit.
+"""
+
+from typing import Any
+
+from spillcache._format import dtypes, names, record
+from spillcache._format.record import ColumnRecord, Commit
+
+Document = dict[str, Any]
+
+_BYTES = {"name": "bytes", "configuration": {"endian": "little"}}
+_CRC = {"name": "crc32c"}
+
+
+def documents(commit: Commit) -> dict[str, Document]:
+    """The document of every group and array that the part needs, by its directory, parents first."""
+    found = {"": _group(), names.HIDDEN: _group(), names.STATE: _node("uint8", (0,), (1,), [_BYTES])}
+    found[commit.prefix[:-1]] = _group(commit.attrs)
+    kinds = {names.field_path(field.type.keys): field.type for field in commit.fields}
+    for path, role, directory, _, column in commit.places():
+        name = directory.rpartition("/")[2]
+        rows = f"{name}_rows"
+        if path is not None and kinds[path].row_shape is None and role != record.ENDS:
+            encoding = kinds[path].dtype if kinds[path].dtype in dtypes.TEXT else "ragged"
+            found[directory.rpartition("/")[0]] = _group({"spillcache_encoding": encoding})
+        elif path is not None and role == record.DENSE and kinds[path].scope != record.OWN:
+            rows = kinds[path].scope
+        axes = [f"{name}_axis{axis + 1}" for axis in range(len(column.row_shape))]
+        found[directory] = _array(column) | {"dimension_names": [rows, *axes]}
+    for directory in list(found):
+        while directory:
+            directory = directory.rpartition("/")[0]
+            found.setdefault(directory, _group())
+    return dict(sorted(found.items()))
+
+
+def shared(commit: Commit) -> tuple[str, ...]:
+    """The directories whose documents belong to the whole cache: any rank may write one that is missing."""
+    return (names.HIDDEN, names.STATE) if commit.at_root else ("", names.HIDDEN, names.STATE)
+
+
+def file_name(directory: str) -> str:
+    return f"{directory}/{names.METADATA}" if directory else names.METADATA
+
+
+def _group(attributes: Document | None = None) -> Document:
+    return {"zarr_format": 3, "node_type": "group", "attributes": attributes or {}}
+
+
+def _array(column: ColumnRecord) -> Document:
+    grid = column.grid()
+    blosc = []
+    if column.codec:
+        blosc = [{"name": "blosc", "configuration": column.codec._asdict() | {"typesize": grid.dtype.itemsize}}]
+    sharding = {
+        "chunk_shape": list(column.chunk_shape),
+        "codecs": [_BYTES, *blosc, _CRC],
+        "index_codecs": [_BYTES, _CRC],
+        "index_location": "start",
+    }
+    codecs = [{"name": "sharding_indexed", "configuration": sharding}]
+    node = _node(grid.dtype.name, (column.rows, *column.row_shape), grid.shard_shape, codecs)
+    return node | {"attributes": {"spillcache_dtype": column.dtype} if column.dtype in dtypes.AS_BITS else {}}
+
+
+def _node(dtype: str, shape: tuple[int, ...], file_shape: tuple[int, ...], codecs: list[Any]) -> Document:
+    return {
+        "zarr_format": 3,
+        "node_type": "array",
+        "shape": list(shape),
+        "data_type": dtype,
+        "chunk_grid": {"name": "regular", "configuration": {"chunk_shape": list(file_shape)}},
+        "chunk_key_encoding": {"name": "default", "configuration": {"separator": "."}},
+        "fill_value": {"b": False, "f": 0.0, "c": [0.0, 0.0]}.get(dtypes.stored(dtype).kind, 0),
+        "codecs": codecs,
+    }

@@ -1,0 +1,122 @@
+"""The commit record, which alone says what a part holds, and where its columns lie."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from spillcache._base.selections import Shape
+from spillcache._format import dtypes, names
+from spillcache._format.codec import Codec
+from spillcache._format.grid import Grid
+from spillcache._format.names import Keys
+from spillcache._format.tree import Tree
+
+# What a field has one row for. An OWN field's rows are its own affair, such as graph nodes.
+SAMPLE, BATCH, OWN = SCOPES = ("sample", "batch", "own")
+# A field's columns. One that turned ragged has both DENSE, for its first rows, and the next three.
+DENSE, VALUES, OFFSETS, SHAPES, ENDS = ROLES = ("dense", "values", "offsets", "shapes", "ends")
+# A part's own columns.
+BATCHES, INDEX = "batches", "index"
+
+
+@dataclass(frozen=True)
+class ColumnRecord:
+    id: int
+    dtype: str
+    row_shape: Shape
+    chunk_shape: Shape
+    shard_rows: int
+    compression: str
+    codec: Codec | None
+    rows: int = 0
+    disk_nbytes: int = 0
+    epochs: tuple[tuple[int, int], ...] = ()  # (epoch, first row) for each resume that added rows
+
+    def grid(self) -> Grid:
+        return Grid(dtypes.stored(self.dtype), self.row_shape, self.chunk_shape, self.shard_rows)
+
+    def epoch_of(self, row: int) -> int:
+        return max((epoch for epoch, first in self.epochs if first <= row), default=0)
+
+
+@dataclass(frozen=True)
+class FieldType:
+    """What the batches so far have settled about a field. Empty lists settle no dtype, and no axes."""
+
+    keys: Keys
+    scope: str
+    dtype: str | None
+    row_ndim: int | None
+    row_shape: Shape | None  # None if it is ragged
+    optional: bool = False
+
+    @property
+    def shape_width(self) -> int:
+        """The numbers that record a ragged row's shape. A scalar's is [1], to tell it from a missing [-1]."""
+        return self.row_ndim or 1
+
+
+@dataclass(frozen=True)
+class FieldRecord:
+    type: FieldType
+    columns: dict[str, ColumnRecord]
+
+
+class Place(NamedTuple):
+    """A column, and where it lies."""
+
+    path: str | None  # of its field
+    role: str
+    directory: str
+    directories: tuple[str, ...]  # where its files may be found, in the order that they move
+    column: ColumnRecord
+
+
+@dataclass(frozen=True)
+class Commit:
+    id: str
+    rank: int
+    world_size: int
+    at_root: bool
+    attrs: dict[str, Any]
+    fingerprint: Any
+    expected_samples: int | None
+    provenance: dict[str, Any] | None = None  # what `predict` knows of the model and the data
+    epoch: int = 0  # how often the part has been resumed
+    closed: bool = False
+    reordered: bool = False  # a merge moved samples, so batches have sizes but no samples of their own
+    num_samples: int = 0
+    num_batches: int = 0
+    tree: Tree = None
+    fields: tuple[FieldRecord, ...] = ()
+    batches: ColumnRecord | None = None
+    index: ColumnRecord | None = None
+
+    @property
+    def prefix(self) -> str:
+        return names.part_prefix(self.rank, self.at_root)
+
+    def places(self) -> Iterator[Place]:
+        for role, column in ((BATCHES, self.batches), (INDEX, self.index)):
+            if column:
+                directories = column_directories(self.prefix, role)
+                yield Place(None, role, directories[0], directories, column)
+        homes = names.field_directories(field.type.keys for field in self.fields)
+        for number, (field, home) in enumerate(zip(self.fields, homes, strict=True)):
+            for role, column in field.columns.items():
+                directories = column_directories(self.prefix, role, home, number)
+                directory = directories[-1 if field.type.row_shape is None else 0]
+                yield Place(names.field_path(field.type.keys), role, directory, directories, column)
+
+
+def column_directories(prefix: str, role: str, home: str = "", number: int = 0) -> tuple[str, ...]:
+    """Where a column lies, given its part's prefix and its field's directory and number.
+
+    A dense column is the field's directory itself, and moves one level down if the field turns ragged.
+    """
+    if role in (BATCHES, INDEX):
+        return (f"{prefix}{names.HIDDEN}/{role}",)
+    if role == ENDS:
+        return (f"{prefix}{names.HIDDEN}/ends-{number}",)
+    inside = f"{prefix}{home}/{role}"
+    return (prefix + home, inside) if role == DENSE else (inside,)

@@ -1,0 +1,76 @@
+"""The commit, in the one order that is safe at every point:
+
+1. Each changed column's shards are synced and renamed into place, and their directories synced.
+2. The record is replaced. This is the commit.
+3. The Zarr metadata follows, so a stock reader never sees rows that are not committed.
+4. Only then may the record say that the part is closed.
+"""
+
+import dataclasses
+import json
+import os
+from collections.abc import Iterable
+
+from spillcache._columns.column import Column
+from spillcache._format import metadata, names, record_file
+from spillcache._format.record import Commit
+from spillcache._storage.local import Folder
+
+
+class Committer:
+    def __init__(self, folder: Folder, last: Commit | None) -> None:
+        self.last = last
+        self._folder = folder
+        self._described: dict[str, metadata.Document] = {}
+
+    def publish_data(self, columns: Iterable[tuple[Column, int]]) -> None:
+        for column, rows in columns:
+            if rows > column.committed_rows:
+                column.publish(rows)
+        self._folder.sync()
+
+    def record(self, commit: Commit) -> None:
+        """Make `commit`, whose data is published, the part's last."""
+        was_closed = self.last and self.last.closed and self.last.num_batches == commit.num_batches
+        self._write_record(dataclasses.replace(commit, closed=commit.closed and bool(was_closed)))
+        self._describe(commit)
+        self._write_record(commit)
+
+    def _write_record(self, commit: Commit) -> None:
+        data = record_file.pack(commit)
+        if self.last is None or data != record_file.pack(self.last):
+            self._folder.put(names.working(commit.rank, "record"), names.record(commit.rank), data)
+            self._folder.sync()
+            self.last = commit
+
+    def _describe(self, commit: Commit) -> None:
+        documents = metadata.documents(commit)
+        for directory in metadata.shared(commit):
+            if os.path.exists(self._folder.locate(metadata.file_name(directory))):
+                del documents[directory]
+        self._write_documents(commit.rank, documents, "group")
+        self._move_dense_prefixes(commit)
+        self._write_documents(commit.rank, documents, "array")
+        self._folder.sync()
+
+    def _write_documents(self, rank: int, documents: dict[str, metadata.Document], node_type: str) -> None:
+        for directory, document in documents.items():
+            if document["node_type"] == node_type and self._described.get(directory) != document:
+                text = json.dumps(document, indent=2).encode()
+                self._folder.put(names.working(rank, "metadata"), metadata.file_name(directory), text)
+                self._described[directory] = document
+
+    def _move_dense_prefixes(self, commit: Commit) -> None:
+        """A field that turned ragged is a group now, so its first shards go into an array within it."""
+        moves = [
+            (f"{place.directories[0]}/{entry}", f"{place.directory}/{entry}")
+            for place in commit.places()
+            if place.directory != place.directories[0]
+            for entry in self._folder.names(place.directories[0])
+            if names.SHARD.fullmatch(entry) and os.path.isfile(self._folder.locate(f"{place.directories[0]}/{entry}"))
+        ]
+        if moves:
+            self._folder.sync()  # the old array's metadata must be gone before its shards are
+            for old, new in moves:
+                self._folder.move(old, new)
+            self._folder.sync()

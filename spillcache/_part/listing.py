@@ -1,0 +1,76 @@
+"""Finding the parts of a cache, and checking that they belong together."""
+
+import json
+from collections.abc import Sequence
+from typing import Any
+
+from spillcache._base import threads
+from spillcache._base.errors import CorruptCacheError, StaleCacheError
+from spillcache._format import FormatError, names, record_file
+from spillcache._format.record import Commit
+from spillcache._storage.store import Store, read_whole
+
+
+def ranks(store: Store) -> list[int]:
+    matches = map(names.RECORD.fullmatch, store.names(names.STATE))
+    return sorted(int(match[1]) for match in matches if match)
+
+
+def read_commit(store: Store, rank: int) -> Commit:
+    name = names.record(rank)
+    try:
+        commit = record_file.parse(read_whole(store, name, record_file.MAX_NBYTES))
+        if commit.rank != rank:
+            raise FormatError(f"it is the record of rank {commit.rank}")
+    except (FormatError, IsADirectoryError) as error:
+        raise CorruptCacheError(f"the commit record {store.locate(name)} cannot be used: {error}") from None
+    return commit
+
+
+def read_commits(store: Store) -> list[Commit]:
+    """The last commit of every part, by rank."""
+    width = threads.MAX_THREADS if store.remote else 1
+    commits = list(threads.map_in_order(lambda rank: read_commit(store, rank), ranks(store), width))
+    if lost := sorted(ranks_with_data(store) - {commit.rank for commit in commits} - set(ranks(store))):
+        raise CorruptCacheError(
+            f"the commit record {store.locate(names.record(lost[0]))} is missing, and its part has data. "
+            "Restore that file from a copy, or remove the cache."
+        )
+    return commits
+
+
+def ranks_with_data(store: Store) -> set[int]:
+    """A part's first commit comes before any of its data, so each of these must have a record."""
+    hidden = set(store.names(names.HIDDEN)) - {names.METADATA, "state"}
+    found = {int(match[1]) for match in map(names.PART.fullmatch, hidden) if match}
+    return found | {0} if "batches" in hidden else found
+
+
+def check_agreement(commits: Sequence[Commit], where: str) -> None:
+    """Refuse parts of different runs. A part that does not state something agrees with any that do."""
+    for what in ("fingerprint", "expected_samples"):
+        stated = [(commit.rank, value) for commit in commits if (value := getattr(commit, what)) is not None]
+        for rank, value in stated[1:]:
+            if not same_json(value, stated[0][1]):
+                raise StaleCacheError(
+                    f"the parts of {where} disagree on {what.replace('expected', 'num')}: rank {stated[0][0]} "
+                    f"has {stated[0][1]!r}, and rank {rank} has {value!r}. They come from different runs: "
+                    "call spillcache.remove(path), and run again."
+                )
+    known = [commit for commit in commits if commit.provenance]
+    for commit in known[1:]:
+        check_provenance(known[0].provenance or {}, commit, where)
+
+
+def check_provenance(provenance: dict[str, Any], commit: Commit, where: str) -> None:
+    """Keys that start with `_` are notes for resuming, and are not compared."""
+    for key, stored in (commit.provenance or {}).items():
+        if not key.startswith("_") and key in provenance and not same_json(stored, provenance[key]):
+            raise StaleCacheError(
+                f"{where} was made with other {key}: rank {commit.rank} has {stored!r}, not {provenance[key]!r}. "
+                "Use another path, or start again with mode='w' or spillcache.remove(path)."
+            )
+
+
+def same_json(first: Any, second: Any) -> bool:
+    return json.dumps(first, sort_keys=True) == json.dumps(second, sort_keys=True)  # True is not 1

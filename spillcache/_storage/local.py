@@ -1,0 +1,259 @@
+"""A folder of local files.
+
+A file is written under a working name, and published by a sync and a rename. It is durable once `sync`
+has returned. Writing keeps no file open between calls, however many columns there are.
+"""
+
+import contextlib
+import errno
+import os
+import shutil
+import sys
+import time
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+
+from spillcache._storage.store import File, ReplacedError
+
+ALIGNMENT = 4096
+_BINARY = getattr(os, "O_BINARY", 0)
+_DIRECT = getattr(os, "O_DIRECT", 0)
+_COPY_NBYTES = 1 << 18
+
+
+class SyncError(OSError):
+    """A sync or a rename failed. What reached the disk is unknown, and trying again would prove nothing."""
+
+
+class Folder:
+    remote = False
+
+    def __init__(self, root: str, *, durable: bool = True) -> None:
+        self.root = root
+        self._durable = durable
+        self._direct = bool(_DIRECT)
+        self._unsynced: set[str] = set()  # directories whose entries have changed
+        self._made: set[str] = set()
+
+    def __reduce__(self) -> tuple[object, ...]:
+        return Folder, (self.root,)
+
+    def locate(self, name: str) -> str:
+        return os.path.join(self.root, *name.split("/")) if name else self.root
+
+    def names(self, directory: str) -> list[str]:
+        try:
+            return os.listdir(self.locate(directory))
+        except (FileNotFoundError, NotADirectoryError):
+            return []
+
+    def open(self, name: str) -> File:
+        try:
+            return (_OpenFile if hasattr(os, "pread") else _ReopenedFile)(self.locate(name))
+        except NotADirectoryError as error:
+            raise FileNotFoundError(errno.ENOENT, error.strerror, error.filename) from None
+
+    def make_directory(self, name: str) -> None:
+        if name in self._made:
+            return
+        path = self.locate(name)
+        if name:
+            self.make_directory(name.rpartition("/")[0])
+            with contextlib.suppress(FileExistsError):
+                os.mkdir(path)
+            self._unsynced.add(os.path.dirname(path))  # also if another rank made it, and died
+        else:
+            self._make_root()
+        self._made.add(name)
+
+    def _make_root(self) -> None:
+        path, parents = self.root, []
+        while not os.path.exists(path):
+            path = os.path.dirname(path)
+            parents.append(path)
+        os.makedirs(self.root, exist_ok=True)
+        self._unsynced.update(parents)
+
+    def write(self, name: str, offset: int, data: bytes | np.ndarray, *, aligned: bool = False) -> None:
+        """Write into a working file. `aligned` vouches for the offset, the length and the address."""
+        self.make_directory(name.rpartition("/")[0])
+        if aligned and self._direct:
+            # Going round the page cache saves most of the CPU time, and a cgroup does not count it as RAM.
+            try:
+                return self._write(name, offset, data, _DIRECT)
+            except OSError as error:
+                if error.errno != errno.EINVAL:
+                    raise
+                self._direct = False
+        return self._write(name, offset, data, 0)
+
+    def _write(self, name: str, offset: int, data: bytes | np.ndarray, flags: int) -> None:
+        fd = os.open(self.locate(name), os.O_WRONLY | os.O_CREAT | _BINARY | flags, 0o666)
+        try:
+            os.lseek(fd, offset, os.SEEK_SET)
+            rest = memoryview(data)  # type: ignore[arg-type, unused-ignore]
+            while rest:
+                rest = rest[os.write(fd, rest) :]
+        finally:
+            os.close(fd)  # NFS reports a full disk or quota only here
+
+    def copy(self, source: str, name: str, nbytes: int) -> None:
+        """Begin a working file with the first `nbytes` of another."""
+        steps = [(at, min(_COPY_NBYTES, nbytes - at)) for at in range(0, nbytes, _COPY_NBYTES)]
+        for (offset, _), data in zip(steps, self.open(source).read(steps), strict=True):
+            self.write(name, offset, data)
+
+    def publish(self, working: str, name: str) -> None:
+        """Give a working file its real name, replacing any file of that name whole."""
+        self.make_directory(name.rpartition("/")[0])
+        if self._durable:
+            with _fatal():
+                _sync_file(self.locate(working))
+        self._rename(working, name)
+
+    def move(self, old: str, new: str) -> None:
+        """Rename a published file."""
+        self.make_directory(new.rpartition("/")[0])
+        self._rename(old, new)
+        self._unsynced.add(os.path.dirname(self.locate(old)))
+
+    def _rename(self, old: str, new: str) -> None:
+        with _fatal():
+            _replace(self.locate(old), self.locate(new))
+        self._unsynced.add(os.path.dirname(self.locate(new)))
+
+    def put(self, working: str, name: str, data: bytes) -> None:
+        self.discard(working)
+        self.write(working, 0, data)
+        self.publish(working, name)
+
+    def discard(self, working: str) -> None:
+        with contextlib.suppress(FileNotFoundError):
+            os.unlink(self.locate(working))
+
+    def delete(self, name: str) -> None:
+        """Remove a published file or a whole directory. Links are removed, not followed."""
+        path = self.locate(name)
+        if os.path.isdir(path) and not os.path.islink(path):
+            shutil.rmtree(path)
+            self._made.clear()
+        else:
+            self.discard(name)
+        self._unsynced.add(os.path.dirname(path))
+
+    def sync(self) -> None:
+        """Make every earlier publish, move and delete durable."""
+        for directory in sorted(self._unsynced):
+            self._unsynced.discard(directory)  # first, so that a change made during the sync is kept
+            if self._durable and os.path.isdir(directory):
+                with _fatal():
+                    _sync_directory(directory)
+
+
+class _OpenFile:
+    """Closed when the last thread that reads it lets go."""
+
+    _fd = -1
+
+    def __init__(self, path: str) -> None:
+        self._fd = os.open(path, os.O_RDONLY | os.O_NONBLOCK)  # a FIFO in a file's place must not hang
+        self._nbytes = os.fstat(self._fd).st_size
+
+    def __del__(self, close: object = os.close) -> None:
+        if self._fd >= 0:
+            close(self._fd)  # type: ignore[operator]
+
+    def read(self, ranges: Sequence[Sequence[int]]) -> Iterator[bytes]:
+        for offset, length in ranges:
+            length = min(length, self._nbytes - offset)
+            try:
+                yield os.pread(self._fd, length, offset) if length > 0 else b""
+            except OSError as error:
+                if error.errno == errno.ESTALE:  # NFS forgets a file that another node replaced
+                    raise ReplacedError from error
+                raise
+
+    def replaced(self) -> bool:
+        try:
+            return os.fstat(self._fd).st_nlink == 0
+        except OSError:
+            return True
+
+
+class _ReopenedFile:
+    """For Windows, which has no `pread`, and where an open file would block the writer's rename."""
+
+    def __init__(self, path: str) -> None:
+        self._path = path
+        self._version = _version(os.stat(path))
+
+    def read(self, ranges: Sequence[Sequence[int]]) -> Iterator[bytes]:
+        with open(self._path, "rb") as file:
+            status = os.fstat(file.fileno())
+            if _version(status) != self._version:
+                raise ReplacedError
+            found = []
+            for offset, length in ranges:
+                file.seek(min(offset, status.st_size))
+                found.append(file.read(min(length, status.st_size)))
+        return iter(found)
+
+    def replaced(self) -> bool:
+        try:
+            return _version(os.stat(self._path)) != self._version
+        except OSError:
+            return True
+
+
+def _version(status: os.stat_result) -> tuple[int, ...]:
+    return status.st_ino, status.st_size, status.st_mtime_ns
+
+
+@contextlib.contextmanager
+def _fatal() -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise SyncError(error.errno, error.strerror or str(error), error.filename) from error
+
+
+def _sync_file(path: str) -> None:
+    fd = os.open(path, os.O_RDWR | _BINARY)
+    try:
+        _fsync(fd)
+        if hasattr(os, "posix_fadvise"):
+            os.posix_fadvise(fd, 0, 0, os.POSIX_FADV_DONTNEED)
+    finally:
+        os.close(fd)
+
+
+def _sync_directory(path: str) -> None:
+    if sys.platform == "win32":  # it cannot open a directory, and NTFS journals renames
+        return
+    fd = os.open(path, os.O_RDONLY)
+    try:
+        _fsync(fd)
+    except OSError as error:
+        if error.errno not in (errno.EINVAL, errno.ENOTSUP):  # some network file systems have no such call
+            raise
+    finally:
+        os.close(fd)
+
+
+def _fsync(fd: int) -> None:
+    os.fsync(fd)
+    if sys.platform == "darwin":  # there, fsync stops at the drive's own cache
+        import fcntl
+
+        with contextlib.suppress(OSError):  # network volumes lack it
+            fcntl.fcntl(fd, fcntl.F_FULLFSYNC)
+
+
+def _replace(old: str, new: str) -> None:
+    if sys.platform == "win32":  # it refuses while a reader has the file open, which is never for long
+        for _ in range(100):
+            with contextlib.suppress(PermissionError):
+                return os.replace(old, new)
+            time.sleep(0.05)
+    return os.replace(old, new)
