@@ -78,6 +78,23 @@ def ascending(selection: Selection) -> tuple[Selection, Selection]:
     return selection[order], order
 
 
+def sorting(selection: Selection) -> Selection:
+    """The places in `selection`, in ascending order of their positions."""
+    places = range(len(selection))
+    if isinstance(selection, range):
+        return places if selection.step > 0 else places[::-1]
+    return places if (selection[1:] >= selection[:-1]).all() else np.argsort(selection)
+
+
+def rereads(rows: Selection, step: int, chunk_rows: int, stored_rows: int) -> float:
+    """About how many times over a column is read if `rows` of it are gathered `step` at a time."""
+    if isinstance(rows, range) or step >= len(rows):
+        return 1
+    windows = [rows[at : at + step] for at in np.linspace(0, len(rows) - step, 3, dtype=np.int64)]
+    touched = sum(len(np.unique(window // chunk_rows)) - 1 for window in windows) / len(windows)
+    return touched * (len(rows) / step) / -(-stored_rows // chunk_rows)
+
+
 def between(selection: Selection, start: int, stop: int) -> slice:
     """The part of an ascending selection that lies in `[start, stop)`."""
     if isinstance(selection, range):

@@ -51,7 +51,9 @@ def checked(value: Any) -> Array:
     try:
         return np.asarray(value)
     except (TypeError, ValueError, RuntimeError) as error:
-        raise UnsuitableError("an array", f"a {type(value).__name__} that does not convert ({error})") from error
+        raise UnsuitableError(
+            "an array", f"a {type(value).__name__} that does not convert ({error})"
+        ) from error
 
 
 @functools.cache
@@ -103,7 +105,9 @@ def on_host(value: Any) -> np.ndarray:
 
 def batch_first(array: Array, axis: int) -> Array:
     if axis >= array.ndim:
-        raise UnsuitableError(f"an axis {axis}, its batch_dim", f"shape {tuple(array.shape)}", "Correct batch_dim")
+        raise UnsuitableError(
+            f"an axis {axis}, its batch_dim", f"shape {tuple(array.shape)}", "Correct batch_dim"
+        )
     return np.moveaxis(array, axis, 0) if isinstance(array, np.ndarray) else array.movedim(axis, 0)
 
 

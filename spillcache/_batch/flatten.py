@@ -40,7 +40,9 @@ class Flattener:
 
     def admit(self, outputs: Any, index: np.ndarray | None, before: Tally) -> tuple[Batch, bool]:
         """The batch to store, and whether any of it is on a GPU."""
-        walk = _Walk(self._rules, before, decide=index is not None, batch_size=None if index is None else len(index))
+        walk = _Walk(
+            self._rules, before, decide=index is not None, batch_size=None if index is None else len(index)
+        )
         found = walk.root(outputs)
         if walk.undecided:  # only until the first batch has settled what its lists are
             sizes = (leaf.rows for leaf in walk.leaves.values() if leaf.type.scope == SAMPLE)
@@ -98,7 +100,9 @@ class _Walk:
     def check_squeezed(self) -> None:
         """Any array could be a row of a ragged field. It is one only in a batch known to be of one sample."""
         sizes = {
-            leaf.rows for path, leaf in self.leaves.items() if leaf.type.scope == SAMPLE and path not in self._squeezed
+            leaf.rows
+            for path, leaf in self.leaves.items()
+            if leaf.type.scope == SAMPLE and path not in self._squeezed
         }
         if self._squeezed and 1 not in (*sizes, self._batch_size):
             path = self._squeezed[0]
@@ -106,7 +110,9 @@ class _Walk:
             fix = "If it is a squeezed batch of one, restore its batch axis with x[None]."
             raise schema.refusal(self._before.num_batches, path, expected, "one axis fewer", fix)
 
-    def _visit(self, read: Callable[[Any, Keys, Tree, Rule], _Node], value: Any, keys: Keys, known: Tree) -> _Node:
+    def _visit(
+        self, read: Callable[[Any, Keys, Tree, Rule], _Node], value: Any, keys: Keys, known: Tree
+    ) -> _Node:
         rule = self._rules.at(keys or tree.BARE)
         self._visited += 1
         if self._visited > _MAX_NODES:
@@ -118,7 +124,9 @@ class _Walk:
             if len(keys) > names.MAX_DEPTH:
                 raise structure.too_deep()
             if len(rule.path) > names.MAX_PATH_CHARS:
-                raise UnsuitableError(f"a path of at most {names.MAX_PATH_CHARS:,} characters", f"{len(rule.path):,}")
+                raise UnsuitableError(
+                    f"a path of at most {names.MAX_PATH_CHARS:,} characters", f"{len(rule.path):,}"
+                )
             return read(value, keys, known, rule)
         except UnsuitableError as error:
             raise _refusal(self._before.num_batches, rule.path, error) from None
@@ -169,8 +177,14 @@ class _Walk:
         if rows.lengths is not None:
             return self._leaf(LeafMaker.cut, keys, rule, rows.items, rows.lengths)
         items = rows.items
-        if isinstance(items, str | bytes | Mapping) or not isinstance(items, Iterable) or not getattr(items, "ndim", 1):
-            raise UnsuitableError("Rows of a list with one item for each sample", f"Rows of a {type(items).__name__}")
+        if (
+            isinstance(items, str | bytes | Mapping)
+            or not isinstance(items, Iterable)
+            or not getattr(items, "ndim", 1)
+        ):
+            raise UnsuitableError(
+                "Rows of a list with one item for each sample", f"Rows of a {type(items).__name__}"
+            )
         if iter(items) is items:  # an iterator could not be walked twice
             raise UnsuitableError("Rows of a list", f"Rows of a {type(items).__name__}", "Call list() on it")
         return self._items(items if isinstance(items, list | tuple) else list(items), keys, known, rule)
@@ -188,13 +202,17 @@ class _Walk:
             found = [{} if item is None else structure.members(item) for item in items]
             mappings = [mapping for mapping in found if mapping is not None]
             if len(mappings) < len(found):
-                raise UnsuitableError("items that are all mappings", "a mix", "Give every sample the same structure")
+                raise UnsuitableError(
+                    "items that are all mappings", "a mix", "Give every sample the same structure"
+                )
             inner = dict.fromkeys(key for mapping in mappings for key in mapping.keys())  # noqa: SIM118
             by_key = ((key, [mapping.get(key, None) for mapping in mappings]) for key in inner)
             return self._mapping(self._items, by_key, keys, known)
         if isinstance(first, tuple) and not lists.all_numbers(lists.nesting([first])[1]):
             if any(not isinstance(item, tuple) or len(item) != len(first) for item in items):
-                raise UnsuitableError(f"tuples of {len(first)}", "other items", "Give every sample the same structure")
+                raise UnsuitableError(
+                    f"tuples of {len(first)}", "other items", "Give every sample the same structure"
+                )
             return self._tuple(self._items, list(zip(*items, strict=True)), keys, known)
         if first is None:
             return self._missing_rows(len(items), rule)
@@ -207,7 +225,9 @@ class _Walk:
         self.leaves[rule.path] = schema.missing(rule.path, kind, rows)
         return rule.path
 
-    def _mapping(self, read: Callable[..., _Node], members: Iterable[tuple[Any, Any]], keys: Keys, known: Tree) -> _Node:
+    def _mapping(
+        self, read: Callable[..., _Node], members: Iterable[tuple[Any, Any]], keys: Keys, known: Tree
+    ) -> _Node:
         found: dict[Key, Tree] = {}
         omitted = False
         for given, value in members:
@@ -223,7 +243,9 @@ class _Walk:
         return _OMITTED if omitted and not found else found
 
     def _tuple(self, read: Callable[..., _Node], entries: Sequence[Any], keys: Keys, known: Tree) -> _Node:
-        nodes = [self._visit(read, value, (*keys, at), tree.child(known, at)) for at, value in enumerate(entries)]
+        nodes = [
+            self._visit(read, value, (*keys, at), tree.child(known, at)) for at, value in enumerate(entries)
+        ]
         if all(node is _OMITTED for node in nodes):
             return _OMITTED
         return tuple(None if node is _OMITTED else node for node in nodes)
@@ -252,7 +274,9 @@ class _Walk:
         """Note what `keys=` could have named."""
         if not self._before.num_batches:
             members = structure.members(value)
-            inner = members.keys() if members is not None else range(len(value) if type(value) is tuple else 0)
+            inner = (
+                members.keys() if members is not None else range(len(value) if type(value) is tuple else 0)
+            )
             self.passed_over += [f"{rule.path}/{key}" for key in itertools.islice(inner, 20)] or [rule.path]
 
 

@@ -29,5 +29,7 @@ def as_indices(value: Any, limit: int | None, what: str) -> np.ndarray:
         raise refuse("indices of 0 or more", array.min(), position)
     if array.size and array.max() >= (MAX_COUNT if limit is None else limit):
         expected = f"indices below {MAX_COUNT if limit is None else f'num_samples={limit}'}"
-        raise refuse(expected, array.max(), position if limit is None else "Correct the index, or num_samples.")
+        raise refuse(
+            expected, array.max(), position if limit is None else "Correct the index, or num_samples."
+        )
     return array.astype(np.int64)

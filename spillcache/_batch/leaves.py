@@ -78,9 +78,13 @@ class LeafMaker:
         array, mask = self._array(padded), arrays.on_host(mask)
         if mask.ndim != 2 or tuple(array.shape[:2]) != mask.shape:
             got = f"a mask of shape {mask.shape} for data of shape {tuple(array.shape)}"
-            raise UnsuitableError("a mask with the shape of the data's first two axes", got, "Correct the mask")
+            raise UnsuitableError(
+                "a mask with the shape of the data's first two axes", got, "Correct the mask"
+            )
         if mask.dtype != bool and not ((mask == 0) | (mask == 1)).all():
-            raise UnsuitableError("a mask of booleans, or of 0 and 1", "other values", "Compare it: mask == 1")
+            raise UnsuitableError(
+                "a mask of booleans, or of 0 and 1", "other values", "Compare it: mask == 1"
+            )
         if axis := self._rule.field.batch_dim:
             array, mask = arrays.batch_first(array, axis), arrays.batch_first(mask, axis)
         dtype = self._cast(arrays.dtype_name(array.dtype))
@@ -92,7 +96,9 @@ class LeafMaker:
         lengths = arrays.on_host(lengths)
         if lengths.ndim != 1 or (lengths.size and (lengths.dtype.kind not in "iu" or lengths.min() < 0)):
             got = f"{lengths.dtype} of shape {lengths.shape}, or a negative one"
-            raise UnsuitableError("lengths to be one non-negative integer for each sample", got, "Correct them")
+            raise UnsuitableError(
+                "lengths to be one non-negative integer for each sample", got, "Correct them"
+            )
         if (total := lengths.sum(dtype=np.float64)) != len(array):
             expected = f"lengths that add up to the data's {len(array)} rows"
             raise UnsuitableError(expected, f"a sum of {total:.0f}", "Correct them")
@@ -158,7 +164,12 @@ class LeafMaker:
 
     def _is_one_row(self, shape: Shape) -> bool:
         known = self._known
-        if known is None or known.scope == BATCH or known.row_ndim != len(shape) or known.dtype in dtypes.TEXT:
+        if (
+            known is None
+            or known.scope == BATCH
+            or known.row_ndim != len(shape)
+            or known.dtype in dtypes.TEXT
+        ):
             return False
         self.squeezed = known.row_shape is None and bool(shape)
         return known.row_shape in (None, shape)
@@ -194,7 +205,9 @@ class LeafMaker:
         if chunks and row_shape is not None and len(chunks) != len(row_shape) + 1:
             if rule.named:
                 got = f"shape {(rows, *row_shape)}"
-                raise UnsuitableError(f"{len(chunks)} axes, for Field(chunks={chunks})", got, "Correct chunks")
+                raise UnsuitableError(
+                    f"{len(chunks)} axes, for Field(chunks={chunks})", got, "Correct chunks"
+                )
             chunks = None  # a pattern's chunks apply to the fields that they fit
         if optional and row_shape is not None:
             shapes = [np.broadcast_to(np.array(row_shape or (1,), np.int64), (rows, row_ndim or 1))]
@@ -210,10 +223,16 @@ def _masked_pieces(array: Array, mask: np.ndarray, dtype: str) -> Iterator[Array
         block, kept = array[key], mask[key]
         rows, edges = np.nonzero(np.diff(kept, axis=1, prepend=False, append=False))
         count = int(np.count_nonzero(kept))
-        if width >= arrays.PIECE_SIZE or (count * width >= _LONG_RUN * len(rows) // 2 and not arrays.on_gpu(array)):
-            for row, start, stop in zip(rows[::2].tolist(), edges[::2].tolist(), edges[1::2].tolist(), strict=True):
+        if width >= arrays.PIECE_SIZE or (
+            count * width >= _LONG_RUN * len(rows) // 2 and not arrays.on_gpu(array)
+        ):
+            for row, start, stop in zip(
+                rows[::2].tolist(), edges[::2].tolist(), edges[1::2].tolist(), strict=True
+            ):
                 yield from arrays.pieces(block[row, start:stop], dtype)
         else:
             samples, positions = np.nonzero(kept)
             for at in range(0, count, step := arrays.PIECE_SIZE // width):
-                yield arrays.exported(arrays.gather(block, samples[at : at + step], positions[at : at + step]), dtype)
+                yield arrays.exported(
+                    arrays.gather(block, samples[at : at + step], positions[at : at + step]), dtype
+                )

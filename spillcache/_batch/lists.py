@@ -34,7 +34,10 @@ def text_dtype(kinds: Collection[type]) -> str | None:
 
 def number_dtype(kinds: Collection[type], known: str | None) -> str:
     """The dtype for numbers of these types. Python's integers also fit a float field."""
-    plain = [next(t for t in (kind, bool, int, float, complex) if issubclass(kind, t) and _usable(t)) for kind in kinds]
+    plain = [
+        next(t for t in (kind, bool, int, float, complex) if issubclass(kind, t) and _usable(t))
+        for kind in kinds
+    ]
     if known in dtypes.FLOATS and set(plain) == {int}:
         return str(known)
     typed = [kind for kind in plain if kind is not int]
@@ -43,7 +46,9 @@ def number_dtype(kinds: Collection[type], known: str | None) -> str:
     try:
         return arrays.dtype_name(np.result_type(*plain))
     except TypeError:
-        raise UnsuitableError("numbers of one type", " and ".join(sorted(k.__name__ for k in kinds))) from None
+        raise UnsuitableError(
+            "numbers of one type", " and ".join(sorted(k.__name__ for k in kinds))
+        ) from None
 
 
 def _usable(kind: type) -> bool:
@@ -77,7 +82,9 @@ def nesting(rows: Sequence[Any]) -> tuple[int, set[type]]:
         if not (kinds and all_sequences(kinds)):
             return ndim, kinds
         level = list({id(inner): inner for inner in _chain(level)}.values())  # a cycle must not multiply
-    raise UnsuitableError(f"lists nested at most {MAX_ROW_NDIM} deep", "deeper ones, or one that contains itself")
+    raise UnsuitableError(
+        f"lists nested at most {MAX_ROW_NDIM} deep", "deeper ones, or one that contains itself"
+    )
 
 
 def list_elements(rows: Iterable[Any], ndim: int) -> Iterable[Any]:

@@ -95,13 +95,13 @@ class Rule:
 
 class Rules:
     def __init__(self, keys: Any, exclude: Any, fields: Any) -> None:
-        self.keys = None if keys is None else _patterns("keys", keys)
-        self._exclude = _patterns("exclude", () if exclude is None else exclude)
+        self.keys = None if keys is None else patterns("keys", keys)
+        self.exclude = patterns("exclude", () if exclude is None else exclude)
         if self.keys == []:
             raise ValueError("keys must name at least one field, got none. Pass None to keep them all.")
         if fields is not None and not isinstance(fields, Mapping):
             raise TypeError(f"fields must be a dict of path: Field(...), got {fields!r}")
-        self.fields = dict(zip(_patterns("fields", fields or {}), (fields or {}).values(), strict=True))
+        self.fields = dict(zip(patterns("fields", fields or {}), (fields or {}).values(), strict=True))
         for path, field in self.fields.items():
             if not isinstance(field, Field):
                 raise TypeError(f"fields[{path!r}] must be a spillcache.Field(...), got {field!r}")
@@ -125,7 +125,7 @@ class Rules:
             path,
             self.fields.get(path) or next(globbed, inherited),
             named=path in self.fields,
-            excluded=any(matches(pattern, path) for pattern in self._exclude),
+            excluded=any(matches(pattern, path) for pattern in self.exclude),
             selected=keep or bool(parent and parent.selected),
             leads_to_selected=any(_may_match_below(pattern, path) for pattern in self.keys or ()),
         )
@@ -137,7 +137,9 @@ def matches(pattern: str, path: str) -> bool:
 
 def selects(pattern: str, path: str) -> bool:
     """Whether the pattern matches the path, or one of its parents."""
-    return matches(pattern, path) or fnmatch.fnmatchcase(path, f"{pattern}/*") or path.startswith(f"{pattern}/")
+    return (
+        matches(pattern, path) or fnmatch.fnmatchcase(path, f"{pattern}/*") or path.startswith(f"{pattern}/")
+    )
 
 
 def _may_match_below(pattern: str, path: str) -> bool:
@@ -145,10 +147,12 @@ def _may_match_below(pattern: str, path: str) -> bool:
     return pattern.startswith(f"{path}/") or (literal != pattern and f"{path}/".startswith(literal))
 
 
-def _patterns(name: str, value: Any) -> list[str]:
+def patterns(name: str, value: Any) -> list[str]:
     entries = [value] if isinstance(value, str | int) else value
     if isinstance(entries, Iterable):
         entries = list(entries)
         if all(isinstance(entry, str | int) and not isinstance(entry, bool) for entry in entries):
             return list(map(str, entries))
-    raise TypeError(f"{name} must hold field paths or glob patterns, such as 'hidden_states/*', got {value!r}")
+    raise TypeError(
+        f"{name} must hold field paths or glob patterns, such as 'hidden_states/*', got {value!r}"
+    )

@@ -39,7 +39,9 @@ class Staging:
         self._writer = writer
         self._queue: deque[_Staged] = deque()
         self._buffers: list[_Buffer] = []
-        self._buffer_nbytes = min(_MAX_BUFFER_NBYTES, 1 << max(12, (writer.spiller.budget // 64).bit_length() - 1))
+        self._buffer_nbytes = min(
+            _MAX_BUFFER_NBYTES, 1 << max(12, (writer.spiller.budget // 64).bit_length() - 1)
+        )
         self._most_buffers = 0
         self._sized_for: object = None  # the schema that `_most_buffers` was worked out for
         self._offset = 0  # of the free space in the last queued batch's last buffer
@@ -55,6 +57,10 @@ class Staging:
     @property
     def busy(self) -> bool:
         return bool(self._queue)
+
+    @property
+    def queued_nbytes(self) -> int:
+        return sum(leaf.nbytes for staged in list(self._queue) for leaf in staged.batch.leaves)
 
     def submit(self, batch: Batch, on_gpu: bool) -> None:
         if on_gpu or self._queue:
@@ -80,7 +86,9 @@ class Staging:
     def _store_oldest(self) -> None:
         batch, _, events = self._queue[0]
         self._wait(events)
-        if batch.after.num_batches > self._writer.tally.num_batches:  # Ctrl-C may have come just after the store
+        if (
+            batch.after.num_batches > self._writer.tally.num_batches
+        ):  # Ctrl-C may have come just after the store
             self._writer.store(batch)
         self._queue.popleft()
 

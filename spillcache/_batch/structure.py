@@ -25,7 +25,9 @@ def members(value: Any) -> Mapping[Any, Any] | None:
 
 
 def is_key_value_cache(value: Any) -> bool:
-    return any(k.__name__ == "Cache" and k.__module__.startswith("transformers.") for k in type(value).__mro__)
+    return any(
+        k.__name__ == "Cache" and k.__module__.startswith("transformers.") for k in type(value).__mro__
+    )
 
 
 def plainly_rows(entries: Sequence[Any]) -> bool:
@@ -35,7 +37,9 @@ def plainly_rows(entries: Sequence[Any]) -> bool:
         return bool(kinds)
     if isinstance(entries, tuple):
         return False
-    return lists.all_numbers(kinds) or (lists.all_sequences(kinds) and lists.all_numbers(lists.nesting(entries)[1]))
+    return lists.all_numbers(kinds) or (
+        lists.all_sequences(kinds) and lists.all_numbers(lists.nesting(entries)[1])
+    )
 
 
 def needs_evidence(entries: Sequence[Any]) -> bool:
@@ -89,4 +93,6 @@ def _leading_sizes(entries: Sequence[Any], batch_dim: int) -> Iterator[int]:
 
 
 def too_deep() -> UnsuitableError:
-    return UnsuitableError(f"at most {names.MAX_DEPTH} levels of nesting", "more, or a tree that contains itself")
+    return UnsuitableError(
+        f"at most {names.MAX_DEPTH} levels of nesting", "more, or a tree that contains itself"
+    )

@@ -18,7 +18,9 @@ from spillcache._storage.local import Folder
 
 
 class Column:
-    def __init__(self, found: ColumnRecord, size: Size, files: ColumnFiles, folder: Folder, spiller: Spiller) -> None:
+    def __init__(
+        self, found: ColumnRecord, size: Size, files: ColumnFiles, folder: Folder, spiller: Spiller
+    ) -> None:
         """`found` is the column as this writer found it: empty, unless the part is being resumed."""
         self.size = size
         self.grid = size.grid
@@ -231,7 +233,9 @@ class Column:
             # An earlier resume within the same shard says nothing that this one does not.
             shard_start = found.rows - found.rows % self.grid.shard_rows
             epochs = (*(entry for entry in epochs if entry[1] < shard_start), (epoch, found.rows))
-        return dataclasses.replace(found, rows=rows, codec=self._codec, disk_nbytes=self.disk_nbytes, epochs=epochs)
+        return dataclasses.replace(
+            found, rows=rows, codec=self._codec, disk_nbytes=self.disk_nbytes, epochs=epochs
+        )
 
     def serves(self, rows: int) -> bool:
         """Whether a view of the first `rows` rows must look here, and not only in the published files."""

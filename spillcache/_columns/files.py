@@ -78,7 +78,9 @@ class ColumnFiles:
     def implausible(self) -> CorruptCacheError:
         """What to raise for bookkeeping that passes its checksums and still cannot be true."""
         where = self.store.locate(self.directories[0])
-        return CorruptCacheError(f"{where} is damaged: {self.label} hold impossible values. Restore it from a copy.")
+        return CorruptCacheError(
+            f"{where} is damaged: there are impossible values in {self.label}. Restore it from a copy."
+        )
 
     def stale(self) -> StaleCacheError:
         return StaleCacheError(

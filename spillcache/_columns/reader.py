@@ -31,7 +31,7 @@ class Resources:
         self.cores = threads.usable_cores()
         useful = threads.MAX_THREADS if remote else self.cores
         self.width = max(1, min(useful, 2 + budget // (8 * _TASK_NBYTES)))
-        self.chunks: Recent[tuple[int, int], np.ndarray] = Recent(budget // 4)
+        self.chunks: Recent[tuple[int, int], np.ndarray] = Recent(max(budget // 4, 2 * _TASK_NBYTES))
         self.number = next(_numbers)
         weakref.finalize(self, _close_shards, self.number)
 
@@ -53,6 +53,10 @@ class ColumnReader:
         self._number = next(_numbers)
         self._task_chunks = max(1, _TASK_NBYTES // self.grid.chunk_nbytes)
         self._last_partial = -1
+
+    @property
+    def on_disk(self) -> bool:
+        return self._writer is None or self.rows <= self._writer.committed_rows
 
     def read(self, rows: Selection, inner: Index, out: np.ndarray, at: Selection) -> None:
         """Copy ascending `rows`, and `inner` within each, to the rows `at` of `out`."""
@@ -83,7 +87,7 @@ class ColumnReader:
     def _tasks(self, copies: Iterable[Copy]) -> Iterator[list[Copy]]:
         shard_chunks = self.grid.shard_chunks
         for _, group in itertools.groupby(copies, lambda copy: copy.chunk // shard_chunks):
-            while task := list(itertools.islice(group, self._task_chunks)):  # noqa: B031
+            while task := list(itertools.islice(group, self._task_chunks)):
                 yield task
 
     def _perform(self, copies: list[Copy]) -> None:
@@ -91,7 +95,7 @@ class ColumnReader:
         number = copies[0].chunk // self.grid.shard_chunks
         writer = self._writer if self._writer and self._writer.serves(self.rows) else None
         if writer and not (copies := [copy for copy in copies if not self._from_ram(writer, copy)]):
-            return
+            return None
         for last_try in (False, False, True):
             try:
                 return self._from_shard(self._shard(number, writer), copies)
@@ -145,7 +149,9 @@ class ColumnReader:
                 kept.put((self._number, copy.chunk), scratch, scratch.nbytes + 256)
                 scratch = None
             else:
-                codec.decode(stored, compressed, scratch.view(np.uint8), copy.start * itemsize, copy.stop * itemsize)
+                codec.decode(
+                    stored, compressed, scratch.view(np.uint8), copy.start * itemsize, copy.stop * itemsize
+                )
                 copy.run(scratch)
                 self._last_partial = copy.chunk if copy.stop - copy.start < grid.chunk_size else -1
 

@@ -30,7 +30,9 @@ class StoppedError(Exception):
 
 
 class Spiller:
-    def __init__(self, budget: int, threads: int, *, keep_nbytes: int, on_first_spill: Callable[[], None]) -> None:
+    def __init__(
+        self, budget: int, threads: int, *, keep_nbytes: int, on_first_spill: Callable[[], None]
+    ) -> None:
         """Once the budget has been reached, all but the newest `keep_nbytes` of full blocks get written."""
         self.budget = budget
         self.workers = Workers(threads)

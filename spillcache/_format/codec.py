@@ -97,7 +97,9 @@ def decode(stored: bytes, compressed: bool, out: np.ndarray, start: int = 0, sto
         raise FormatError(f"a chunk does not decode ({error})") from None
 
 
-def _inner_blocks(stored: bytes, header: tuple[int, ...], start: int, stop: int) -> tuple[bytes, int, int] | None:
+def _inner_blocks(
+    stored: bytes, header: tuple[int, ...], start: int, stop: int
+) -> tuple[bytes, int, int] | None:
     """A smaller frame of only the blocks that cover `[start, stop)`, and the bytes that it decodes to.
 
     Blosc compresses each block on its own, and lists their offsets after the header. A frame that is

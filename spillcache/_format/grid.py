@@ -83,7 +83,9 @@ class Grid:
     def window(self, data: np.ndarray, start: int, chunk: int) -> np.ndarray:
         """A chunk without its padding, as a view of `data`, which holds the positions from `start` on."""
         origin = self.origin(chunk)
-        inner = [min(c, n - o) for c, n, o in zip(self.chunk_shape[1:], self.row_shape, origin[1:], strict=True)]
+        inner = [
+            min(c, n - o) for c, n, o in zip(self.chunk_shape[1:], self.row_shape, origin[1:], strict=True)
+        ]
         if self.run_chunks == 1:
             first = self.start(chunk) - start
             return data[first : first + self.chunk_rows * math.prod(inner)].reshape(-1, *inner)

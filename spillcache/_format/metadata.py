@@ -54,7 +54,9 @@ def _array(column: ColumnRecord) -> Document:
     grid = column.grid()
     blosc = []
     if column.codec:
-        blosc = [{"name": "blosc", "configuration": column.codec._asdict() | {"typesize": grid.dtype.itemsize}}]
+        blosc = [
+            {"name": "blosc", "configuration": column.codec._asdict() | {"typesize": grid.dtype.itemsize}}
+        ]
     sharding = {
         "chunk_shape": list(column.chunk_shape),
         "codecs": [_BYTES, *blosc, _CRC],

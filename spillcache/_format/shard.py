@@ -50,7 +50,11 @@ def parse_header(data: bytes, chunks: int) -> tuple[np.ndarray, Stamp]:
     if (index_crc,) != _CRC.unpack_from(data, len(entries)):
         raise FormatError("its index fails its checksum")
     magic, *fields, stamped_crc = _STAMP.unpack(packed)
-    if (magic, stamped_crc, _CRC.pack(google_crc32c.value(packed))) != (_MAGIC, index_crc, data[-_CRC.size :]):
+    if (magic, stamped_crc, _CRC.pack(google_crc32c.value(packed))) != (
+        _MAGIC,
+        index_crc,
+        data[-_CRC.size :],
+    ):
         raise FormatError("its stamp fails its checksum")
     index = np.frombuffer(entries, "<u8").reshape(chunks, 2)
     offsets, lengths = index[index[:, 0] != ABSENT].T

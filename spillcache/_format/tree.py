@@ -54,7 +54,9 @@ def prune(tree: Tree, keep: Container[str], *, nones: bool = True) -> Tree:
     if isinstance(tree, tuple):
         return tuple(pruned.values())
     if isinstance(tree, dict):
-        return {key: node for key, node in pruned.items() if any(leaves(node)) or (nones and node == tree[key])}
+        return {
+            key: node for key, node in pruned.items() if any(leaves(node)) or (nones and node == tree[key])
+        }
     return None
 
 

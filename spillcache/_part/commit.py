@@ -67,7 +67,8 @@ class Committer:
             for place in commit.places()
             if place.directory != place.directories[0]
             for entry in self._folder.names(place.directories[0])
-            if names.SHARD.fullmatch(entry) and os.path.isfile(self._folder.locate(f"{place.directories[0]}/{entry}"))
+            if names.SHARD.fullmatch(entry)
+            and os.path.isfile(self._folder.locate(f"{place.directories[0]}/{entry}"))
         ]
         if moves:
             self._folder.sync()  # the old array's metadata must be gone before its shards are

@@ -44,14 +44,12 @@ def catch_up(kind: FieldType, columns: Columns, before: Tally, *, blank: bool) -
 
 
 def append(kind: FieldType, columns: Columns, leaf: Leaf, batch: Batch) -> None:
-    first = _rows(columns) if kind.scope == OWN else 0
     if kind.row_shape is not None:
         _append_pieces(columns[DENSE], leaf.pieces, leaf.rows)
     elif SHAPES in columns and leaf.rows:
         _append_ragged(columns, leaf, kind.shape_width)
     if kind.scope == OWN:
-        rows = [leaf.rows] * len(batch.ends) if leaf.batch_rows is None else leaf.batch_rows
-        columns[ENDS].append(first + np.cumsum(rows, dtype=np.int64))
+        columns[ENDS].append(np.full(len(batch.ends), _rows(columns)) if leaf.ends is None else leaf.ends)
 
 
 def _append_ragged(columns: Columns, leaf: Leaf, width: int) -> None:

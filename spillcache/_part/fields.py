@@ -90,7 +90,12 @@ class FieldReader:
         grids = [s.values.grid if s.values and not s.shapes else None for s in deciding]
         shapes = {grid.row_shape if grid else None for grid in grids}
         self.row_shape = shapes.pop() if len(shapes) == 1 and not kind.optional else None
-        self.grid = grids[0] if self.row_shape is not None else None
+        self.row_nbytes = self.size * self.stored_dtype.itemsize / max(self.rows, 1)  # on average
+        grid = next((segment.values.grid for segment in reversed(deciding) if segment.values), None)
+        self.chunk_nbytes = grid.chunk_nbytes if grid else 1
+        self.chunk_rows = max(1, int(self.chunk_nbytes / max(self.row_nbytes, 1)))
+        if grid and self.row_shape is not None:
+            self.chunk_rows = grid.chunk_rows
 
     def read_dense(self, rows: Selection, inner: Index, out: np.ndarray, at: Selection) -> None:
         """Copy ascending `rows`, and `inner` within each, to the rows `at` of `out`."""
@@ -108,21 +113,35 @@ class FieldReader:
             at = as_key(places[part])
             starts[at], shapes[at] = self._segments[number].layout(local)
             starts[at] += self._flat_edges[number]
-        if (self.type.row_ndim == 0 and (abs(shapes) != 1).any()) or (not self.type.optional and (shapes < 0).any()):
+        if (self.type.row_ndim == 0 and (abs(shapes) != 1).any()) or (
+            not self.type.optional and (shapes < 0).any()
+        ):
             raise self.columns[-1].files.implausible()
         return starts, shapes
 
-    def read_runs(self, starts: np.ndarray, lengths: np.ndarray, out: np.ndarray) -> None:
-        """Fill flat `out` with these runs of the flat sequence, none of which spans two segments."""
-        at = edges_of(lengths)[:-1]
+    def take_runs(self, starts: np.ndarray, lengths: np.ndarray) -> np.ndarray:
+        """These runs of the flat sequence, end to end."""
+        edges = edges_of(lengths)
+        out = np.empty(edges[-1], self.stored_dtype)
+        self.read_runs(starts, lengths, out, edges[:-1])
+        return out
+
+    def read_runs(self, starts: np.ndarray, lengths: np.ndarray, out: np.ndarray, at: np.ndarray) -> None:
+        """Copy runs of the flat sequence, none of which spans two segments, to the offsets `at` of flat `out`."""
         if not lengths.all():
             starts, at, lengths = (values[lengths > 0] for values in (starts, at, lengths))
         if not len(starts):
             return
         numbers = np.searchsorted(self._flat_edges, starts, side="right") - 1
         fresh = (starts[1:] != starts[:-1] + lengths[:-1]) | (numbers[1:] != numbers[:-1])
+        fresh |= at[1:] != at[:-1] + lengths[:-1]
         heads = np.flatnonzero(np.concatenate([[True], fresh]))
-        starts, at, numbers, lengths = starts[heads], at[heads], numbers[heads], np.add.reduceat(lengths, heads)
+        starts, at, numbers, lengths = (
+            starts[heads],
+            at[heads],
+            numbers[heads],
+            np.add.reduceat(lengths, heads),
+        )
         for number in np.unique(numbers).tolist():
             column, own = self._segments[number].values, numbers == number
             assert column

@@ -28,7 +28,9 @@ class Layout:
 
     def describe(self, base: Commit, rows: Sequence[int]) -> Commit:
         """`base`, with these columns at these row counts."""
-        records = {column.id: column.describe(count) for column, count in zip(self.columns, rows, strict=True)}
+        records = {
+            column.id: column.describe(count) for column, count in zip(self.columns, rows, strict=True)
+        }
         found = {
             path: {role: records[column.id] for role, column in columns.items()}
             for path, columns in self.by_field.items()
@@ -56,7 +58,13 @@ class Builder:
     """Makes layouts that fit the budget."""
 
     def __init__(
-        self, folder: Folder, start: Commit, spiller: Spiller, compression: str, threads: int, chunk_nbytes: int
+        self,
+        folder: Folder,
+        start: Commit,
+        spiller: Spiller,
+        compression: str,
+        threads: int,
+        chunk_nbytes: int,
     ) -> None:
         self._staging_nbytes = 0
         self._folder = folder
@@ -92,16 +100,24 @@ class Builder:
         homes = names.field_directories(kind.keys for kind in schema.fields.values())
         for number, ((path, kind), home) in enumerate(zip(schema.fields.items(), homes, strict=True)):
             columns, leaf = by_field[path], leaves.get(path) or Leaf(path, kind, 0)
-            if DENSE in columns and not columns[DENSE].rows and columns[DENSE].grid.row_shape != kind.row_shape:
+            if (
+                DENSE in columns
+                and not columns[DENSE].rows
+                and columns[DENSE].grid.row_shape != kind.row_shape
+            ):
                 del columns[DENSE]  # batches of no rows had given it a shape
             for role, (dtype, row_shape) in encoding.columns_needed(kind).items():
                 if role not in columns:
                     wish = _wish(dtype, row_shape, _chunk_shape(leaf, role, dtype, row_shape))
                     compression = leaf.compression or self._compression
                     orders.append(
-                        _Order(path, role, directories_of(prefix, role, home, number), dtype, wish, compression)
+                        _Order(
+                            path, role, directories_of(prefix, role, home, number), dtype, wish, compression
+                        )
                     )
-        return self._build(schema, by_field, orders, max((column.id + 1 for column in old.columns), default=0))
+        return self._build(
+            schema, by_field, orders, max((column.id + 1 for column in old.columns), default=0)
+        )
 
     def spare_nbytes(self, layout: Layout) -> int:
         """How much of the budget these columns can do without."""
@@ -132,7 +148,9 @@ class Builder:
         if not wishes:
             return []
         budget = self._spiller.budget
-        sizes = sizing.plan(wishes, existing, budget - self._staging_nbytes, self._threads, self._chunk_nbytes)
+        sizes = sizing.plan(
+            wishes, existing, budget - self._staging_nbytes, self._threads, self._chunk_nbytes
+        )
         need = sizing.least_nbytes(existing + sizes, self._spiller.workers.count) + self._staging_nbytes
         if need > budget:
             fixed = [sizing.Wish(size.grid.dtype, size.grid.row_shape, grid=size.grid) for size in existing]

@@ -5,7 +5,12 @@ from collections.abc import Sequence
 from typing import Any
 
 from spillcache._base import threads
-from spillcache._base.errors import CorruptCacheError, StaleCacheError
+from spillcache._base.errors import (
+    CacheNotFoundError,
+    CorruptCacheError,
+    IncompleteCacheError,
+    StaleCacheError,
+)
 from spillcache._format import FormatError, names, record_file
 from spillcache._format.record import Commit
 from spillcache._storage.store import Store, read_whole
@@ -29,14 +34,51 @@ def read_commit(store: Store, rank: int) -> Commit:
 
 def read_commits(store: Store) -> list[Commit]:
     """The last commit of every part, by rank."""
-    width = threads.MAX_THREADS if store.remote else 1
-    commits = list(threads.map_in_order(lambda rank: read_commit(store, rank), ranks(store), width))
-    if lost := sorted(ranks_with_data(store) - {commit.rank for commit in commits} - set(ranks(store))):
-        raise CorruptCacheError(
-            f"the commit record {store.locate(names.record(lost[0]))} is missing, and its part has data. "
-            "Restore that file from a copy, or remove the cache."
-        )
+    commits, problems = survey(store)
+    if problems:
+        raise problems[0]
     return commits
+
+
+def survey(store: Store) -> tuple[list[Commit], list[CorruptCacheError]]:
+    """The commits that can be read, and what is wrong with the others."""
+
+    def read(rank: int) -> Commit | CorruptCacheError | None:
+        try:
+            return read_commit(store, rank)
+        except FileNotFoundError:  # the cache is being removed
+            return None
+        except CorruptCacheError as error:
+            return error
+
+    with_data = ranks_with_data(store)  # first, since a part's record comes before its data
+    listed = ranks(store)
+    found = list(threads.map_in_order(read, listed, threads.MAX_THREADS if store.remote else 1))
+    if (lost := sorted(with_data - set(listed))) and not _uploading(store):
+        advice = "is missing, and its part has data. Restore that file from a copy, or remove the cache."
+        found += [
+            CorruptCacheError(f"the commit record {store.locate(names.record(rank))} {advice}")
+            for rank in lost
+        ]
+    return [c for c in found if isinstance(c, Commit)], [e for e in found if isinstance(e, CorruptCacheError)]
+
+
+def _uploading(store: Store) -> bool:
+    return any(f"{names.STATE}/{entry}" == names.UPLOADING for entry in store.names(names.STATE))
+
+
+def no_commit(store: Store) -> Exception:
+    """What to raise for a place with no commit record."""
+    if _uploading(store):
+        return IncompleteCacheError(
+            f"the upload to {store.root} has not finished. If it was cut off, merge again."
+        )
+    if store.names(names.STATE):
+        return IncompleteCacheError(
+            f"{store.root} has no commit: its writer is starting, or it was being removed."
+        )
+    found = "it holds other files" if store.names("") else "nothing is there"
+    return CacheNotFoundError(f"there is no cache at {store.root}: {found}. Check the path.")
 
 
 def ranks_with_data(store: Store) -> set[int]:

@@ -31,8 +31,12 @@ class Part(NamedTuple):
         commit = self.commit
         found: dict[str | None, dict[str, ColumnReader]] = {None: {}}
         for path, role, _, directories, column in commit.places():
-            files = ColumnFiles(self.store, PartId(commit.id, commit.rank, commit.epoch), directories, label(path, role))
-            found.setdefault(path, {})[role] = ColumnReader(column, files, resources, (self.live or {}).get(column.id))
+            files = ColumnFiles(
+                self.store, PartId(commit.id, commit.rank, commit.epoch), directories, label(path, role)
+            )
+            found.setdefault(path, {})[role] = ColumnReader(
+                column, files, resources, (self.live or {}).get(column.id)
+            )
         return found
 
     def types(self) -> dict[str, FieldType]:

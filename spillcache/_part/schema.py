@@ -29,7 +29,7 @@ class Leaf:
     shapes: Iterable[np.ndarray] = ()  # if ragged: (n, shape_width) arrays, with -1s for a missing row
     chunk_shape: Shape | None = None
     compression: str | None = None
-    batch_rows: np.ndarray | None = None  # OWN fields: the rows in each batch, if this is not one batch
+    ends: np.ndarray | None = None  # OWN fields in a merge: the running count of rows after each batch
 
 
 @dataclass(frozen=True)
@@ -87,7 +87,9 @@ def admit(
         )
     present = {leaf.path for leaf in leaves}
     absent = [(path, kind) for path, kind in schema.fields.items() if path not in present]
-    emptied = [Leaf(path, kind, 0) for path, kind in absent if kind.scope != BATCH and _under(kind.keys, empties)]
+    emptied = [
+        Leaf(path, kind, 0) for path, kind in absent if kind.scope != BATCH and _under(kind.keys, empties)
+    ]
     present.update(leaf.path for leaf in emptied)
     absent = [(path, kind) for path, kind in absent if path not in present]
     for path, kind in absent:
@@ -145,8 +147,14 @@ def _joined_type(leaf: Leaf, before: Tally, found: Tree) -> FieldType:
     old, new = before.schema.fields.get(leaf.path), leaf.type
     if old is None:
         unsettled = new.scope == OWN or (new.scope == SAMPLE and not before.num_samples)
-        if before.num_batches and not new.optional and not (unsettled and _was_empty(before.schema, new.keys)):
-            raise _changed_keys(before, found, new.keys, "nothing there, as in the earlier batches", "a value")
+        if (
+            before.num_batches
+            and not new.optional
+            and not (unsettled and _was_empty(before.schema, new.keys))
+        ):
+            raise _changed_keys(
+                before, found, new.keys, "nothing there, as in the earlier batches", "a value"
+            )
         return new
     if not compatible(old, new):
         fix = "Keep its number of axes the same in every batch"
@@ -195,7 +203,9 @@ def _joined_tree(old: Tree, new: Tree, number: int) -> Tree:
 
 
 def path_clash(number: int, path: str, first: Keys, second: Keys) -> SchemaError:
-    return refusal(number, path, "one value at this path", f"two: {first} and {second}", "Rename one of the keys.")
+    return refusal(
+        number, path, "one value at this path", f"two: {first} and {second}", "Rename one of the keys."
+    )
 
 
 def _batch_size(leaves: list[Leaf], index: np.ndarray | None, number: int) -> int:

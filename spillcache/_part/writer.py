@@ -20,7 +20,7 @@ from spillcache._base import machine
 from spillcache._base.errors import SpillCacheError, WriteError
 from spillcache._columns import sizing
 from spillcache._columns.spiller import Spiller, StoppedError
-from spillcache._format.record import BATCHES, INDEX, Commit
+from spillcache._format.record import BATCHES, DENSE, INDEX, VALUES, Commit
 from spillcache._part import encoding
 from spillcache._part.claim import Claim, claim
 from spillcache._part.commit import Committer
@@ -74,7 +74,9 @@ class PartWriter:
         with _opening(folder):
             self._claim = Claim(None, wanted) if mode is None else claim(folder, mode, wanted)
             try:
-                self._begin(Builder(folder, self._claim.start, self.spiller, compression, threads, chunk_nbytes))
+                self._begin(
+                    Builder(folder, self._claim.start, self.spiller, compression, threads, chunk_nbytes)
+                )
             except BaseException:
                 self._release()
                 raise
@@ -103,6 +105,10 @@ class PartWriter:
         return self._claim.others
 
     @property
+    def start(self) -> Commit:
+        return self._claim.start
+
+    @property
     def found(self) -> Commit | None:
         return self._claim.found
 
@@ -117,7 +123,18 @@ class PartWriter:
     def part(self) -> Part:
         """All that was stored so far, to read."""
         state = self._state
-        return Part(self.folder, self._describe(state), {column.id: column for column in state.layout.columns})
+        return Part(
+            self.folder, self._describe(state), {column.id: column for column in state.layout.columns}
+        )
+
+    def sizes(self) -> tuple[int, int]:
+        """The bytes of the fields' values, and the bytes of all columns on disk."""
+        layout = self._state.layout
+        values = (
+            c for roles in layout.by_field.values() for role, c in roles.items() if role in (DENSE, VALUES)
+        )
+        nbytes = sum(column.rows * column.grid.row_size * column.grid.dtype.itemsize for column in values)
+        return nbytes, sum(column.disk_nbytes for column in layout.columns)
 
     # Storing
 
@@ -235,7 +252,9 @@ class PartWriter:
     def _describe(self, state: _State) -> Commit:
         base, tally = self._base, state.tally
         closed = base.closed and (self.temporary or base.num_batches == tally.num_batches)
-        base = dataclasses.replace(base, closed=closed, num_samples=tally.num_samples, num_batches=tally.num_batches)
+        base = dataclasses.replace(
+            base, closed=closed, num_samples=tally.num_samples, num_batches=tally.num_batches
+        )
         return state.layout.describe(base, state.rows)
 
     def _run(self, job: Callable[[], None]) -> None:
@@ -272,7 +291,9 @@ class PartWriter:
     def _failed(self, failure: BaseException) -> WriteError:
         last = self._committer.last
         safe = f"{last.num_samples:,} samples in {last.num_batches:,} batches are" if last else "Nothing is"
-        advice = "The rows accepted since are kept: free some space or mend the fault, call flush(), and go on."
+        advice = (
+            "The rows accepted since are kept: free some space or mend the fault, call flush(), and go on."
+        )
         if isinstance(failure, SyncError):
             advice = "A failed sync or rename ends the writer: reopen the cache with mode='a'."
         message = f"cannot write to {self.folder.root}: {failure}. {safe} committed on disk. {advice}"
@@ -303,6 +324,5 @@ def _warn_if_memory_backed(root: str) -> None:
     if machine.memory_backed(root):
         warnings.warn(
             f"spilling to {root}, which is in memory (tmpfs), frees no RAM. Give a path or tmp_dir on a disk.",
-            RuntimeWarning,
             stacklevel=2,
         )

@@ -59,7 +59,9 @@ class Bucket:
             raise PermissionError(f"{self.locate(name)}: {_gist(error)}") from error
         except exceptions.BaseError as error:
             missing = isinstance(error, exceptions.NotFoundError) or "404 Not Found" in str(error)
-            raise (FileNotFoundError if missing else OSError)(f"{self.locate(name)}: {_gist(error)}") from error
+            raise (FileNotFoundError if missing else OSError)(
+                f"{self.locate(name)}: {_gist(error)}"
+            ) from error
 
     def locate(self, name: str) -> str:
         return f"{self.root}/{name}" if name else self.root

@@ -1,0 +1,56 @@
+"""Keep a model's outputs in RAM up to a budget, spill the rest to Zarr, and read them as one lazy array.
+
+with spillcache.SpillCache("preds.zarr", budget_gb=2) as cache:
+    for x, y in loader:
+        cache.append({"logits": model(x), "label": y})
+
+preds = spillcache.open("preds.zarr")
+(preds["logits"].argmax(axis=1) == preds["label"]).mean()
+"""
+
+from spillcache._base.errors import (
+    CacheExistsError,
+    CacheLockedError,
+    CacheNotFoundError,
+    CorruptCacheError,
+    IncompleteCacheError,
+    SchemaError,
+    SpillCacheError,
+    StaleCacheError,
+    WriteError,
+)
+from spillcache._batch.options import Field, Rows
+from spillcache._cache.cache import SpillCache, remove
+from spillcache._cache.merge import merge
+from spillcache._cache.verify import verify
+from spillcache._loop.capture import capture
+from spillcache._loop.predict import predict
+from spillcache._views.lazy import LazyArray
+from spillcache._views.opening import open
+from spillcache._views.ragged import RaggedArray
+from spillcache._views.view import CacheView
+
+__version__ = "0.1.0"
+__all__ = [
+    "CacheExistsError",
+    "CacheLockedError",
+    "CacheNotFoundError",
+    "CacheView",
+    "CorruptCacheError",
+    "Field",
+    "IncompleteCacheError",
+    "LazyArray",
+    "RaggedArray",
+    "Rows",
+    "SchemaError",
+    "SpillCache",
+    "SpillCacheError",
+    "StaleCacheError",
+    "WriteError",
+    "capture",
+    "merge",
+    "open",
+    "predict",
+    "remove",
+    "verify",
+]

@@ -1,0 +1,5 @@
+import sys
+
+from spillcache._command import main
+
+sys.exit(main())

@@ -1,0 +1,1 @@
+"""The public writer, and what works on whole caches: `remove`, `merge` and `verify`."""

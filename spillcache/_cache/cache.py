@@ -1,0 +1,305 @@
+"""`SpillCache` and `remove`."""
+
+import functools
+import os
+import weakref
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from types import TracebackType
+from typing import Any, Self
+
+from spillcache._base import checks, machine
+from spillcache._base.errors import SchemaError
+from spillcache._base.threads import MAX_THREADS, usable_cores
+from spillcache._batch import arrays
+from spillcache._batch.flatten import Flattener
+from spillcache._batch.index import as_indices
+from spillcache._batch.options import Field, Rules
+from spillcache._cache.session import Session
+from spillcache._format import codec
+from spillcache._format.record import Commit
+from spillcache._format.record_file import MAX_COUNT, MAX_WORLD_SIZE
+from spillcache._part import claim
+from spillcache._part.reader import Part
+from spillcache._part.schema import Batch
+from spillcache._part.writer import PartWriter
+from spillcache._storage.local import Folder
+from spillcache._storage.store import Location, local_path
+from spillcache._storage.temporary import TemporaryFolder
+from spillcache._views import display
+from spillcache._views.snapshot import Excerpt, Snapshot
+from spillcache._views.view import CacheView
+
+VIEW_NBYTES = 250_000_000
+
+
+@dataclass(frozen=True)
+class Stats:
+    """Where a writer stands. Sizes are in GB of 10⁹ bytes."""
+
+    budget_gb: float
+    ram_gb: float  # all that counts against the budget
+    peak_ram_gb: float
+    total_gb: float  # of the fields' values, uncompressed, in RAM or on disk
+    disk_gb: float
+    spilled: bool  # whether the budget has been reached
+    wait_s: float  # that `append` spent waiting for the disk
+    gpu_wait_s: float  # that the cache spent waiting for copies from the GPU
+
+
+class SpillCache:
+    """Collects batches in RAM up to a budget, and spills the rest to disk in the background.
+
+        with SpillCache("preds.zarr", budget_gb=2) as cache:
+            for x, y in loader:
+                cache.append({"logits": model(x), "label": y})
+        preds = cache.view()
+
+    Args:
+        path: A local folder. `None` makes a temporary cache, which touches no disk until it spills.
+        budget_gb: The most memory to hold, or "auto" for this rank's share of a quarter of what is free.
+        mode: "x" creates a cache, "w" replaces one, and "a" continues one or creates it.
+        keys: The field paths or glob patterns to keep. A parent selects its children.
+        exclude: Those to leave out.
+        fields: A `Field` for each path or glob pattern that needs options.
+        compression: "fast", "small" or "none". All are lossless.
+        checkpoint_s: How often a named cache commits in the background. `None`: only when asked.
+        attrs: JSON metadata, read back as `view.attrs`.
+        fingerprint: A JSON value that names what made the data. `mode="a"` refuses another.
+        num_samples: How many samples the finished cache holds, over all ranks.
+        rank: This process's number, among several that write one cache.
+        world_size: How many they are.
+        threads: How many threads compress and write. The default follows the cores that may be used.
+        tmp_dir: Where a temporary cache spills.
+    """
+
+    def __init__(
+        self,
+        path: Location | None = None,
+        *,
+        budget_gb: float | str = 1.0,
+        mode: str = "x",
+        keys: Iterable[str] | None = None,
+        exclude: Iterable[str] = (),
+        fields: Mapping[str, Field] | None = None,
+        compression: str = "fast",
+        checkpoint_s: float | None = 60.0,
+        attrs: Mapping[str, Any] | None = None,
+        fingerprint: Any = None,
+        num_samples: int | None = None,
+        rank: int = 0,
+        world_size: int = 1,
+        threads: int | None = None,
+        tmp_dir: Location | None = None,
+    ) -> None:
+        wanted = new_commit(attrs, fingerprint, num_samples, rank, world_size)
+        checks.one_of("mode", mode, ("x", "w", "a"))
+        if world_size > 1 and path is None:
+            raise ValueError(f"world_size={world_size} needs a path that all ranks share, got path=None")
+        if world_size > 1 and mode == "w":
+            raise ValueError(
+                "mode='w' cannot be used with several ranks, which would delete each other's work. "
+                "Call spillcache.remove(path) on one rank before any writer starts."
+            )
+        self._flattener = Flattener(Rules(keys, exclude, fields))
+        parent = None if tmp_dir is None else local_path(tmp_dir, "tmp_dir")
+        self._writer = PartWriter(
+            TemporaryFolder(parent) if path is None else Folder(local_path(path)),
+            None if path is None else mode,
+            wanted,
+            budget=machine.budget_nbytes(budget_gb, world_size),
+            compression=checks.one_of("compression", compression, codec.COMPRESSIONS),
+            threads=thread_count(threads, world_size),
+            checkpoint_s=None if checkpoint_s is None else checks.seconds("checkpoint_s", checkpoint_s),
+        )
+        self._session = Session(self._writer)
+        self._finalizer = weakref.finalize(self, self._session.finalize)
+        # A lone process that continues the work of several ranks answers for their parts too.
+        self._adopted = self._writer.others if world_size == 1 else ()
+        stated = (commit.expected_samples for commit in (self._writer.start, *self._writer.others))
+        self._expected = next((count for count in stated if count is not None), None)
+        self._needs_index = any(commit.index for commit in self._adopted)
+        self._found: Snapshot | None = None
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(
+        self, kind: type[BaseException] | None, error: BaseException | None, traceback: TracebackType | None
+    ) -> None:
+        if error is None:
+            self.close()
+        elif problem := self._session.abandon():
+            error.add_note(f"spillcache could not commit the last batches either: {problem}")
+
+    def __reduce__(self) -> Any:
+        raise TypeError("a SpillCache cannot be pickled or copied. Pass its view(), or its path.")
+
+    def __repr__(self) -> str:
+        return display.text(self._description())
+
+    def _repr_html_(self) -> str:
+        return display.html(self._description())
+
+    @property
+    def num_samples(self) -> int:
+        """The samples stored so far, with repeats, including those that `mode="a"` found."""
+        return self._session.staging.tally.num_samples + sum(commit.num_samples for commit in self._adopted)
+
+    @property
+    def num_batches(self) -> int:
+        return self._session.staging.tally.num_batches + sum(commit.num_batches for commit in self._adopted)
+
+    def append(self, outputs: Any, *, index: Any = None) -> None:
+        """Store one batch, whole or not at all. The caller may then overwrite or free its tensors.
+
+        Args:
+            outputs: A tensor or array, or a tree of them, of numbers, strings and `Rows`.
+            index: Each sample's position in the data set. Reads are then in that order, without repeats.
+        """
+        session = self._session
+        with session.turn():
+            session.require_open("append")
+            before = session.staging.tally
+            if index is not None:
+                index = as_indices(index, self._expected, f"batch {before.num_batches}, index")
+            batch, on_gpu = self._flattener.admit(outputs, index, before)
+            if index is None and (self._expected is not None or self._needs_index):
+                self._check_unindexed(batch)
+            session.staging.submit(batch, on_gpu)
+
+    def pending(self, indices: Any) -> Any:
+        """Those of `indices` that no rank had stored when the cache was opened, in the same order.
+
+        An array or a tensor gives an ndarray, and any other iterable a list.
+        """
+        is_array = arrays.is_array(indices)
+        wanted = as_indices(
+            indices if is_array or isinstance(indices, range) else list(indices), None, "pending"
+        )
+        found = self._as_found()
+        if found and len(found.order.rows):
+            if found.order.index is None:
+                raise ValueError(
+                    "pending needs a cache that was written with index=. Without one, skip the first "
+                    "cache.num_samples samples."
+                )
+            wanted = wanted[~found.order.has(wanted)]
+        return wanted if is_array else wanted.tolist()
+
+    def view(self, budget_gb: float | str | None = None) -> CacheView:
+        """All that was appended so far, RAM and disk joined. Later appends do not change it.
+
+        Its budget defaults to the smaller of 0.25 GB and this cache's.
+        """
+        budget = (
+            min(VIEW_NBYTES, self._writer.spiller.budget)
+            if budget_gb is None
+            else machine.budget_nbytes(budget_gb)
+        )
+        if self._session.staging.busy and not self._writer.ended:
+            with self._session.turn():
+                self._session.staging.drain()
+        return CacheView(Excerpt(self._snapshot(budget)))
+
+    def flush(self) -> None:
+        """Commit: all that was appended is durable when this returns."""
+        with self._session.turn():
+            self._session.require_open("flush")
+            self._session.staging.drain()
+            self._writer.flush()
+
+    def close(self) -> None:
+        """Commit and close, which finishes the cache unless samples are missing.
+
+        After a `WriteError` for a full disk the cache is still open: free some space, and close it again.
+        """
+        self._session.close(finished=True)
+
+    def stats(self) -> Stats:
+        """A frozen dataclass of the sizes in RAM and on disk, and of the time spent waiting."""
+        spiller = self._writer.spiller
+        values_nbytes, disk_nbytes = self._writer.sizes()
+        return Stats(
+            budget_gb=spiller.budget / 1e9,
+            ram_gb=spiller.held_nbytes / 1e9,
+            peak_ram_gb=spiller.peak_nbytes / 1e9,
+            total_gb=(values_nbytes + self._session.staging.queued_nbytes) / 1e9,
+            disk_gb=disk_nbytes / 1e9,
+            spilled=spiller.spilled,
+            wait_s=spiller.wait_s,
+            gpu_wait_s=self._session.staging.wait_s,
+        )
+
+    def _snapshot(self, budget: int) -> Snapshot:
+        own = self._writer.part()
+        parts = sorted(
+            [own, *(Part(own.store, commit) for commit in self._adopted)], key=lambda p: p.commit.rank
+        )
+        return Snapshot(
+            parts, budget, functools.partial(self._session.make_shareable, own.commit.num_batches)
+        )
+
+    def _as_found(self) -> Snapshot | None:
+        """Every rank's last commit from before this writer opened."""
+        commits = sorted(
+            filter(None, [self._writer.found, *self._writer.others]), key=lambda commit: commit.rank
+        )
+        if commits and self._found is None:
+            budget = min(VIEW_NBYTES, self._writer.spiller.budget) // 8
+            self._found = Snapshot([Part(self._writer.folder, commit) for commit in commits], budget)
+        return self._found
+
+    def _check_unindexed(self, batch: Batch) -> None:
+        number = batch.after.num_batches - 1
+        if self._needs_index:
+            raise SchemaError(
+                f"batch {number}: expected an index, as the other ranks gave, got none. Pass index=."
+            )
+        if self._expected is not None and batch.after.num_samples > self._expected:
+            raise SchemaError(
+                f"batch {number}: expected at most num_samples={self._expected} samples in all, got "
+                f"{batch.after.num_samples}. Correct num_samples, or pass index= so that repeats are dropped."
+            )
+
+    def _description(self) -> display.Description:
+        stats = self.stats()
+        state = "failed" if self._writer.fatal else "closed" if self._writer.ended else "open"
+        facts = [state, f"{display.size(stats.ram_gb * 1e9)} of {display.size(stats.budget_gb * 1e9)} in RAM"]
+        found = display.of_excerpt(
+            Excerpt(self._snapshot(VIEW_NBYTES)), "SpillCache", state=self._writer.ended
+        )
+        return found._replace(
+            title="(temporary)" if self._writer.temporary else found.title, facts=facts + found.facts
+        )
+
+
+def remove(path: Location) -> None:
+    """Delete a local cache, if there is one. It refuses one with a live writer, and anything that is not a cache."""
+    claim.remove(Folder(local_path(path)))
+
+
+def new_commit(attrs: Any, fingerprint: Any, num_samples: Any, rank: Any, world_size: Any) -> Commit:
+    """The record of an empty part, from a caller's arguments."""
+    world_size = checks.integer("world_size", world_size, least=1, most=MAX_WORLD_SIZE)
+    if checks.integer("rank", rank, least=0) >= world_size:
+        raise ValueError(f"rank must be less than world_size={world_size}, got {rank}")
+    if attrs is not None and not isinstance(attrs, Mapping):
+        raise TypeError(f"attrs must be a dict, got {attrs!r:.100}")
+    if num_samples is not None:
+        num_samples = checks.integer("num_samples", num_samples, least=0, most=MAX_COUNT)
+    return Commit(
+        id=os.urandom(16).hex(),
+        rank=int(rank),
+        world_size=world_size,
+        at_root=world_size == 1,
+        attrs=checks.plain_json("attrs", dict(attrs or {})),
+        fingerprint=checks.plain_json("fingerprint", fingerprint),
+        expected_samples=num_samples,
+    )
+
+
+def thread_count(threads: int | None, world_size: int = 1) -> int:
+    if threads is None:
+        return usable_cores(world_size) + 1  # one is always waiting for the disk
+    return min(checks.integer("threads", threads, least=1), MAX_THREADS)

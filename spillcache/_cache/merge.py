@@ -1,0 +1,229 @@
+"""`merge`."""
+
+import contextlib
+import dataclasses
+import os
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from spillcache._base import checks, machine
+from spillcache._base.errors import (
+    CacheExistsError,
+    SchemaError,
+    SpillCacheError,
+    StaleCacheError,
+    WriteError,
+)
+from spillcache._base.selections import Selection, as_array, compact, cuts, shifted
+from spillcache._cache.cache import VIEW_NBYTES, new_commit, thread_count
+from spillcache._format import codec, names
+from spillcache._format.record import OWN, SAMPLE, Commit
+from spillcache._part import claim, copying, listing
+from spillcache._part.reader import Joined
+from spillcache._part.schema import Batch, Leaf, Schema, Tally
+from spillcache._part.writer import PartWriter
+from spillcache._storage.local import Folder
+from spillcache._storage.remote import Bucket
+from spillcache._storage.store import Location, is_url, local_path
+from spillcache._storage.temporary import TemporaryFolder
+from spillcache._storage.upload import Upload
+from spillcache._views import opening
+from spillcache._views.order import Order
+from spillcache._views.snapshot import Excerpt
+from spillcache._views.view import CacheView
+
+Sources = Location | CacheView | Iterable[Location | CacheView]
+Report = Callable[[float, float], object]  # given the bytes just done, and the total
+
+_PAGE_ROWS = 1 << 16
+
+
+def merge(
+    sources: Sources,
+    dest: Location,
+    *,
+    budget_gb: float | str = 1.0,
+    compression: str = "fast",
+    storage_options: Mapping[str, Any] | None = None,
+) -> CacheView:
+    """Stream caches or views into a new single-part cache, in reading order, and return its view.
+
+        spillcache.merge("preds.zarr", "s3://bucket/preds.zarr")
+
+    Sources join as ranks do, but an index that two of them share is an error. If samples moved, the
+    result keeps the per-batch fields and their weights, and has no `batches`. `storage_options` are
+    for whichever of the paths are URLs.
+    """
+    return merge_reporting(sources, dest, budget_gb, compression, storage_options, lambda *_: None)
+
+
+def merge_reporting(
+    sources: Sources,
+    dest: Location,
+    budget_gb: float | str,
+    compression: str,
+    storage_options: Mapping[str, Any] | None,
+    report: Report,
+) -> CacheView:
+    budget = machine.budget_nbytes(budget_gb)
+    checks.one_of("compression", compression, codec.COMPRESSIONS)
+    excerpts = _excerpts(sources, storage_options)
+    parts = [
+        part._replace(samples_only=excerpt.taken is not None)
+        for excerpt in excerpts
+        for part in excerpt.snapshot.joined.parts
+    ]
+    joined = Joined(parts, budget // 4)
+    order = _order(excerpts, joined)
+    wanted = _commit(excerpts, joined, order)
+    with _destination(dest, storage_options) as (folder, mode):
+        writer = PartWriter(
+            folder, mode, wanted, budget=budget // 3, compression=compression, threads=thread_count(None)
+        )
+        try:
+            # Scratch files lie beside the result, whose disk is known to be meant for this much data.
+            scratch = TemporaryFolder(folder.locate(names.STATE))
+            try:
+                _copy(joined, order, writer, budget // 6, scratch, report)
+            finally:
+                scratch.delete("")
+            writer.flush(close=True)
+            writer.end()
+        except BaseException:
+            writer.end()
+            if mode:
+                with contextlib.suppress(OSError):
+                    claim.remove(folder)
+            raise
+    options = storage_options if is_url(dest) else None
+    return opening.open(dest, budget_gb=min(budget, VIEW_NBYTES) / 1e9, storage_options=options)
+
+
+def _excerpts(sources: Any, options: Mapping[str, Any] | None) -> list[Excerpt]:
+    single = isinstance(sources, str | os.PathLike | Mapping) or not isinstance(sources, Iterable)
+    views = [
+        source
+        if isinstance(source, CacheView)
+        else opening.open(source, storage_options=options if is_url(source) else None)
+        for source in ([sources] if single else sources)
+    ]
+    if not views:
+        raise ValueError("sources must hold at least one cache or view, got none")
+    return [view._excerpt for view in views]
+
+
+def _order(excerpts: Sequence[Excerpt], joined: Joined) -> Order:
+    """The rows of `joined` to write, and the index to give them."""
+    if len(excerpts) == 1:
+        order = excerpts[0].order
+        # A subset keeps its own order and its repeats, which an index would undo.
+        return order if order.index is None or _rising(order.index) else Order(order.rows)
+    firsts = np.cumsum([0, *(excerpt.snapshot.joined.sample_edges[-1] for excerpt in excerpts)]).tolist()
+    orders = [excerpt.order for excerpt in excerpts]
+    if not joined.indexed and all(excerpt.taken is None for excerpt in excerpts):
+        return Order(range(firsts[-1]))
+    rows = np.concatenate(
+        [as_array(shifted(order.rows, first)) for order, first in zip(orders, firsts, strict=False)]
+    )
+    if not joined.indexed:
+        return Order(rows)
+    index = np.concatenate([as_array(order.index) for order in orders if order.index is not None])
+    rows = rows[np.argsort(index)]
+    index.sort()
+    if len(shared := index[1:][index[1:] == index[:-1]]):
+        raise SchemaError(
+            f"expected each index in one source only, got {len(shared):,} repeated, such as {shared[0]}. "
+            "Leave the repeats out with view.take(...)."
+        )
+    return Order(compact(rows), compact(index))
+
+
+def _rising(index: Selection) -> bool:
+    return index.step > 0 if isinstance(index, range) else bool((index[1:] > index[:-1]).all())
+
+
+def _commit(excerpts: Sequence[Excerpt], joined: Joined, order: Order) -> Commit:
+    commits = [part.commit for part in joined.parts]
+    fingerprints = [commit.fingerprint for commit in commits if commit.fingerprint is not None]
+    if others := [found for found in fingerprints if not listing.same_json(found, fingerprints[0])]:
+        raise StaleCacheError(
+            f"the sources come from different runs: one has fingerprint {fingerprints[0]!r}, and another {others[0]!r}"
+        )
+    attrs = {key: value for excerpt in excerpts for key, value in excerpt.snapshot.attrs.items()}
+    attrs |= {key: value for excerpt in reversed(excerpts) for key, value in excerpt.snapshot.attrs.items()}
+    unmoved = isinstance(order.rows, range) and order.rows == range(joined.sample_edges[-1])
+    return dataclasses.replace(
+        new_commit(attrs, next(iter(fingerprints), None), None, 0, 1),
+        provenance=commits[0].provenance if len(excerpts) == 1 else None,
+        reordered=not unmoved or any(part.samples_only or part.commit.reordered for part in joined.parts),
+    )
+
+
+@contextlib.contextmanager
+def _destination(dest: Location, options: Mapping[str, Any] | None) -> Iterator[tuple[Folder, str | None]]:
+    try:
+        if is_url(dest):
+            upload = Upload(Bucket(str(dest), options), names.UPLOADING, names.record(0))
+            if not upload.begin():
+                raise CacheExistsError(f"{dest} is not empty")
+            try:
+                yield upload, None
+                upload.finish()
+            finally:
+                upload.delete("")
+        else:
+            yield Folder(local_path(dest, "dest")), "x"
+    except CacheExistsError as error:
+        raise CacheExistsError(
+            f"{os.fspath(dest)} is in use, and merge never writes over anything. Choose a new path."
+        ) from error
+    except OSError as error:
+        if isinstance(error, SpillCacheError) and not isinstance(error, WriteError):
+            raise
+        reason = error.__cause__ if isinstance(error, WriteError) else error
+        raise WriteError(
+            error.errno, f"cannot merge to {os.fspath(dest)}: {reason}. The sources are as they were."
+        ) from error
+
+
+def _copy(
+    joined: Joined, order: Order, writer: PartWriter, window_nbytes: int, scratch: Folder, report: Report
+) -> None:
+    """Fill one column after another. The counts are true only at the end, so nothing commits before it."""
+    if not joined.batch_edges[-1]:
+        return
+    blanks = [copying.empty_leaf(field) for field in joined.fields.values()]
+    schema = Schema(joined.tree, {leaf.path: leaf.type for leaf in blanks}, indexed=order.index is not None)
+    after = Tally(schema, len(order.rows), joined.batch_edges[-1])
+
+    def store(leaves: Sequence[Leaf] = (), index: np.ndarray | None = None, ends: Any = ()) -> None:
+        writer.store(Batch(list(leaves), index, ends, after))
+
+    store(blanks)
+    for page in cuts(order.index if order.index is not None else range(0), _PAGE_ROWS):
+        store(index=as_array(page))
+    for ends in _batch_ends(joined, None):
+        store(ends=ends)
+    rows = {
+        path: order.rows if f.type.scope == SAMPLE else range(f.rows) for path, f in joined.fields.items()
+    }
+    total = sum(len(rows[path]) * field.row_nbytes for path, field in joined.fields.items())
+    for blank, field in zip(blanks, joined.fields.values(), strict=True):
+        for leaf in copying.leaves(field, rows[field.path], window_nbytes, scratch):
+            store([leaf])
+            report(leaf.rows * field.row_nbytes, total)
+            del leaf
+        for ends in _batch_ends(joined, field.path) if field.type.scope == OWN else ():
+            store([dataclasses.replace(blank, ends=ends)])
+
+
+def _batch_ends(joined: Joined, path: str | None) -> Iterator[np.ndarray]:
+    end = 0
+    for first in range(0, joined.batch_edges[-1], _PAGE_ROWS):
+        ends = end + np.cumsum(
+            joined.batch_sizes(range(joined.batch_edges[-1])[first : first + _PAGE_ROWS], path)
+        )
+        end = ends[-1]
+        yield ends

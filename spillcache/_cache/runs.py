@@ -1,0 +1,44 @@
+"""What `predict` needs of a cache beyond its public methods."""
+
+from typing import Any
+
+from spillcache._cache.cache import SpillCache
+from spillcache._part import listing
+from spillcache._storage.local import Folder
+from spillcache._storage.store import Location, local_path
+
+
+def stored_provenance(path: Location) -> dict[str, Any]:
+    """What the earlier runs at `path` recorded of their model and data."""
+    commits = listing.read_commits(Folder(local_path(path)))
+    return {key: value for commit in commits for key, value in (commit.provenance or {}).items()}
+
+
+def require_provenance(path: Location, provenance: dict[str, Any]) -> None:
+    """Refuse to continue a cache that was made from something else, before anything is written to it."""
+    folder = Folder(local_path(path))
+    for commit in listing.read_commits(folder):
+        listing.check_provenance(provenance, commit, folder.root)
+
+
+class Run:
+    def __init__(self, cache: SpillCache) -> None:
+        self.cache = cache
+        self.provenance: dict[str, Any] = dict(cache._writer.start.provenance or {})
+
+    def record(self, provenance: dict[str, Any]) -> None:
+        """Have the next commit say this of the part."""
+        self.provenance = self.provenance | provenance
+        self.cache._writer.amend(provenance=self.provenance)
+
+    def was_finished(self) -> bool:
+        """Whether nothing was left for this rank to do when the cache was opened."""
+        own, whole = self.cache._writer.found, self.cache._as_found()
+        if own and own.closed and self.cache._expected is None:
+            return True
+        return bool(
+            whole and whole.shortfall() is None and self.cache._expected in (None, len(whole.order.rows))
+        )
+
+    def leave_unfinished(self) -> None:
+        self.cache._session.close(finished=False)

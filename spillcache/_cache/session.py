@@ -1,0 +1,93 @@
+"""An open writer's life: one caller at a time, and an end that keeps the whole batches whatever happens."""
+
+import contextlib
+import os
+import threading
+import warnings
+from typing import Any
+
+from spillcache._base.errors import IncompleteCacheError, WriteError
+from spillcache._batch.staging import Staging
+from spillcache._columns.workers import on_worker
+from spillcache._part.writer import PartWriter
+
+
+class Session:
+    def __init__(self, writer: PartWriter) -> None:
+        self.writer = writer
+        self.staging = Staging(writer)
+        self._lock: Any = threading.RLock()
+
+    def turn(self) -> contextlib.AbstractContextManager[Any]:
+        """The lock that every call holds."""
+        if self._lock._is_owned():
+            raise RuntimeError(
+                "the cache was used while one of its own calls was running, as by a signal handler. "
+                "Have the handler raise SystemExit: the with block then commits the whole batches."
+            )
+        if os.getpid() != self.writer.pid:
+            raise RuntimeError(
+                "a SpillCache belongs to the process that made it, and this is a fork. "
+                "Give each process a cache of its own, with rank= and world_size=."
+            )
+        return self._lock  # type: ignore[no-any-return]
+
+    def require_open(self, action: str) -> None:
+        if self.writer.ended:
+            if self.writer.fatal:
+                raise WriteError(*self.writer.fatal.args)
+            raise ValueError(
+                f"cannot {action}: the cache is closed. To add to a named one, open it with mode='a'."
+            )
+
+    def close(self, *, finished: bool) -> None:
+        if os.getpid() == self.writer.pid:
+            with self.turn():
+                if not self.writer.ended:
+                    self.staging.drain()
+                    self.writer.close(finished=finished)
+                    self.staging.release()
+
+    def abandon(self) -> Exception | None:
+        """Commit what can be committed, and end unfinished. What went wrong is returned, and not raised."""
+        if os.getpid() != self.writer.pid:
+            return None
+        problem = None
+        with self.turn():
+            # The first try may only report an earlier failure, or one of the GPU.
+            for _ in range(2):
+                if self.writer.ended:
+                    break
+                try:
+                    self.staging.drain()
+                    self.writer.close(finished=False)
+                    problem = None if isinstance(problem, WriteError) else problem
+                except Exception as error:
+                    problem = error
+                    if not isinstance(error, WriteError):
+                        self.staging.release()
+            if not self.writer.ended:
+                self.writer.end()
+            self.staging.release()
+        return problem
+
+    def finalize(self) -> None:
+        """The cache was dropped, or the interpreter is exiting."""
+        if on_worker():  # the garbage collector runs on any thread, and a worker cannot wait for itself
+            threading.Thread(target=self.finalize, name="spillcache-finalize").start()
+        elif problem := self.abandon():
+            warnings.warn(
+                f"the last batches of an unclosed cache are lost: {problem}", RuntimeWarning, stacklevel=1
+            )
+
+    def make_shareable(self, num_batches: int) -> None:
+        """See to it that another process can read the first `num_batches` batches."""
+        writer = self.writer
+        if (writer.committed_batches or 0) < num_batches:
+            if not (writer.ended and writer.temporary):
+                raise IncompleteCacheError(
+                    "this view holds rows that its writer has not committed, so it cannot be pickled. "
+                    "Call cache.flush() or cache.close() first."
+                )
+            with self.turn():
+                writer.write_out()

@@ -1,0 +1,1 @@
+"""Running a model over a loader. Knows nothing of chunks or files."""

@@ -1,0 +1,179 @@
+"""Descriptions of caches, views and arrays, as text and as HTML. They read no field's data."""
+
+import json
+import math
+from html import escape
+from typing import Any, NamedTuple
+
+from spillcache._format import dtypes
+from spillcache._format.record import BATCH, OWN
+from spillcache._part.fields import FieldReader
+from spillcache._views.snapshot import Excerpt
+from spillcache._views.source import Source
+from spillcache._views.stored import FieldSource
+
+_MAX_LINES = 60
+_MAX_CHARS = 200
+_HEADINGS = ("field", "dtype", "shape", "size", "on disk", "ratio", "")
+_NUMERIC = range(3, 6)
+# Colours are inherited or translucent, so that any notebook theme suits them.
+_STYLE = """<style>
+.spillcache{font-size:13px;line-height:1.5}
+.spillcache table{border-collapse:collapse;margin:4px 0;color:inherit;font-size:inherit;table-layout:auto}
+.spillcache table tr{background:none}
+.spillcache table :is(th,td){padding:2px 14px 2px 0;text-align:left;white-space:pre;border:0}
+.spillcache table td{font-family:ui-monospace,monospace;border-top:1px solid #8884}
+.spillcache table th,.spillcache .note{opacity:.7;font-weight:normal}
+.spillcache table .number{text-align:right}
+</style>"""
+
+
+class Description(NamedTuple):
+    kind: str
+    title: str
+    facts: list[str]
+    fields: list[dict[str, Any]]
+    attrs: dict[str, Any]
+
+
+def of_excerpt(excerpt: Excerpt, kind: str = "CacheView", *, state: bool = True) -> Description:
+    snapshot, count = excerpt.snapshot, len(excerpt.order.rows)
+    facts = [_count(count, "sample", "samples")]
+    if excerpt.taken is None:
+        facts.append(_count(snapshot.joined.batch_edges[-1], "batch", "batches"))
+    else:
+        facts[0] += f" taken of {len(snapshot.order.rows):,}"
+    if len(snapshot.commits) > 1:
+        facts.append(f"{len(snapshot.commits):,} parts")
+    facts += ["indexed"] * snapshot.joined.indexed
+    if state:
+        shortfall = snapshot.shortfall()
+        facts.append(f"unfinished ({shortfall})" if shortfall else "finished")
+    fields = [
+        field_facts(field, count if path in excerpt.per_sample else field.rows)
+        for path, field in excerpt.fields.items()
+    ]
+    return Description(kind, snapshot.root, facts, fields, snapshot.attrs)
+
+
+def of_source(source: Source, kind: str) -> Description:
+    if isinstance(source, FieldSource):
+        found = field_facts(source.field, source.shape[0])
+    else:
+        nbytes = math.prod(source.shape) * source.dtype.itemsize
+        found = {"path": "", "dtype": source.dtype.name, "shape": list(source.shape), "nbytes": nbytes}
+    path, dtype, shape, nbytes, disk, ratio, note = _cells(found)
+    facts = [
+        f"{dtype} {shape}",
+        nbytes,
+        *([f"{disk} on disk ({ratio})"] if ratio else []),
+        *filter(None, [note]),
+    ]
+    return Description(kind, path, facts, [], {})
+
+
+def field_facts(field: FieldReader, rows: int) -> dict[str, Any]:
+    """What is known of a field of which `rows` rows are in view. An axis that varies is `None`."""
+    ndim = 0 if field.dtype_name in dtypes.TEXT else 1 if field.type.row_ndim is None else field.type.row_ndim
+    return {
+        "path": field.path,
+        "dtype": field.dtype_name,
+        "shape": [rows, *([None] * ndim if field.row_shape is None else field.row_shape)],
+        "per": field.type.scope,
+        "optional": field.type.optional,
+        "nbytes": round(rows * field.row_nbytes),
+        "stored_nbytes": sum(r.rows * r.grid.row_size * r.grid.dtype.itemsize for r in field.columns),
+        "disk_nbytes": sum(reader.column.disk_nbytes for reader in field.columns),
+        "all_on_disk": all(reader.on_disk for reader in field.columns),
+    }
+
+
+def text(description: Description, most: int | None = _MAX_LINES) -> str:
+    title = f" {_printable(description.title)}" if description.title else ""
+    lines = [f"<{description.kind}{title}: {', '.join(description.facts)}>"]
+    if description.fields:
+        table = [_HEADINGS, *_table(description.fields[:most])]
+        widths = [max(len(row[at]) for row in table) for at in range(len(_HEADINGS))]
+        for row in table:
+            cells = (
+                cell.rjust(widths[at]) if at in _NUMERIC else cell.ljust(widths[at])
+                for at, cell in enumerate(row)
+            )
+            lines.append(f"  {'  '.join(cells)}".rstrip())
+    return "\n".join(lines + [f"  {note}" for note in _notes(description, most)])
+
+
+def html(description: Description) -> str:
+    def line(tag: str, row: tuple[str, ...]) -> str:
+        styles = (' class="number"' if at in _NUMERIC else "" for at in range(len(row)))
+        cells = (f"<{tag}{style}>{escape(cell)}</{tag}>" for style, cell in zip(styles, row, strict=True))
+        return f"<tr>{''.join(cells)}</tr>"
+
+    parts = [f"<div><b>{description.kind}</b> {escape(_printable(description.title))}</div>"]
+    parts.append(f'<div class="note">{escape(" · ".join(description.facts))}</div>')
+    if description.fields:
+        rows = (line("td", row) for row in _table(description.fields[:_MAX_LINES]))
+        parts.append(f"<table>{line('th', _HEADINGS)}{''.join(rows)}</table>")
+    parts += [f'<div class="note">{escape(note)}</div>' for note in _notes(description, _MAX_LINES)]
+    return f'<div class="spillcache">{_STYLE}{"".join(parts)}</div>'
+
+
+def size(nbytes: float) -> str:
+    for unit in ("B", "kB", "MB", "GB", "TB"):
+        if nbytes < 999.5:
+            return f"{nbytes:.3g} {unit}"
+        nbytes /= 1000
+    return f"{nbytes:,.1f} PB"
+
+
+def _table(fields: list[dict[str, Any]]) -> list[tuple[str, ...]]:
+    """The fields as a tree: each under the keys that lead to it."""
+    rows: list[tuple[str, ...]] = []
+    above: list[str] = []
+    for field in fields:
+        *parents, name = map(_printable, field["path"].split("/"))
+        for depth, parent in enumerate(parents):
+            if above[: depth + 1] != parents[: depth + 1]:
+                rows.append((f"{'  ' * depth}{parent}/", *[""] * (len(_HEADINGS) - 1)))
+        rows.append((f"{'  ' * len(parents)}{name}", *_cells(field)[1:]))
+        above = parents
+    return rows
+
+
+def _cells(field: dict[str, Any]) -> tuple[str, ...]:
+    shape = ", ".join("?" if length is None else str(length) for length in field["shape"])
+    disk = field.get("disk_nbytes", 0)
+    ratio = f"{field['stored_nbytes'] / disk:.2f}x" if disk and field["all_on_disk"] else ""
+    notes = [
+        {BATCH: "per batch", OWN: "not per sample"}.get(field.get("per", "")),
+        field.get("optional") and "optional",
+    ]
+    shape = f"({shape}{',' * (len(field['shape']) == 1)})"
+    note = ", ".join(filter(None, notes))
+    return (
+        field["path"],
+        field["dtype"],
+        shape,
+        size(field["nbytes"]),
+        size(disk) if disk else "",
+        ratio,
+        note,
+    )
+
+
+def _notes(description: Description, most: int | None) -> list[str]:
+    hidden = len(description.fields) - len(description.fields[:most])
+    notes = [f"and {_count(hidden, 'more field', 'more fields')}"] if hidden else []
+    return notes + [f"attrs: {_printable(json.dumps(description.attrs, ensure_ascii=False))}"] * bool(
+        description.attrs
+    )
+
+
+def _printable(name: str) -> str:
+    """Keys and attrs come from a file, and must not be able to drive a terminal."""
+    shown = "".join(c if c.isprintable() else repr(c)[1:-1] for c in name[:_MAX_CHARS])
+    return shown + "..." * (len(name) > _MAX_CHARS)
+
+
+def _count(number: int, one: str, many: str) -> str:
+    return f"{number:,} {one if number == 1 else many}"

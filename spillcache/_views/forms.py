@@ -1,0 +1,37 @@
+"""The form that results take: NumPy's, or tensors on a device."""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from spillcache._batch import arrays
+from spillcache._format import dtypes
+
+
+class Form(NamedTuple):
+    tensors: bool = False
+    device: Any = None
+
+    def __call__(self, value: Any) -> Any:
+        """One array or scalar. Strings and `None` stay as they are."""
+        if not self.tensors or not isinstance(value, np.ndarray | np.generic) or value.dtype.kind in "OUS":
+            return value
+        import torch
+
+        array, name = np.asarray(value), value.dtype.name
+        if name in dtypes.AS_BITS:
+            tensor = torch.from_numpy(array.view(dtypes.stored(name))).view(getattr(torch, name))
+        else:
+            tensor = torch.from_numpy(array)
+        return tensor if self.device is None else tensor.to(self.device)
+
+    def rows(self, block: np.ndarray) -> Any:
+        """Several rows of a field: a list if they are ragged or strings."""
+        return list(map(self, block)) if block.dtype == object else self(block)
+
+
+NUMPY = Form()
+
+
+def as_numpy(value: Any) -> np.ndarray:
+    return arrays.on_host(value) if arrays.is_tensor(value) else np.asarray(value)

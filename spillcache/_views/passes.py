@@ -1,0 +1,135 @@
+"""One pass over the rows of several sources, in order or shuffled, a window at a time and read ahead."""
+
+import functools
+import warnings
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+
+from spillcache._base import checks, threads
+from spillcache._base.selections import Selection, compact, compose, cuts, expand_runs, rereads
+from spillcache._views import tiling
+from spillcache._views.source import Locality, Source, heaviest
+from spillcache._views.stored import PAGE_ROWS
+
+_LEAST_WINDOW_NBYTES = 500_000
+_STREAMING_WINDOW_NBYTES = 1 << 23  # for rows in stored order, more would only fall out of the CPU's cache
+_MAX_QUIET_PASSES = 4
+
+Blocks = list[np.ndarray]  # the same rows of each source
+
+
+def batches(
+    sources: Sequence[Source], size: int, shuffle: bool, seed: Any, drop_last: bool
+) -> Iterator[Blocks]:
+    size = checks.integer("size", size, least=1)
+    rng = np.random.default_rng(seed) if shuffle else None
+    return _batches(windows(sources, size, rng), size, rng, drop_last)
+
+
+def _batches(
+    found: Iterator[Blocks], size: int, rng: np.random.Generator | None, drop_last: bool
+) -> Iterator[Blocks]:
+    mixer = rng.spawn(1)[0] if rng else None  # `rng` is drawn from as windows are read ahead
+    for blocks in found:
+        count = len(blocks[0])
+        for places in cuts(mixer.permutation(count) if mixer else range(count), size):
+            if drop_last and len(places) < size:
+                return
+            if not isinstance(places, range):
+                yield [block.take(places, axis=0) for block in blocks]
+            else:
+                yield (
+                    blocks
+                    if count <= size
+                    else [block[places.start : places.stop].copy() for block in blocks]
+                )
+        del blocks
+
+
+def rows(sources: Sequence[Source]) -> Iterator[list[Any]]:
+    for blocks in windows(sources):
+        alone = len(blocks[0]) == 1
+        for at in range(len(blocks[0])):
+            yield [block[at] if alone or block.ndim == 1 else block[at].copy() for block in blocks]
+        del blocks
+
+
+def windows(
+    sources: Sequence[Source], unit: int = 1, rng: np.random.Generator | None = None
+) -> Iterator[Blocks]:
+    """All rows, a multiple of `unit` at a time. With `rng`, a window holds randomly chosen chunks."""
+    if not sources or not sources[0].shape[0]:
+        return iter(())
+    count, locality = sources[0].shape[0], heaviest(sources).locality
+    # The window in use, the next, the last while it is let go of, and the chunks kept from their edges.
+    allowance = max(sources[0].resources.budget // 4, _LEAST_WINDOW_NBYTES)
+    row_nbytes = _nbytes(sources, range(1), exact=False) + tiling.SCATTERED_ROW_NBYTES
+    most = max(1, int(allowance / row_nbytes) // unit) * unit
+    if rng:
+        chosen = _shuffled(locality, count, most, rng)
+    else:
+        least = min(most, max(1, int(_STREAMING_WINDOW_NBYTES / row_nbytes) // unit) * unit)
+        chosen = cuts(range(count), _ordered_step(locality, least, most))
+    fitted = (part for positions in chosen for part in _fitted(sources, positions, unit, allowance))
+    reads = (functools.partial(_read, sources, positions) for positions in fitted)
+    return threads.read_ahead(reads) if unit * row_nbytes <= 2 * allowance else (read() for read in reads)
+
+
+def _read(sources: Sequence[Source], positions: Selection) -> Blocks:
+    return [tiling.load_rows(source, positions) for source in sources]
+
+
+def _nbytes(sources: Sequence[Source], positions: Selection, *, exact: bool) -> float:
+    total = 0.0
+    for source in sources:
+        if source.dtype == object:
+            total += sum(source.nbytes((page,), exact) for page in cuts(positions, PAGE_ROWS)) / 2
+        else:
+            total += len(positions) * np.prod(source.shape[1:], dtype=float) * source.dtype.itemsize
+    return total
+
+
+def _fitted(
+    sources: Sequence[Source], positions: Selection, unit: int, allowance: int
+) -> Iterator[Selection]:
+    uneven = len(positions) > unit and any(source.uneven for source in sources)
+    if uneven and _nbytes(sources, positions, exact=True) > 1.2 * allowance:
+        for half in cuts(positions, -(-len(positions) // (2 * unit)) * unit):
+            yield from _fitted(sources, half, unit, allowance)
+    else:
+        yield positions
+
+
+def _ordered_step(locality: Locality, step: int, most: int) -> int:
+    """The least window in which the pass reads each chunk about once, or else the largest."""
+    if locality.order is None:
+        return step
+    while (passes := rereads(locality.order.rows, step, locality.chunk_rows, locality.stored_rows)) > 1.3:
+        if step == most:
+            break
+        step = min(2 * step, most)
+    if passes > _MAX_QUIET_PASSES:
+        warnings.warn(
+            f"these rows were written in another order, so reading them in order takes about {passes:.0f} passes "
+            "over the data. Order them once with spillcache.merge(path, new_path), or raise budget_gb.",
+            stacklevel=4,
+        )
+    return step
+
+
+def _shuffled(locality: Locality, count: int, step: int, rng: np.random.Generator) -> Iterator[Selection]:
+    """Chunks in random order, cut into windows of `step` positions."""
+    stored = locality.order.arrange(range(count)) if locality.order else range(count)
+    group = max(1, min(locality.chunk_rows, step // 8))  # a window always mixes several places
+    groups = rng.permutation(-(-count // group))
+    pending = np.empty(0, np.int64)
+    for numbers in cuts(groups, -(-step // group)):
+        starts = np.asarray(numbers) * group
+        pending = np.concatenate([pending, expand_runs(starts, np.minimum(group, count - starts))])
+        while len(pending) >= step:
+            yield compact(compose(stored, np.sort(pending[:step])))
+            pending = pending[step:]
+    if len(pending):
+        yield compact(compose(stored, np.sort(pending)))

@@ -1,0 +1,208 @@
+"""Rectangular sources over a ragged field: one row, the rows padded, and the rows joined."""
+
+import math
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from spillcache._base.selections import (
+    Index,
+    Selection,
+    Shape,
+    as_array,
+    ascending,
+    between,
+    compact,
+    cuts,
+    edges_of,
+    everything,
+    expand_runs,
+    run_edges,
+    shape_of,
+    shifted,
+)
+from spillcache._views.runs import RUN_OVERHEAD_NBYTES, box_runs, planning_nbytes, unbroken
+from spillcache._views.source import Locality, Source
+from spillcache._views.stored import Listed
+
+_MAX_TABLE_ROWS = 1 << 18
+
+
+class Runs(NamedTuple):
+    starts: np.ndarray  # in the field's flat sequence
+    lengths: np.ndarray
+    targets: np.ndarray  # in the flat result
+
+
+class _OverRows(Source):
+    def __init__(self, rows: Listed) -> None:
+        self.dtype = rows.row_dtype
+        self.resources = rows.resources
+        self._rows = rows
+
+    def nbytes(self, index: Index, exact: bool) -> float:
+        return super().nbytes(index, exact) + planning_nbytes(index)
+
+    def _fill(self, out: np.ndarray, runs: Runs) -> np.ndarray:
+        field = self._rows.field
+        field.read_runs(runs.starts, runs.lengths, out.reshape(-1).view(field.stored_dtype), runs.targets)
+        return out
+
+
+class Row(_OverRows):
+    def __init__(self, rows: Listed, start: int, shape: Shape) -> None:
+        super().__init__(rows)
+        self.shape = shape
+        self._start = start
+
+    def compute(self, index: Index, inputs: list[np.ndarray]) -> np.ndarray:
+        out = np.empty(shape_of(index), self.dtype)
+        zero = np.zeros(1, np.int64)
+        return self._fill(
+            out, _boxes(zero + self._start, self.shape, index, zero, out.shape, everything(out.shape))
+        )
+
+
+class Padded(_OverRows):
+    def __init__(self, rows: Listed, value: Any, side: str) -> None:
+        super().__init__(rows)
+        self.locality = rows.locality
+        self._value = np.array(value, self.dtype)
+        self._left = side == "left"
+        largest = np.zeros(rows.field.type.shape_width, np.int64)
+        for _, shapes in rows.shape_pages():
+            largest = np.maximum(largest, shapes.max(axis=0))
+        self._largest = tuple(largest.tolist())
+        self.shape = rows.shape if rows.scalars else (*rows.shape, *self._largest)
+
+    def nbytes(self, index: Index, exact: bool) -> float:
+        return super().nbytes(index, exact) + RUN_OVERHEAD_NBYTES * len(index[0])
+
+    def compute(self, index: Index, inputs: list[np.ndarray]) -> np.ndarray:
+        out = np.full(shape_of(index), self._value)
+        inner = index[1:] or (range(1),)
+        axes, target = list(map(ascending, inner)), shape_of(inner)
+        starts, shapes = self._rows.layout(index[0])
+        alike = np.lexsort(shapes.T)
+        edges = run_edges(np.cumsum(np.diff(shapes[alike], axis=0, prepend=0).any(axis=1)))
+        found = []
+        for rows in np.split(alike, edges[1:-1]):
+            shape = tuple(shapes[rows[0]].tolist())
+            take, put = [], []
+            for (wanted, places), length, largest in zip(axes, shape, self._largest, strict=True):
+                first = largest - length if self._left else 0
+                part = between(wanted, first, first + length)
+                take.append(shifted(wanted[part], -first))
+                put.append(places[part])
+            if all(map(len, take)):
+                found.append(
+                    _boxes(starts[rows], shape, tuple(take), rows * math.prod(target), target, tuple(put))
+                )
+        return self._fill(out, Runs(*map(np.concatenate, zip(*found, strict=True)))) if found else out
+
+
+class Joined(_OverRows):
+    """The rows end to end along their first axis, each entry of which is called a token here."""
+
+    def __init__(self, rows: Listed) -> None:
+        super().__init__(rows)
+        count = rows.shape[0]
+        # Rows in stored order are cheap to look up again, so the table need not grow with their number.
+        self._page = -(-count // _MAX_TABLE_ROWS) or 1 if isinstance(rows.order.rows, range) else 1
+        self._table = np.zeros(-(-count // self._page) + 1, np.int64)  # each page's first token
+        token: Shape | None = None
+        largest = np.zeros(rows.field.type.shape_width, np.int64)
+        for positions, shapes in rows.shape_pages():
+            np.add.at(self._table, as_array(positions) // self._page + 1, np.maximum(shapes[:, 0], 0))
+            largest = np.maximum(largest, shapes.max(axis=0))
+            token = _common_shape(shapes[shapes[:, 0] > 0, 1:], token, rows.field.path)
+        np.cumsum(self._table, out=self._table)
+        self.shape = (int(self._table[-1]), *(largest[1:].tolist() if token is None else token))
+        self._token_size = math.prod(self.shape[1:])
+        self._mean_length = max(self.shape[0], 1) / max(count, 1)
+        token_nbytes = self._token_size * self.dtype.itemsize
+        self.locality = Locality(token_nbytes, max(1, rows.field.chunk_nbytes // max(token_nbytes, 1)))
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Joined, (self._rows,)
+
+    def nbytes(self, index: Index, exact: bool) -> float:
+        in_runs = unbroken(index[0]) and isinstance(self._rows.order.rows, range)
+        lookups = 1 / self._mean_length if in_runs else self._page
+        return super().nbytes(index, exact) + RUN_OVERHEAD_NBYTES * len(index[0]) * lookups
+
+    def visit(self, rows: Selection, step: int) -> Iterator[Selection]:
+        if (
+            isinstance(self._rows.order.rows, range)
+            or not isinstance(rows, range)
+            or rows != range(self.shape[0])
+        ):
+            yield from super().visit(rows, step)
+            return
+        for positions in self._rows.visit(range(self._rows.shape[0]), max(1, int(step / self._mean_length))):
+            positions = as_array(positions)
+            yield from token_cuts(
+                self._table[positions], self._table[positions + 1] - self._table[positions], step
+            )
+
+    def compute(self, index: Index, inputs: list[np.ndarray]) -> np.ndarray:
+        out = np.empty(shape_of(index), self.dtype)
+        tokens, inner, size = index[0], index[1:], self._token_size
+        if not out.size:
+            return out
+        if unbroken(tokens) and all(map(unbroken, inner)) and shape_of(inner) == self.shape[1:]:
+            first, last = np.searchsorted(self._table, (tokens[0], tokens[-1]), side="right") - 1
+            starts, begins, ends = self._look_up(np.arange(first, last + 1))
+            a, b = (np.clip(edge, tokens[0], tokens[-1] + 1) for edge in (begins, ends))
+            return self._fill(out, Runs(starts + (a - begins) * size, (b - a) * size, (a - tokens[0]) * size))
+        tokens = as_array(tokens)
+        starts, begins, ends = self._look_up(
+            np.unique(np.searchsorted(self._table, tokens, side="right") - 1)
+        )
+        rows = np.searchsorted(ends, tokens, side="right")
+        sources, targets = (
+            starts[rows] + (tokens - begins[rows]) * size,
+            np.arange(len(out)) * (out.size // len(out)),
+        )
+        return self._fill(
+            out, _boxes(sources, self.shape[1:], inner, targets, out.shape[1:], everything(out.shape[1:]))
+        )
+
+    def _look_up(self, pages: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """For each row of these pages: its start in the flat sequence, its first token, and the next row's."""
+        pages = pages[self._table[pages + 1] > self._table[pages]]
+        counts = np.minimum(self._page, self._rows.shape[0] - pages * self._page)
+        starts, shapes = self._rows.layout(compact(expand_runs(pages * self._page, counts)))
+        edges = edges_of(np.maximum(shapes[:, 0], 0))
+        shift = np.repeat(self._table[pages] - edges[edges_of(counts)[:-1]], counts)
+        return starts, edges[:-1] + shift, edges[1:] + shift
+
+
+def token_cuts(starts: np.ndarray, lengths: np.ndarray, step: int) -> Iterator[Selection]:
+    """The positions in these runs, at most `step` at a time."""
+    edges = edges_of(lengths)
+    for part in cuts(range(edges[-1]), step):
+        a, b = (np.clip(edge, part[0], part[-1] + 1) for edge in (edges[:-1], edges[1:]))
+        yield expand_runs(starts + a - edges[:-1], b - a)
+
+
+def _boxes(
+    starts: np.ndarray, shape: Shape, take: Index, targets: np.ndarray, target: Shape, put: Index
+) -> Runs:
+    """The runs that copy the same box out of each of several arrays of one shape."""
+    sources, places, length = box_runs(shape, take, target, put)
+    sources, places = np.add.outer(starts, sources).ravel(), np.add.outer(targets, places).ravel()
+    return Runs(sources, np.full(len(sources), length), places)
+
+
+def _common_shape(shapes: np.ndarray, known: Shape | None, path: str) -> Shape | None:
+    if not len(shapes):
+        return known
+    known = tuple(shapes[0].tolist()) if known is None else known
+    if len(others := shapes[(shapes != known).any(axis=1)]):
+        raise ValueError(
+            f"field {path!r}: joined needs rows that differ only in their first axis, and the other axes have "
+            f"shape {known} in one and {tuple(others[0].tolist())} in another. Use padded(value), or iterate."
+        )
+    return known

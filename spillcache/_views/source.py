@@ -1,0 +1,120 @@
+"""The `Source` interface, and the evaluation of a graph of them."""
+
+import math
+from collections import Counter
+from collections.abc import Hashable, Iterator, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from spillcache._base.selections import Index, Selection, Shape, cuts, shape_of
+from spillcache._columns.reader import Resources
+from spillcache._views.order import Order
+
+
+class Request(NamedTuple):
+    source: "Source"
+    index: Index
+
+
+class Locality(NamedTuple):
+    """How a source's rows lie in storage. Of several fields that are read together, the heaviest decides."""
+
+    row_nbytes: float = 0
+    chunk_rows: int = 1
+    stored_rows: int = 0
+    order: Order | None = None  # None: as they are read
+
+    def visit(self, rows: Selection, step: int) -> Iterator[Selection]:
+        """The places within `rows`, at most `step` at a time, so that each chunk is needed once."""
+        return cuts(self.order.arrange(rows) if self.order else range(len(rows)), step)
+
+
+class Source:
+    shape: Shape
+    dtype: np.dtype
+    resources: Resources
+    locality = Locality()
+    splittable = True  # part of a row costs less than all of it
+    uneven = False  # rows differ in size, so `nbytes` is only a guess unless it is told to be exact
+    fresh = True  # `compute` gives memory that nothing else refers to
+    mutates = False  # `compute` may change its inputs
+
+    @property
+    def identity(self) -> Hashable:
+        """Equal for sources that are known to give the same values."""
+        return id(self)
+
+    def needs(self, index: Index) -> Sequence[Request]:
+        return ()
+
+    def compute(self, index: Index, inputs: list[np.ndarray]) -> np.ndarray:
+        """The values at `index`, given those that `needs` asked for."""
+        raise NotImplementedError
+
+    def nbytes(self, index: Index, exact: bool) -> float:
+        """The memory that `compute` takes."""
+        return math.prod(shape_of(index)) * (64 if self.dtype == object else self.dtype.itemsize)
+
+    def visit(self, rows: Selection, step: int) -> Iterator[Selection]:
+        return self.locality.visit(rows, step)
+
+
+def heaviest(sources: Sequence[Source]) -> Source:
+    return max(sources, key=lambda source: source.locality.row_nbytes)
+
+
+def evaluate(requests: Sequence[Request]) -> list[np.ndarray]:
+    """Compute each distinct request of the graph once, and let go of it after its last use."""
+    steps, uses = _plan(requests)
+    values: dict[Hashable, np.ndarray] = {}
+    for key, ((source, index), needed) in steps.items():
+        inputs = []
+        for need in needed:
+            uses[need] -= 1
+            shared = uses[need] or not steps[need][0].source.fresh
+            inputs.append(values[need] if uses[need] else values.pop(need))
+            if source.mutates and shared:
+                inputs[-1] = inputs[-1].copy()
+        values[key] = source.compute(index, inputs)
+    return [values[_key(request)] for request in requests]
+
+
+def footprint(requests: Sequence[Request], *, exact: bool = False) -> float:
+    """The most memory that `evaluate` holds at one time."""
+    steps, uses = _plan(requests)
+    sizes: dict[Hashable, float] = {}
+    held = peak = 0.0
+    for key, ((source, index), needed) in steps.items():
+        sizes[key] = source.nbytes(index, exact)
+        held += sizes[key]
+        # A function of the caller's is allowed temporaries as large as its inputs.
+        peak = max(peak, held + source.mutates * sum(sizes[need] for need in needed))
+        for need in needed:
+            uses[need] -= 1
+            held -= 0 if uses[need] else sizes[need]
+    return peak
+
+
+def _plan(
+    requests: Sequence[Request],
+) -> tuple[dict[Hashable, tuple[Request, list[Hashable]]], Counter[Hashable]]:
+    """The requests, each after those that it needs, and how often each is used. No depth is too great."""
+    steps: dict[Hashable, tuple[Request, list[Hashable]]] = {}
+    uses = Counter(map(_key, requests))
+    stack: list[tuple[Request, Sequence[Request] | None]] = [(request, None) for request in requests]
+    while stack:
+        request, needs = stack.pop()
+        if (key := _key(request)) in steps:
+            continue
+        if needs is None:
+            needs = request.source.needs(request.index)
+            stack += [(request, needs), *((need, None) for need in reversed(needs))]
+        else:
+            steps[key] = (request, list(map(_key, needs)))
+            uses.update(steps[key][1])
+    return steps, uses
+
+
+def _key(request: Request) -> Hashable:
+    return request.source.identity, *(s if isinstance(s, range) else id(s) for s in request.index)

@@ -1,0 +1,286 @@
+"""`CacheView`."""
+
+import copy
+import math
+import numbers
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from spillcache._base import checks
+from spillcache._base.selections import as_array, cuts
+from spillcache._batch import options
+from spillcache._format import dtypes, tree
+from spillcache._format.names import Key, Keys
+from spillcache._format.record import BATCH
+from spillcache._format.tree import Tree
+from spillcache._views import display, exports, passes, tiling
+from spillcache._views.collate import Collate
+from spillcache._views.forms import NUMPY, Form
+from spillcache._views.keys import rows_of
+from spillcache._views.lazy import LazyArray
+from spillcache._views.ragged import RaggedArray
+from spillcache._views.sequences import Batches, Samples
+from spillcache._views.snapshot import Excerpt
+from spillcache._views.stored import PAGE_ROWS, Dense, field_source
+
+
+class _Fields(Mapping[str, Any]):
+    """Every field by its path. A lazy array is made when it is first asked for."""
+
+    def __init__(self, excerpt: Excerpt, form: Form) -> None:
+        self._excerpt, self._form = excerpt, form
+        self._made: dict[str, LazyArray | RaggedArray] = {}
+
+    def __len__(self) -> int:
+        return len(self._excerpt.fields)
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._excerpt.fields)
+
+    def __repr__(self) -> str:
+        return repr(dict(self))
+
+    def __getitem__(self, path: str) -> LazyArray | RaggedArray:
+        if path not in self._made:
+            if path not in self._excerpt.fields:
+                raise KeyError(f"there is no field {path!r}. The fields are: {checks.listing(self)}.")
+            source = field_source(self._excerpt, path)
+            if isinstance(source, Dense) or (source.text and not source.field.type.optional):
+                self._made[path] = LazyArray(source, self._form)
+            else:
+                self._made[path] = RaggedArray(source, self._form)
+        return self._made[path]
+
+
+class _Branch(Mapping[Key, Any]):
+    """A mapping of the tree, with lazy arrays for its fields."""
+
+    def __init__(self, fields: _Fields, node: dict[Key, Tree], keys: Keys) -> None:
+        self._fields, self._node, self._keys = fields, node, keys
+
+    def __len__(self) -> int:
+        return len(self._node)
+
+    def __iter__(self) -> Iterator[Key]:
+        return iter(self._node)
+
+    def __repr__(self) -> str:
+        return repr(dict(self))
+
+    # Comparing the fields would compare lazy arrays, which have no truth value.
+    __eq__, __hash__ = object.__eq__, object.__hash__
+
+    def __getitem__(self, key: Key) -> Any:
+        if key in self._node:
+            return self._value(self._node[key], (*self._keys, key))
+        if isinstance(key, str | numbers.Integral) and (found := _descend(self._node, str(key), self._keys)):
+            return self._value(*found)
+        hint = " For one sample, use view.samples[i]." if isinstance(key, numbers.Integral | slice) else ""
+        known = [path for _, path in tree.leaves(self._node)]
+        raise KeyError(f"there is no {key!r} here. The fields are: {checks.listing(known)}.{hint}")
+
+    def _value(self, node: Tree, keys: Keys) -> Any:
+        if isinstance(node, dict):
+            return _Branch(self._fields, node, keys)
+        if isinstance(node, tuple):
+            return tuple(self._value(child, (*keys, at)) for at, child in enumerate(node))
+        return None if node is None else self._fields[node]
+
+
+def _descend(node: Tree, path: str, keys: Keys) -> tuple[Tree, Keys] | None:
+    """The node at a path, in which keys may hold slashes of their own."""
+    for key, child in tree.children(node):
+        if path == str(key):
+            return child, (*keys, key)
+        if path.startswith(f"{key}/") and (found := _descend(child, path[len(f"{key}/") :], (*keys, key))):
+            return found
+    return None
+
+
+class CacheView(_Branch):
+    """A read-only mapping of lazy fields, nested as they were appended.
+
+        view["logits"][:32]
+        view["hidden_states/3"].mean(axis=0)
+        view.samples[7]
+
+    A view never changes, is safe across threads and `fork`, and pickles small. Get one from `open`,
+    `predict`, `merge` or `SpillCache.view`.
+    """
+
+    def __init__(self, excerpt: Excerpt, form: Form = NUMPY) -> None:
+        self._excerpt, self._form = excerpt, form
+        whole = excerpt.tree
+        top: Iterable[tuple[Key, Tree]] = [(tree.BARE[0], whole)]
+        if not isinstance(whole, str):
+            top = (
+                (str(key) if isinstance(whole, tuple) else key, node) for key, node in tree.children(whole)
+            )
+        super().__init__(
+            _Fields(excerpt, form), {key: node for key, node in top if any(tree.leaves(node))}, ()
+        )
+        self._samples: Samples | None = None
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return CacheView, (self._excerpt, self._form)
+
+    def __repr__(self) -> str:
+        return display.text(display.of_excerpt(self._excerpt))
+
+    def _repr_html_(self) -> str:
+        return display.html(display.of_excerpt(self._excerpt))
+
+    @property
+    def fields(self) -> Mapping[str, Any]:
+        """Every field, by its path."""
+        return self._fields
+
+    @property
+    def num_samples(self) -> int:
+        return len(self._excerpt.order.rows)
+
+    @property
+    def num_batches(self) -> int:
+        return self._excerpt.snapshot.joined.batch_edges[-1]
+
+    @property
+    def attrs(self) -> dict[str, Any]:
+        return copy.deepcopy(self._excerpt.snapshot.attrs)
+
+    @property
+    def complete(self) -> bool:
+        """Whether the cache was finished when this view was made."""
+        return self._excerpt.snapshot.shortfall() is None
+
+    @property
+    def index(self) -> np.ndarray | None:
+        """Each sample's position in the data set, read-only, or `None` if no index was given."""
+        index = self._excerpt.order.index
+        return None if index is None else np.broadcast_to(as_array(index), len(index))
+
+    @property
+    def samples(self) -> Sequence[Any]:
+        """One tree for each sample, of the per-sample fields. It is a map-style data set for `DataLoader`."""
+        if self._samples is None:
+            self._samples = Samples(self._excerpt, self._form)
+        return self._samples
+
+    @property
+    def collate(self) -> Callable[[Sequence[Any]], Any]:
+        """A `collate_fn` for `samples`. It pads ragged fields with zeros, and adds `<key>_mask` for each."""
+        return Collate(self._excerpt, self._form.device)
+
+    @property
+    def batches(self) -> Sequence[Any]:
+        """The batches as appended, in written order, with repeated samples."""
+        if self._excerpt.taken is not None or any(
+            commit.reordered for commit in self._excerpt.snapshot.commits
+        ):
+            raise ValueError(
+                "this view has no batches: take() or merge() has moved its samples. Use iter_batches()."
+            )
+        return Batches(self._excerpt, self._form)
+
+    def take(self, rows: Any) -> "CacheView":
+        """A lazy view of the samples that a slice, positions or a mask choose. It has only per-sample fields."""
+        chosen = rows_of(rows, self.num_samples)
+        if isinstance(chosen, int):
+            raise TypeError(
+                f"take needs a slice, positions or a mask, got {rows!r}. For one sample, use samples[i]."
+            )
+        return CacheView(self._excerpt.take(chosen), self._form)
+
+    def torch(self, device: Any = None) -> "CacheView":
+        """The same view, reading tensors."""
+        return CacheView(self._excerpt, Form(True, device))
+
+    def iter_batches(
+        self,
+        size: int,
+        *,
+        keys: Iterable[str] | None = None,
+        shuffle: bool = False,
+        seed: int | None = None,
+        drop_last: bool = False,
+    ) -> Iterator[Any]:
+        """Trees of `size` samples, read ahead. Ragged fields and strings come as lists.
+
+        `keys` are paths or glob patterns. A shuffled pass gives each sample once: it mixes randomly
+        chosen chunks, in windows that fit the budget.
+        """
+        paths = self._per_sample(keys)
+        if not paths and self.num_batches:
+            raise ValueError(
+                f"there are no per-sample fields to iterate over. Use batches for {checks.listing(self.fields)}."
+            )
+        shown = tree.prune(self._excerpt.sample_tree, set(paths), nones=keys is None)
+        found = passes.batches(
+            [field_source(self._excerpt, path) for path in paths], size, shuffle, seed, drop_last
+        )
+        values = (dict(zip(paths, map(self._form.rows, blocks), strict=True)) for blocks in found)
+        return (tree.build(shown, batch.__getitem__) for batch in values)
+
+    def compute(self, metric: Any, *paths: str) -> Any:
+        """Stream fields, as tensors, through `metric.update(...)`, and return `metric.compute()`."""
+        sources = [self.fields[path]._source for path in paths]
+        if len({source.shape[0] for source in sources}) != 1:
+            got = {path: source.shape[0] for path, source in zip(paths, sources, strict=True)}
+            raise ValueError(
+                f"compute needs the paths of one or more fields with as many rows each, got {got}"
+            )
+        form = Form(True, self._form.device)
+        for blocks in passes.windows(sources):
+            metric.update(*map(form.rows, blocks))
+        return metric.compute()
+
+    def batch_mean(self, path: str, weights: str | None = None) -> float:
+        """The mean of a per-batch value, weighted by batch size, or by the per-batch field `weights`."""
+        sources = [self._per_batch(name) for name in (path, weights) if name is not None]
+        joined = self._excerpt.snapshot.joined
+        total = weight = 0.0
+        for batches in cuts(range(self.num_batches), PAGE_ROWS):
+            values, *given = (tiling.load_rows(source, batches) for source in sources)
+            if given:
+                shares = given[0]
+            else:
+                shares = joined.batch_sizes(batches) if joined.sample_edges[-1] else np.ones(len(batches))
+            counted = np.array(
+                [v is not None and bool(share) for v, share in zip(values, shares, strict=True)]
+            )
+            shares = shares[counted].astype(np.float64)
+            total += float(values[counted].astype(np.float64) @ shares)
+            weight += float(shares.sum())
+        return total / weight if weight else math.nan
+
+    def to_pandas(self, keys: Iterable[str] | None = None) -> Any:
+        """A DataFrame of the fields that have one number or string for each sample."""
+        fields, paths = self._excerpt.fields, self._per_sample(keys)
+        flat = [p for p in paths if fields[p].type.row_ndim == 0 or fields[p].dtype_name in dtypes.TEXT]
+        if keys is not None and flat != paths:
+            other = next(path for path in paths if path not in flat)
+            raise ValueError(
+                f"field {other!r} has more than one value for each sample, so it cannot be a column"
+            )
+        sources = {path: field_source(self._excerpt, path) for path in flat}
+        return exports.data_frame(sources, self.num_samples, self._excerpt.order.index)
+
+    def _per_sample(self, keys: Iterable[str] | None) -> list[str]:
+        paths = list(self._excerpt.per_sample)
+        patterns = ["*"] if keys is None else options.patterns("keys", keys)
+        for pattern in patterns if keys is not None else ():
+            if not any(options.selects(pattern, path) for path in paths):
+                raise KeyError(
+                    f"{pattern!r} matches no per-sample field. Those are: {checks.listing(paths)}."
+                )
+        return [path for path in paths if any(options.selects(pattern, path) for pattern in patterns)]
+
+    def _per_batch(self, path: str) -> Any:
+        source = self.fields[path]._source
+        if source.field.type.scope != BATCH or source.field.dtype_name in dtypes.TEXT:
+            raise ValueError(
+                f"batch_mean needs one number for each batch, and field {path!r} is not that. "
+                f"For numbers with a row for each sample, use view[{path!r}].mean()."
+            )
+        return source
