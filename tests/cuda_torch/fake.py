@@ -1,0 +1,164 @@
+"""A GPU that is as late as CUDA allows, made of CPU tensors.
+
+Kernels and copies queue on a stream, and run in order only when something waits for them. Until then, what
+they will write holds poison. So code that reads early, or reuses a buffer early, gets wrong values.
+"""
+
+import contextlib
+import threading
+import weakref
+from collections import defaultdict, deque
+
+import torch
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+from spillcache._batch import cuda
+
+POISON = 0xA5
+_HOST_READS = {"cpu", "numpy", "item", "tolist", "__bool__", "__int__", "__float__", "__index__", "__repr__"}
+
+
+class Stream:
+    def __init__(self):
+        self.jobs = deque()
+        self.done = 0
+
+    @property
+    def end(self):
+        return self.done + len(self.jobs)
+
+    def run_to(self, position):
+        with torch.inference_mode():  # which may write into any tensor, as a device does
+            while self.done < position:
+                self.jobs.popleft()()
+                self.done += 1
+
+
+class FakeGpu(cuda.Driver):
+    """Stands in for the driver. Only pinning is replaced: its other calls meet fakes inside torch."""
+
+    def __init__(self):
+        self.waits = 0  # how often the host stood still for unfinished work
+        self.threads = set()  # those that made a CUDA call
+        self._pinned = {}
+        self._streams = defaultdict(Stream)
+        self._stream_name = "default"
+        self._tensors = weakref.WeakValueDictionary()
+
+    def install(self, monkeypatch):
+        monkeypatch.setattr(cuda, "driver", self)
+        monkeypatch.setattr(torch.cuda, "Event", lambda blocking: Event(self, blocking))
+        monkeypatch.setattr(torch.cuda, "current_stream", self.current_stream)
+        monkeypatch.delattr(torch.cuda, "synchronize")  # nothing may wait for a whole device
+
+    # What tests call
+
+    def put(self, tensor, device=0):
+        """The tensor on a device, as the result of a kernel that has not run yet."""
+        return self._kernel(torch.clone, (tensor.clone(),), {}, device)
+
+    def finish(self):
+        """Let every device catch up, unasked."""
+        for stream in self._streams.values():
+            stream.run_to(stream.end)
+
+    @contextlib.contextmanager
+    def side_stream(self):
+        self._stream_name = "side"
+        yield
+        self._stream_name = "default"
+
+    def allocated_nbytes(self):
+        storages = [tensor.plain.untyped_storage() for tensor in self._tensors.values()]
+        return sum({storage.data_ptr(): storage.nbytes() for storage in storages}.values())
+
+    def pinned_nbytes(self):
+        """All that was ever pinned: torch never returns any, and rounds each piece up to a power of two."""
+        return sum(1 << (nbytes - 1).bit_length() for nbytes in self._pinned.values())
+
+    # What the library calls
+
+    def pinned(self, nbytes):
+        self.threads.add(threading.current_thread())
+        tensor = torch.full((nbytes,), POISON, dtype=torch.uint8, device="cpu")
+        self._pinned[tensor.untyped_storage()] = nbytes
+        return tensor
+
+    def current_stream(self, device=None):
+        self.threads.add(threading.current_thread())
+        return self._streams[device.index if device else 0, self._stream_name]
+
+    def wait(self, stream, position):
+        self.threads.add(threading.current_thread())
+        self.waits += stream.done < position
+        stream.run_to(position)
+
+    def call(self, func, args, kwargs):
+        """Any torch function that is given a tensor of this GPU."""
+        tensors = [leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, DeviceTensor)]
+        (number,) = {tensor.number for tensor in tensors}
+        name, target, stream = func.__name__, args[0], self.current_stream(tensors[0].device)
+        args, kwargs = tree_map_only(DeviceTensor, lambda tensor: tensor.plain, (args, kwargs))
+        if name == "__array__" or (name == "numpy" and not kwargs.get("force")):
+            raise TypeError("can't convert cuda device type tensor to numpy")
+        if name in _HOST_READS:
+            self.wait(stream, stream.end)
+            return func(args[0].clone(), *args[1:], **kwargs)
+        if name == "copy_" and not isinstance(target, DeviceTensor):
+            return self._copy_to_host(stream, *args, **kwargs)
+        if name == "__setitem__" or (name.endswith("_") and not name.endswith("__")):
+            stream.jobs.append(lambda: func(*args, **kwargs))
+            return target
+        return self._kernel(func, args, kwargs, number, tensors)
+
+    def _copy_to_host(self, stream, target, source, non_blocking=False):
+        target.view(torch.uint8).fill_(POISON)  # the copy may begin at any moment
+        stream.jobs.append(lambda: target.copy_(source))
+        if not (non_blocking and target.untyped_storage() in self._pinned):
+            self.wait(stream, stream.end)
+        return target
+
+    def _kernel(self, func, args, kwargs, number, inputs=()):
+        storages = {tensor.plain.untyped_storage() for tensor in inputs}
+
+        def place(result):
+            if result.untyped_storage() not in storages:  # or it is a view, which launches nothing
+                result.untyped_storage().fill_(POISON)
+                stream = self._streams[number, self._stream_name]
+                stream.jobs.append(lambda: result.copy_(func(*args, **kwargs)))
+            tensor = result.as_subclass(DeviceTensor)
+            tensor.plain, tensor.gpu, tensor.number = result, self, number
+            self._tensors[id(tensor)] = tensor
+            return tensor
+
+        return tree_map_only(torch.Tensor, place, func(*args, **kwargs))
+
+
+class DeviceTensor(torch.Tensor):
+    is_cuda, is_cpu = True, False
+
+    @property
+    def device(self):
+        return torch.device("cpu", self.number)  # a CPU build can move tensors to these, and they differ
+
+    @classmethod
+    def __torch_function__(cls, func, types, args=(), kwargs=None):
+        first = next(leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, cls))
+        return first.gpu.call(func, args, kwargs or {})
+
+
+class Event:
+    def __init__(self, gpu, blocking):
+        assert blocking, "waiting for this event would spin a core"
+        self._gpu = gpu
+        self._stream, self._position = Stream(), 0  # one that was never recorded reports done
+
+    def record(self, stream):
+        self._stream, self._position = stream, stream.end
+
+    def query(self):
+        self._gpu.threads.add(threading.current_thread())
+        return self._stream.done >= self._position
+
+    def synchronize(self):
+        self._gpu.wait(self._stream, self._position)

@@ -1,0 +1,173 @@
+"""When `append` waits for the GPU, and how much memory it holds so as not to."""
+
+import gc
+import tracemalloc
+
+import pytest
+import torch
+
+import spillcache
+from spillcache import Field, Rows, SpillCache
+from tests.cuda_torch.data import BUDGET_GB, batch, fill
+from tests.support import assert_same_bits, assert_same_rows
+
+
+@pytest.mark.parametrize("rows", [1, 33, 250, 950])
+def test_append_does_not_wait_while_two_batches_fit_the_ring(fake, rows):
+    """The device runs the latest batch while the host hands over the next, for the whole run."""
+    expected = []
+    with SpillCache(budget_gb=BUDGET_GB) as cache:
+        for number in range(0, 20, 2):
+            expected.append(fill(cache, fake, [number, number + 1], rows))
+            assert fake.waits == 0
+            fake.finish()
+    assert cache.stats().gpu_wait_s == 0
+    assert_same_bits(cache.view()["output"], torch.cat(expected))
+
+
+def test_no_kind_of_leaf_makes_append_wait(fake):
+    with SpillCache(fields={"cast": Field(dtype="bfloat16"), "major": Field(batch_dim=1)}) as cache:
+        for width in (5, 6):
+            x = fake.put(torch.rand(2, width, 3))
+            outputs = {"dense": x[:, 0], "ragged": x, "cast": x, "major": x.transpose(0, 1), "loss": x.sum()}
+            outputs["masked"] = Rows(x, mask=torch.rand(2, width) < 0.5)
+            outputs["cut"] = Rows(x[0], lengths=[2, width - 2])
+            outputs["items"] = Rows([{"boxes": x[0, :1]}, {"boxes": x[1]}])
+            cache.append(outputs | {"name": ["a", "b"]}, index=[2 * width, 2 * width + 1])
+        assert (cache.num_samples, cache.num_batches, cache.stats().gpu_wait_s) == (4, 2, 0)
+        assert fake.waits == 0
+
+
+def test_a_full_ring_waits_for_its_oldest_batch_and_no_later_one(fake):
+    with SpillCache(budget_gb=BUDGET_GB) as cache:
+        expected = []
+        for number in range(30):
+            expected.append(batch(number))
+            x = fake.put(expected[-1])
+            computed = fake.record(x.device)
+            cache.append(x)
+            assert not computed.query()
+        assert 0 < fake.waits < 30
+        assert cache.stats().gpu_wait_s > 0
+    assert_same_bits(cache.view()["output"], torch.cat(expected))
+
+
+def test_a_checkpoint_does_not_wait(fake, path):
+    with SpillCache(path, checkpoint_s=1e-9) as cache:
+        for number in range(5):
+            fill(cache, fake, [number])
+            fake.finish()
+        assert fake.waits == 0
+
+
+@pytest.mark.parametrize("rows", [250, 1500, 1950])
+def test_the_ring_is_within_half_the_budget_and_counts_against_it(fake, path, rows):
+    with SpillCache(path, budget_gb=BUDGET_GB) as cache:
+        first = fill(cache, fake, [0], rows)
+        assert cache.stats().ram_gb * 1e9 >= fake.pinned_nbytes() >= first.nbytes
+        rest = fill(cache, fake, range(1, 10_000 // rows), rows)
+    assert fake.pinned_nbytes() <= min(3 * first.nbytes, BUDGET_GB * 1e9 / 2)
+    assert cache.stats().peak_ram_gb <= BUDGET_GB
+    assert_same_bits(spillcache.open(path)["output"], torch.cat([first, rest]))
+
+
+def test_the_ring_takes_its_room_from_rows_that_already_fill_the_budget(fake):
+    on_host = [batch(number) for number in range(20)]
+    with SpillCache(budget_gb=BUDGET_GB) as cache:
+        for x in on_host:
+            cache.append(x)
+        assert fake.pinned_nbytes() == 0
+        on_device = fill(cache, fake, [20, 21], rows=900)
+        assert fake.waits == 0
+    assert cache.stats().peak_ram_gb <= BUDGET_GB
+    assert_same_bits(cache.view()["output"], torch.cat([*on_host, on_device]))
+
+
+def test_a_batch_larger_than_the_ring_takes_its_turn(fake):
+    with SpillCache(budget_gb=BUDGET_GB) as cache:
+        expected = [fill(cache, fake, [number], rows) for number, rows in enumerate([10, 6000, 10])]
+    assert fake.pinned_nbytes() < 1e6
+    assert cache.stats().peak_ram_gb <= BUDGET_GB
+    assert_same_bits(cache.view()["output"], torch.cat(expected))
+
+
+def test_a_cast_halves_what_is_copied_to_the_host(fake):
+    with SpillCache(budget_gb=BUDGET_GB, fields={"output": Field(dtype="bfloat16")}) as cache:
+        fill(cache, fake, [0, 1], rows=1900)  # as float32, only one would fit
+        assert fake.waits == 0
+
+
+def test_five_hundred_fields_fit_the_smallest_budget(fake):
+    x = torch.rand(6, 500, 4, 16)
+    with SpillCache(budget_gb=BUDGET_GB) as cache:
+        for fields in x:
+            cache.append(dict(enumerate(fake.put(fields))))
+    assert cache.stats().peak_ram_gb <= BUDGET_GB
+    for number in (0, 250, 499):
+        assert_same_bits(cache.view()[str(number)], x[:, number].flatten(0, 1))
+
+
+def test_the_ring_leaves_room_for_fields_to_turn_ragged(fake):
+    wide, narrow = torch.rand(200, 2, 2000), torch.rand(200, 2, 3)
+    with SpillCache(budget_gb=BUDGET_GB) as cache:
+        for fields in (wide, wide, narrow, wide):
+            cache.append(dict(enumerate(fake.put(fields))))
+    assert cache.stats().peak_ram_gb <= BUDGET_GB
+    assert_same_rows(cache.view()["199"], [*wide[-1], *wide[-1], *narrow[-1], *wide[-1]])
+
+
+def test_a_strided_host_leaf_enters_the_ring_without_a_copy_of_its_own(fake):
+    strided = batch(0, rows=10_000).T
+    with SpillCache(budget_gb=0.2) as cache:
+        tracemalloc.start()  # sees NumPy's arrays, and neither the ring nor the cache's blocks
+        try:
+            cache.append({"device": fake.put(torch.ones(1000)), "host": strided})
+            _, peak_nbytes = tracemalloc.get_traced_memory()
+        finally:
+            tracemalloc.stop()
+    assert peak_nbytes < strided.nbytes / 4
+    assert_same_bits(cache.view()["host"], strided)
+
+
+def test_device_memory_stays_flat_over_many_batches(fake):
+    gc.disable()
+    try:
+        with SpillCache(budget_gb=BUDGET_GB, fields={"logits": Field(dtype="float16")}) as cache:
+            for number in range(30):
+                x = fake.put(batch(number, rows=64))
+                rows = Rows(x, mask=torch.ones(64, 1000))
+                cache.append(
+                    {"logits": x, "hidden": (x + 1, x.T.contiguous().T), "rows": rows, "loss": x.sum()}
+                )
+                del x, rows
+                assert fake.allocated_nbytes() == 0
+    finally:
+        gc.enable()
+    assert_same_bits(cache.view()["hidden/0"][-64:], batch(29, rows=64) + 1)
+
+
+@pytest.mark.gpu
+def test_append_returns_while_a_real_kernel_runs():
+    x = torch.zeros(250, 1000, device="cuda")
+    with SpillCache() as cache:
+        cache.append(x.add_(1))  # pinning the ring, and loading a kernel, may wait
+        torch.cuda.synchronize()
+        torch.cuda._sleep(4_000_000_000)
+        cache.append(x.add_(1))
+        cache.append(x.add_(1))
+        assert not torch.cuda.current_stream().query()
+    assert cache.view()["output"][::250, -1].tolist() == [1, 2, 3]
+
+
+@pytest.mark.gpu
+def test_replays_of_a_real_cuda_graph_give_different_batches():
+    x, graph = torch.zeros(250, 1000, device="cuda"), torch.cuda.CUDAGraph()
+    with SpillCache(budget_gb=BUDGET_GB) as cache:
+        for _ in range(20):  # so that the capture happens while the cache's threads are writing
+            cache.append(x.add_(1))
+        with torch.cuda.graph(graph):
+            x.add_(1)
+        for _ in range(20):
+            graph.replay()
+            cache.append(x)
+    assert cache.view()["output"][::250, -1].tolist() == list(range(1, 41))
