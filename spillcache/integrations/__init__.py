@@ -1,0 +1,1 @@
+"""Adapters for Catalyst, Lightning and Hugging Face. Each module imports its own framework alone."""

@@ -1,0 +1,238 @@
+"""A mixin that makes the Hugging Face `Trainer` collect its predictions in a cache.
+
+The `Trainer`'s own loop still prepares the model, calls the callbacks and averages the loss. The mixin
+takes each step's outputs before the loop can pile them up, and hands lazy arrays to `compute_metrics`.
+"""
+
+from __future__ import annotations
+
+import os
+import warnings
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import torch
+
+import spillcache
+from spillcache import CacheView, Field, RaggedArray, SpillCache
+from spillcache._extras import require
+from spillcache.integrations._runs import Ranks, Runs
+from spillcache.integrations._sample_order import FILLER, SampleOrder
+
+__all__ = ["SpillTrainerMixin"]
+
+_trainer_utils = require("transformers.trainer_utils", "transformers")
+
+if TYPE_CHECKING:
+    from transformers import Trainer as _Base
+else:
+    _Base = object
+
+_PAD = -100
+_VIEW_BUDGET_GB = 0.25
+_VISIBLE_WITHIN_S = 60  # A network file system may show another node's commit late.
+
+
+class SpillTrainerMixin(_Base):
+    """Make `predict` and `evaluate` run within a memory budget, and give results in data-set order.
+
+        class MyTrainer(SpillTrainerMixin, Trainer):
+            pass
+
+        trainer = MyTrainer(model, args, spill_options={"budget_gb": 2})
+        trainer.predict(dataset).predictions.argmax(axis=-1)
+
+    Predictions and labels are lazy arrays, padded with -100 where batches differ in length.
+
+    Args:
+        spill_path: each run writes a cache at `spill_path/0`, `spill_path/1` and so on, which all ranks
+            must be able to reach. `None` gives each process a temporary cache of all the predictions.
+        spill_options: passed to `SpillCache`. If `spill_path` holds earlier runs, `mode="w"` replaces
+            them and `mode="a"` numbers on from the last.
+    """
+
+    def __init__(
+        self,
+        *args: Any,
+        spill_path: str | os.PathLike[str] | None = None,
+        spill_options: Mapping[str, Any] | None = None,
+        **kwargs: Any,
+    ) -> None:
+        self._spill_runs = Runs(spill_path, spill_options or {})
+        super().__init__(*args, **kwargs)
+
+    def __init_subclass__(cls, **kwargs: Any) -> None:
+        super().__init_subclass__(**kwargs)
+        loops = [base for base in cls.__mro__ if "evaluation_loop" in vars(base)]
+        if len(loops) > 1 and loops[-1] is SpillTrainerMixin and loops[-2].__name__ == "Trainer":
+            raise TypeError(
+                "SpillTrainerMixin has no effect after the trainer: write "
+                f"class {cls.__name__}(SpillTrainerMixin, Trainer)"
+            )
+
+    def evaluation_loop(
+        self,
+        dataloader: Any,
+        description: str,
+        prediction_loss_only: bool | None = None,
+        ignore_keys: list[str] | None = None,
+        metric_key_prefix: str = "eval",
+    ) -> Any:
+        """The loop behind `predict` and `evaluate`."""
+        args, loop = self.args, super().evaluation_loop
+        rest = (prediction_loss_only, ignore_keys, metric_key_prefix)
+        loss_only = args.prediction_loss_only if prediction_loss_only is None else prediction_loss_only
+        if loss_only or (args.batch_eval_metrics and description != "Prediction"):
+            return loop(dataloader, description, *rest)  # The Trainer keeps no predictions here.
+        if not args.eval_do_concat_batches:
+            warnings.warn(
+                "With eval_do_concat_batches=False the Trainer keeps every batch in RAM, and nothing is "
+                "spilled. Leave it at True.",
+                stacklevel=2,
+            )
+            return loop(dataloader, description, *rest)
+
+        with ExitStack() as stack:
+            run = _Run(self, dataloader, self._spill_runs, stack)
+            # Set on the instance, so that the run sees the result of a subclass's own prediction_step.
+            stack.enter_context(_swapped(self, "prediction_step", run.step))
+            stack.enter_context(_swapped(self, "preprocess_logits_for_metrics", None))
+            if not args.batch_eval_metrics:
+                stack.enter_context(_swapped(args, "include_for_metrics", []))
+            # With batch_eval_metrics, the loop keeps its batches only if the description is "Prediction".
+            output = loop(dataloader, f"{description} (spilled)", *rest)
+
+        results = run.read()
+        predictions, label_ids = results.get("predictions"), results.get("label_ids")
+        metrics = output.metrics or {}
+        complete = predictions is not None and label_ids is not None
+        if self.compute_metrics is not None and complete and not args.batch_eval_metrics:
+            computed = self.compute_metrics(_trainer_utils.EvalPrediction(**results))
+            prefix = f"{metric_key_prefix}_"
+            for name, value in _trainer_utils.denumpify_detensorize(computed).items():
+                metrics[prefix + name.removeprefix(prefix)] = value
+        return output._replace(predictions=predictions, label_ids=label_ids, metrics=metrics)
+
+
+class _Run:
+    """One pass over a loader: stores each step's outputs, and reads them back as the `Trainer` would."""
+
+    def __init__(self, trainer: Any, loader: Any, runs: Runs, stack: ExitStack) -> None:
+        self._trainer = trainer
+        self._runs = runs
+        self._stack = stack
+        self._predict = trainer.prediction_step
+        self._preprocess = trainer.preprocess_logits_for_metrics
+        self._extras = [] if trainer.args.batch_eval_metrics else trainer.args.include_for_metrics
+        accelerator = trainer.accelerator
+        self._ranks = Ranks(
+            accelerator.process_index, accelerator.num_processes, accelerator.wait_for_everyone
+        )
+        self._order = SampleOrder(loader, accelerator)
+        self._cache: SpillCache | None = None
+        self._paths: dict[str, Any] = {}  # A batch's tree, with each field's path in its place.
+
+    def step(self, model: Any, inputs: Any, *args: Any, **kwargs: Any) -> tuple[Any, Any, Any]:
+        """Stands in for `prediction_step`."""
+        trainer = self._trainer
+        index = self._order.next_index(inputs)
+        loss, logits, labels = self._predict(model, inputs, *args, **kwargs)
+        if logits is not None and self._preprocess is not None:
+            logits = self._preprocess(logits, labels)
+
+        batch = {"predictions": logits, "label_ids": labels}
+        if "inputs" in self._extras:
+            batch["inputs"] = inputs[getattr(trainer.model, "main_input_name", "input_ids")]
+        if "loss" in self._extras and loss is not None:
+            batch["losses"] = loss.repeat(len(index))
+        if any(value is not None for value in batch.values()):
+            self._store(batch, index)
+        return (loss, logits, labels) if trainer.args.batch_eval_metrics else (loss, None, None)
+
+    def read(self) -> dict[str, Any]:
+        """All ranks' results, under the names of `EvalPrediction`'s arguments. All ranks must call it."""
+        if self._cache is None:
+            return {}
+        fields = self._view(self._cache).fields
+
+        def lazy(path: str, _: Any) -> Any:
+            if (field := fields.get(path)) is None:
+                return None
+            array = field.padded(_PAD) if isinstance(field, RaggedArray) else field
+            return array.astype(np.float32) if array.dtype.name == "bfloat16" else array
+
+        return dict(_map_leaves(lazy, self._paths))
+
+    def _view(self, cache: SpillCache) -> CacheView:
+        if self._runs.root is None or self._ranks.world_size == 1:
+            return cache.view()
+        self._ranks.barrier()
+        budget_gb = self._runs.options.get("budget_gb", "auto")
+        budget_gb = _VIEW_BUDGET_GB if budget_gb == "auto" else min(budget_gb, _VIEW_BUDGET_GB)
+        return spillcache.open(self._runs.path, budget_gb=budget_gb, wait_s=_VISIBLE_WITHIN_S)
+
+    def _store(self, batch: dict[str, Any], index: torch.Tensor) -> None:
+        if self._runs.root is None and self._ranks.world_size > 1:
+            batch, index = self._gather(batch, index)
+        if self._cache is None:
+            self._cache = self._stack.enter_context(self._open(batch, len(index)))
+        real = index[index != FILLER]
+
+        def trim(_: str, leaf: Any) -> Any:
+            return leaf[: len(real)] if _num_rows(leaf) == len(index) else leaf
+
+        self._cache.append(_map_leaves(trim, batch, sequence=tuple), index=real)
+
+    def _gather(self, batch: dict[str, Any], index: torch.Tensor) -> tuple[dict[str, Any], torch.Tensor]:
+        """Join all ranks' batches, since they have no folder in common to write their parts to."""
+        accelerator = self._trainer.accelerator
+
+        def gather(_: str, leaf: Any) -> Any:
+            if not isinstance(leaf, torch.Tensor):
+                return leaf
+            leaf = accelerator.pad_across_processes(leaf.to(accelerator.device), dim=1, pad_index=_PAD)
+            return accelerator.gather(leaf)
+
+        return _map_leaves(gather, batch), accelerator.gather(index.to(accelerator.device)).cpu()
+
+    def _open(self, first: dict[str, Any], size: int) -> SpillCache:
+        """Start the cache. The first batch shows which outputs do not have one row for each sample."""
+        fields = dict(self._runs.options.get("fields") or {})
+
+        def note(path: str, leaf: Any) -> str:
+            if _num_rows(leaf) not in (None, size):
+                fields.setdefault(path, Field(per_sample=False))
+            return path
+
+        self._paths = _map_leaves(note, first)
+        return self._runs.start(self._ranks, fields=fields)
+
+
+def _num_rows(leaf: Any) -> int | None:
+    return len(leaf) if getattr(leaf, "ndim", 0) else None
+
+
+def _map_leaves(fn: Callable[[str, Any], Any], tree: Any, path: str = "", sequence: Any = None) -> Any:
+    """Replace each leaf by `fn(its path, it)`. Lists and tuples keep their kind, or become `sequence`."""
+    if not isinstance(tree, Mapping | list | tuple):
+        return fn(path, tree)
+    items = tree.items() if isinstance(tree, Mapping) else enumerate(tree)
+    prefix = f"{path}/" if path else ""
+    mapped = {key: _map_leaves(fn, value, f"{prefix}{key}", sequence) for key, value in items}
+    if isinstance(tree, Mapping):
+        return mapped
+    return (sequence or (list if isinstance(tree, list) else tuple))(mapped.values())
+
+
+@contextmanager
+def _swapped(owner: Any, name: str, value: Any) -> Iterator[None]:
+    own = vars(owner)
+    before = {name: own[name]} if name in own else {}
+    own[name] = value
+    try:
+        yield
+    finally:
+        del own[name]
+        own.update(before)

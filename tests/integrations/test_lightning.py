@@ -1,0 +1,174 @@
+"""`SpillWriter` stores what Lightning's `predict` returns, under both of Lightning's names."""
+
+import os
+
+import lightning.pytorch
+import pytest
+import pytorch_lightning
+import torch
+from torch.utils.data import DataLoader, DistributedSampler, IterableDataset
+
+import spillcache
+from spillcache.integrations.lightning import SpillWriter
+from tests.integrations.ranks import run_on_two_ranks
+from tests.support import assert_same_bits
+
+pytestmark = [
+    pytest.mark.filterwarnings("ignore:.*does not have many workers"),
+    pytest.mark.filterwarnings("ignore:GPU available but not used"),
+    pytest.mark.filterwarnings("ignore:.*LeafSpec.*is deprecated"),
+    pytest.mark.filterwarnings("ignore:Couldn't infer the batch indices"),
+]
+
+PACKAGES = [lightning.pytorch, pytorch_lightning]
+X = torch.arange(33.0).reshape(11, 3)
+
+
+class Stream(IterableDataset):
+    def __init__(self, rows):
+        self.rows = rows
+
+    def __iter__(self):
+        return iter(self.rows)
+
+
+@pytest.fixture(params=PACKAGES, ids=lambda package: package.__name__)
+def pl(request):
+    return request.param
+
+
+def outputs(x):
+    return {"y": x * 2, "top": x.argmax(dim=1) + x[:, 0].long()}
+
+
+def predict(pl, callbacks, loaders, step=outputs, returns=False, **options):
+    class Model(pl.LightningModule):
+        def __init__(self):
+            super().__init__()
+            self.weight = torch.nn.Parameter(torch.ones(1))
+
+        def predict_step(self, batch, batch_idx, dataloader_idx=0):
+            return step(batch)
+
+    quiet = dict.fromkeys(["logger", "enable_progress_bar", "enable_checkpointing"], False)
+    trainer = pl.Trainer(accelerator="cpu", callbacks=callbacks, **quiet, **options)
+    return trainer.predict(Model(), loaders, return_predictions=returns)
+
+
+def assert_holds(path, batches):
+    view = spillcache.open(path)
+    assert list(view) == list(batches[0])
+    for key in view:
+        assert_same_bits(view[key], torch.cat([batch[key] for batch in batches]))
+
+
+def test_matches_lightnings_own_result(pl, path):
+    loader = DataLoader(X, batch_size=4)
+    assert predict(pl, [SpillWriter(path, attrs={"split": "test"})], loader) is None
+    assert_holds(path, predict(pl, [], loader, returns=True))
+    assert spillcache.open(path).attrs == {"split": "test"}
+
+
+@pytest.mark.filterwarnings("ignore:.*sampler has shuffling enabled")
+def test_shuffled_batches_read_in_data_set_order(pl, path):
+    predict(pl, [SpillWriter(path)], DataLoader(X, batch_size=4, shuffle=True))
+    assert_holds(path, [outputs(X)])
+
+
+def test_several_loaders_and_no_stale_indices_for_an_iterable_one(pl, path):
+    # The first loader ends on the indices [3, 2, 1, 0], which would fit the others' batches.
+    loaders = [
+        DataLoader(X, batch_size=4, sampler=range(7, -1, -1)),
+        DataLoader(Stream(X + 100), batch_size=4),
+        DataLoader(list((X + 200).split(4)), batch_size=None),
+        DataLoader(X + 300, batch_size=5),
+    ]
+    predict(pl, [SpillWriter(path)], loaders)
+    assert_holds(path / "0", [outputs(X[:8])])
+    for number, batches in list(enumerate(predict(pl, [], loaders, returns=True)))[1:]:
+        assert_holds(path / str(number), batches)
+
+
+def test_named_loaders_are_numbered_and_two_writers_coexist(pl, tmp_path):
+    loaders = {"b": DataLoader(X, batch_size=4), "a": DataLoader(-X, batch_size=4)}
+    predict(pl, [SpillWriter(tmp_path / "all"), SpillWriter(tmp_path / "y", keys=["y"])], loaders)
+    assert_holds(tmp_path / "all" / "0", [outputs(X)])
+    assert_holds(tmp_path / "y" / "1", [{"y": -X * 2}])
+
+
+@pytest.mark.filterwarnings("ignore:predict returned None")
+def test_none_is_left_out(pl, path):
+    predict(pl, [SpillWriter(path)], DataLoader(X, batch_size=4), lambda x: None if x[0, 0] == 12 else x)
+    view = spillcache.open(path)
+    assert list(view.index) == [0, 1, 2, 3, 8, 9, 10]
+    assert_same_bits(view["output"], torch.cat([X[:4], X[8:]]))
+
+
+def test_a_limited_run_is_finished(pl, path):
+    predict(pl, [SpillWriter(path)], DataLoader(X, batch_size=4), limit_predict_batches=2)
+    assert_holds(path, [outputs(X[:8])])
+
+
+def test_a_failure_leaves_an_unfinished_cache_that_mode_w_replaces(pl, path):
+    def fail_on_the_last(x):
+        return outputs(x) if len(x) == 4 else 1 / 0
+
+    writer, loader = SpillWriter(path, mode="w"), DataLoader(X, batch_size=4)
+    with pytest.raises(ZeroDivisionError):
+        predict(pl, [writer], loader, fail_on_the_last)
+    with pytest.raises(spillcache.IncompleteCacheError):
+        spillcache.open(path)
+    assert_same_bits(spillcache.open(path, partial=True)["y"], X[:8] * 2)
+
+    predict(pl, [writer], loader)
+    assert_holds(path, [outputs(X)])
+    with pytest.raises(spillcache.CacheExistsError):
+        predict(pl, [SpillWriter(path)], loader, lambda x: pytest.fail("the model ran"))
+
+
+@pytest.mark.parametrize("returns", [None, True])
+def test_return_predictions_left_on_warns(pl, path, returns):
+    with pytest.warns(UserWarning, match="return_predictions=False"):
+        kept = predict(pl, [SpillWriter(path)], DataLoader(X, batch_size=4), returns=returns)
+    assert_holds(path, kept)
+
+
+def test_another_writer_that_keeps_the_epoch_warns(pl, path):
+    class Hoarder(pl.callbacks.BasePredictionWriter):
+        def write_on_epoch_end(self, *_):
+            pass
+
+    with pytest.warns(UserWarning, match="Hoarder has write_interval='epoch'"):
+        predict(pl, [SpillWriter(path), Hoarder("epoch")], DataLoader(X, batch_size=4))
+
+
+def test_workers_out_of_order_warn_and_give_no_index(path):
+    loader = DataLoader(X, batch_size=4, num_workers=1, in_order=False)
+    with pytest.warns(UserWarning, match="in_order=False"):
+        predict(lightning.pytorch, [SpillWriter(path)], loader)
+    assert spillcache.open(path).index is None
+    assert_holds(path, [outputs(X)])
+
+
+def test_two_processes(tmp_path):
+    run_on_two_ranks(__name__, tmp_path)
+    for pl in PACKAGES:
+        in_ram = predict(pl, [], DataLoader(X, batch_size=4), returns=True)
+        for number in "012":
+            assert_holds(tmp_path / pl.__name__ / number, in_ram)
+
+
+def on_each_rank(folder):
+    rank = int(os.environ["RANK"])
+    for pl in PACKAGES:
+        path = folder / pl.__name__
+        for x in -X, X:  # The second run replaces the first.
+            loaders = [
+                DataLoader(x, batch_size=2),
+                DataLoader(x, batch_size=2, sampler=DistributedSampler(x, 2, rank)),  # Shuffles and pads.
+                DataLoader(Stream(x.split(6)[rank]), batch_size=2),
+            ]
+            predict(pl, [SpillWriter(path, mode="w")], loaders, strategy="ddp", devices=2)
+            for number in "012":
+                print(number, spillcache.open(path/number)["y"][:], spillcache.open(path/number).index, file=__import__("sys").stderr)
+                assert_holds(path / number, [outputs(x)])

@@ -1,0 +1,379 @@
+"""`SpillTrainerMixin` gives what the Hugging Face `Trainer` gives, lazily and in data-set order."""
+
+import gc
+import weakref
+
+import numpy as np
+import pytest
+import torch
+import transformers
+from torch import nn
+from torch.nn.utils.rnn import pad_sequence
+from torch.utils.data import DataLoader, IterableDataset
+from transformers import Seq2SeqTrainer, Seq2SeqTrainingArguments, Trainer, TrainingArguments
+
+import spillcache
+from spillcache.integrations.transformers import SpillTrainerMixin
+from tests.integrations.ranks import run_on_two_ranks
+from tests.support import assert_same_bits
+
+LENGTHS = [3, 9, 2, 5, 4, 4, 7, 1, 6, 2, 3, 8, 2]
+
+
+class SpillTrainer(SpillTrainerMixin, Trainer):
+    pass
+
+
+class Tagger(nn.Module):
+    """Each token's logits depend on it alone, and are -100 for padding, so batching cannot change them."""
+
+    def __init__(self, extras=None, dtype=torch.float32):
+        super().__init__()
+        torch.manual_seed(0)
+        self.embed = nn.Embedding(20, 4, dtype=dtype)
+        self.extras = extras or (lambda logits: {})
+
+    def forward(self, input_ids, labels=None):
+        logits = self.embed(input_ids).masked_fill(input_ids[..., None] == 0, -100)
+        outputs = {"logits": logits, **self.extras(logits)}
+        if labels is None:
+            return outputs
+        return {"loss": nn.functional.cross_entropy(logits.transpose(1, 2).float(), labels), **outputs}
+
+
+class Stream(IterableDataset):
+    def __init__(self, samples):
+        self.samples = samples
+
+    def __iter__(self):
+        return iter(self.samples)
+
+
+def make_data(labelled=True):
+    generator = torch.Generator().manual_seed(0)
+    texts = [torch.randint(1, 20, (length,), generator=generator) for length in LENGTHS]
+    return [{"input_ids": text, **({"labels": text % 4} if labelled else {})} for text in texts]
+
+
+def collate(samples):
+    padding = {"input_ids": 0, "labels": -100}
+    return {key: pad_sequence([sample[key] for sample in samples], True, padding[key]) for key in samples[0]}
+
+
+def token_metrics(prediction):
+    logits, labels = prediction[0], prediction[1]
+    logits = logits[0] if isinstance(logits, tuple) else logits
+    predicted = np.argmax(logits, axis=-1)
+    real = labels != -100
+    return {
+        "accuracy": (predicted[real] == labels[real]).mean(),
+        "hits": int(((predicted == labels) & real).sum()),
+        "eval_exact": np.all((predicted == labels) | ~real, axis=1).astype(np.float32).mean().item(),
+    }
+
+
+def build(cls, folder, model=None, settings=None, arguments=TrainingArguments, **options):
+    quiet = {"use_cpu": True, "report_to": [], "disable_tqdm": True, "dataloader_pin_memory": False}
+    args = arguments(str(folder / "out"), **{"per_device_eval_batch_size": 4, **quiet, **(settings or {})})
+    options = {"data_collator": collate, "compute_metrics": token_metrics, **options}
+    return cls(model or Tagger(), args, **options)
+
+
+def pair(folder, model=Tagger, spill_path=None, **options):
+    ours = build(SpillTrainer, folder, model(), spill_path=spill_path, **options)
+    return ours, build(Trainer, folder, model(), **options)
+
+
+def scores(metrics):
+    return {name: value for name, value in metrics.items() if not name.endswith(("time", "second"))}
+
+
+def assert_same_arrays(got, expected):
+    if expected is None:
+        assert got is None
+    elif isinstance(expected, np.ndarray):
+        assert isinstance(got, spillcache.LazyArray)
+        assert_same_bits(got, expected)
+    else:
+        assert type(got) is type(expected)
+        assert len(got) == len(expected)
+        for key in expected if isinstance(expected, dict) else range(len(expected)):
+            assert_same_arrays(got[key], expected[key])
+
+
+def assert_same_output(got, expected):
+    assert_same_arrays(got[:2], expected[:2])
+    assert got.metrics.keys() == expected.metrics.keys()
+    assert scores(got.metrics) == pytest.approx(scores(expected.metrics))
+
+
+def nested_extras(logits):
+    return {"states": [logits + 1, (logits[:, 0], {"peak": logits.amax(dim=(1, 2))})]}
+
+
+def unbatched_extras(logits):
+    return {"aux_loss": logits.amax(), "router_logits": logits.flatten(0, 1)}
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        pytest.param({}, id="plain"),
+        pytest.param({"model": lambda: Tagger(dtype=torch.bfloat16)}, id="bfloat16"),
+        pytest.param({"model": lambda: Tagger(nested_extras)}, id="nested"),
+        pytest.param({"model": lambda: Tagger(unbatched_extras)}, id="not per sample"),
+        pytest.param({"preprocess_logits_for_metrics": lambda z, y: z[..., :3] + 1}, id="preprocessed"),
+        pytest.param({"settings": {"dataloader_drop_last": True}}, id="drop_last"),
+        pytest.param({"settings": {"eval_accumulation_steps": 2}}, id="accumulation"),
+        pytest.param({"settings": {"prediction_loss_only": True}}, id="loss only"),
+        pytest.param({"settings": {"per_device_eval_batch_size": 1}}, id="batches of one"),
+        pytest.param({"settings": {"per_device_eval_batch_size": 64}}, id="one batch"),
+    ],
+)
+def test_matches_the_trainer(tmp_path, options):
+    ours, theirs = pair(tmp_path, **options)
+    assert_same_output(ours.predict(make_data()), theirs.predict(make_data()))
+    assert scores(ours.evaluate(make_data())) == pytest.approx(scores(theirs.evaluate(make_data())))
+
+
+@pytest.mark.parametrize(
+    "data", [Stream(make_data()), make_data(labelled=False), []], ids=["iterable", "no labels", "empty"]
+)
+def test_matches_the_trainer_on_other_data_sets(tmp_path, data):
+    ours, theirs = pair(tmp_path)
+    assert_same_output(ours.predict(data), theirs.predict(data))
+
+
+def test_a_real_classifier_with_scikit_style_metrics(tmp_path):
+    def model():
+        torch.manual_seed(0)
+        sizes = {"hidden_size": 8, "num_hidden_layers": 1, "num_attention_heads": 2, "intermediate_size": 8}
+        config = transformers.BertConfig(vocab_size=20, num_labels=3, output_hidden_states=True, **sizes)
+        return transformers.BertForSequenceClassification(config)
+
+    def accuracy(prediction):
+        (logits, _), labels = prediction
+        return {"accuracy": (np.argmax(logits, axis=1) == labels).mean(), "classes": len(np.unique(labels))}
+
+    def collator(samples):
+        labels = torch.stack([sample["labels"][0] % 3 for sample in samples])
+        return {**collate(samples), "labels": labels}
+
+    ours, theirs = pair(tmp_path, model, compute_metrics=accuracy, data_collator=collator)
+    assert_same_output(ours.predict(make_data()), theirs.predict(make_data()))
+
+
+def test_generated_tokens_match_the_seq2seq_trainer(tmp_path):
+    class SpillSeq2SeqTrainer(SpillTrainerMixin, Seq2SeqTrainer):
+        pass
+
+    torch.manual_seed(0)
+    sizes = {"d_model": 8, "d_kv": 4, "d_ff": 8, "num_layers": 1, "num_heads": 2}
+    model = transformers.T5ForConditionalGeneration(
+        transformers.T5Config(vocab_size=20, decoder_start_token_id=0, **sizes)
+    )
+    options = {"arguments": Seq2SeqTrainingArguments, "compute_metrics": None}
+    ours, theirs = (
+        build(cls, tmp_path, model, {"predict_with_generate": True}, **options)
+        for cls in (SpillSeq2SeqTrainer, Seq2SeqTrainer)
+    )
+    assert_same_output(ours.predict(make_data(), max_length=5), theirs.predict(make_data(), max_length=5))
+
+
+@pytest.mark.parametrize("workers", [0, 1])
+def test_length_grouped_batches_read_in_data_set_order(tmp_path, workers):
+    seen = []
+    settings = {
+        "train_sampling_strategy": "group_by_length",
+        "dataloader_num_workers": workers,
+        "dataloader_persistent_workers": bool(workers),
+    }
+    ours, theirs = pair(tmp_path, settings=settings, eval_dataset=make_data(), compute_metrics=None)
+    ordered = build(Trainer, tmp_path).predict(make_data())
+    assert not np.array_equal(theirs.predict(make_data()).label_ids, ordered.label_ids)
+
+    ours.evaluate()  # Starts persistent workers before there is anything to store.
+    ours.compute_metrics = lambda prediction: seen.append(tuple(prediction)) or {}
+    ours.evaluate()
+    ours.evaluate()
+    assert_same_arrays(seen, [ordered[:2]] * 2)
+    assert_same_arrays(ours.predict(make_data())[:2], ordered[:2])
+
+
+def test_a_custom_batch_sampler_reads_in_data_set_order(tmp_path):
+    class Bucketed(SpillTrainer):
+        def get_test_dataloader(self, data):
+            buckets = [[12, 3, 1], [0], [11, 10, 9, 8, 7], [2, 4, 6, 5]]
+            return self.accelerator.prepare(DataLoader(data, batch_sampler=buckets, collate_fn=collate))
+
+    expected = build(Trainer, tmp_path).predict(make_data())
+    assert_same_arrays(build(Bucketed, tmp_path).predict(make_data())[:2], expected[:2])
+
+
+def test_inputs_and_losses_reach_compute_metrics_lazily(tmp_path):
+    seen = []
+    for trainer in pair(
+        tmp_path,
+        settings={"include_for_metrics": ["inputs", "loss"]},
+        compute_metrics=lambda prediction: seen.append(tuple(prediction)) or {},
+    ):
+        trainer.evaluate(make_data())
+        assert trainer.args.include_for_metrics == ["inputs", "loss"]
+    assert len(seen[0]) == 4
+    assert_same_arrays(*seen)
+
+
+def test_batch_eval_metrics(tmp_path):
+    totals = []
+
+    def total(prediction, compute_result):
+        totals.append(prediction.predictions.sum().item())
+        if compute_result:
+            return {"total": sum(totals.pop() for _ in range(len(totals)))}
+        return None
+
+    ours, theirs = pair(
+        tmp_path,
+        settings={"batch_eval_metrics": True},
+        compute_metrics=total,
+        preprocess_logits_for_metrics=lambda logits, labels: logits + 1,
+    )
+    assert_same_output(ours.predict(make_data()), theirs.predict(make_data()))
+    assert scores(ours.evaluate(make_data())) == scores(theirs.evaluate(make_data()))
+
+
+def test_a_subclass_may_override_prediction_step(tmp_path):
+    def doubling(base):
+        class Doubling(base):
+            def prediction_step(self, *args, **kwargs):
+                loss, logits, labels = super().prediction_step(*args, **kwargs)
+                return loss, logits * 2, labels
+
+        return build(Doubling, tmp_path)
+
+    assert_same_output(doubling(SpillTrainer).predict(make_data()), doubling(Trainer).predict(make_data()))
+
+
+@pytest.mark.parametrize("batch_eval_metrics", [False, True])
+def test_the_trainer_piles_up_no_outputs(tmp_path, monkeypatch, batch_eval_metrics):
+    container = transformers.trainer_pt_utils.EvalLoopContainer
+    add, piled = container.add, []
+    monkeypatch.setattr(container, "add", lambda self, x: piled.append(x.ndim) or add(self, x))
+    settings = {"batch_eval_metrics": batch_eval_metrics, "include_for_metrics": ["inputs"]}
+    ours, theirs = pair(tmp_path, settings=settings, compute_metrics=None)
+    ours.predict(make_data())
+    assert set(piled) == {1}  # The losses alone.
+    theirs.predict(make_data())
+    assert set(piled) == {1, 2, 3}
+
+
+def test_each_run_during_training_has_its_own_cache(tmp_path, path):
+    settings = {"eval_strategy": "epoch", "num_train_epochs": 2, "save_strategy": "no", "learning_rate": 0.1}
+    data = {"train_dataset": make_data(), "eval_dataset": {"a": make_data(), "b": make_data()[:5]}}
+    ours, theirs = pair(tmp_path, spill_path=path, settings=settings, **data)
+    ours.train()
+    theirs.train()
+
+    for got, expected in zip(ours.state.log_history, theirs.state.log_history, strict=True):
+        assert scores(got) == pytest.approx(scores(expected))
+    assert [spillcache.open(path / number).num_samples for number in "0123"] == [13, 5, 13, 5]
+    final = theirs.predict(make_data()).predictions
+    assert_same_bits(spillcache.open(path / "2")["predictions"].padded(-100), final)
+    assert not np.array_equal(spillcache.open(path / "0")["predictions"].padded(-100), final)
+
+
+def test_options_reach_the_cache_and_bad_ones_fail_at_once(tmp_path, path):
+    options = {"fields": {"predictions": spillcache.Field(dtype="float16")}, "exclude": ["label_ids"]}
+    output = build(SpillTrainer, tmp_path, spill_path=path, spill_options=options).predict(make_data())
+    expected = build(Trainer, tmp_path).predict(make_data())
+    assert_same_arrays(output[:2], (expected.predictions.astype(np.float16), None))
+    with pytest.raises(spillcache.CacheExistsError):
+        build(SpillTrainer, tmp_path, spill_path=path)
+    with pytest.raises(ValueError, match="budget_gb"):
+        build(SpillTrainer, tmp_path, spill_options={"budget_gb": -1})
+
+
+def test_a_failure_leaves_the_cache_unfinished_and_the_trainer_usable(tmp_path, path):
+    model = Tagger(lambda logits: {} if len(logits) == 4 else 1 / 0)
+    trainer = build(SpillTrainer, tmp_path, model, spill_path=path)
+    with pytest.raises(ZeroDivisionError):
+        trainer.predict(make_data())
+    with pytest.raises(spillcache.IncompleteCacheError):
+        spillcache.open(path / "0")
+    assert spillcache.open(path / "0", partial=True).num_samples == 12
+    data = make_data()[:8]
+    assert_same_output(trainer.predict(data), build(Trainer, tmp_path).predict(data))
+
+
+def test_a_finished_evaluation_is_freed_without_the_garbage_collector(tmp_path):
+    trainer = build(SpillTrainer, tmp_path)
+    gc.collect()
+    gc.disable()
+    try:
+        before = weakref.WeakSet(item for item in gc.get_objects() if type(item) is spillcache.SpillCache)
+        trainer.evaluate(make_data())
+        assert all(item in before for item in gc.get_objects() if type(item) is spillcache.SpillCache)
+    finally:
+        gc.enable()
+
+
+def test_unjoined_batches_warn_and_stay_in_ram(tmp_path):
+    trainer = build(SpillTrainer, tmp_path, settings={"eval_do_concat_batches": False}, compute_metrics=None)
+    with pytest.warns(UserWarning, match="eval_do_concat_batches"):
+        assert [len(batch) for batch in trainer.predict(make_data()).predictions] == [4, 4, 4, 1]
+
+
+@pytest.mark.parametrize(
+    ("settings", "name"),
+    [
+        ({"dataloader_num_workers": 1, "dataloader_in_order": False}, "dataloader_in_order"),
+        (
+            {"accelerator_config": {"dispatch_batches": True}, "train_sampling_strategy": "group_by_length"},
+            "dispatch_batches",
+        ),
+    ],
+)
+def test_batches_that_cannot_be_traced_warn_and_keep_the_trainers_order(tmp_path, settings, name):
+    ours, theirs = pair(tmp_path, settings=settings)
+    with pytest.warns(UserWarning, match=name):
+        assert_same_output(ours.predict(make_data()), theirs.predict(make_data()))
+
+
+def test_the_mixin_must_come_first():
+    with pytest.raises(TypeError, match=r"class Late\(SpillTrainerMixin, Trainer\)"):
+
+        class Late(Seq2SeqTrainer, SpillTrainerMixin):
+            pass
+
+
+def test_two_processes(tmp_path):
+    run_on_two_ranks(__name__, tmp_path)
+    expected = build(Trainer, tmp_path).predict(make_data())
+    assert_same_bits(spillcache.open(tmp_path / "runs" / "0")["predictions"].padded(-100), expected[0])
+
+
+def on_each_rank(folder):
+    """Thirteen samples in batches of four leave rank 1 with three repeats, and in threes with a batch."""
+    data = make_data()
+    ordered = build(Trainer, folder).predict(data)
+    assert len(ordered.predictions) == len(data)
+    for spill_path in None, folder / "runs":
+        options = {"spill_path": spill_path, "spill_options": {"mode": "w"}}
+        for size in 4, 3:
+            settings = {"per_device_eval_batch_size": size}
+            ours = build(SpillTrainer, folder, settings=settings, **options)
+            theirs = build(Trainer, folder, settings=settings)
+            assert ours.args.world_size == 2
+            assert_same_output(ours.predict(data), theirs.predict(data))
+            assert_same_output(ours.predict(data[:1]), theirs.predict(data[:1]))
+            assert scores(ours.evaluate(data)) == pytest.approx(scores(theirs.evaluate(data)))
+        # To dispatch batches from rank 0, the default for a stream, they must all have one width.
+        even = [{key: value[:2] for key, value in sample.items()} for sample in data if len(sample["labels"]) > 1]
+        for dispatch, samples in (True, even[:11]), (False, data):
+            settings = {"accelerator_config": {"dispatch_batches": dispatch}}
+            ours = build(SpillTrainer, folder, settings=settings, **options)
+            theirs = build(Trainer, folder, settings=settings)
+            assert_same_output(ours.predict(Stream(samples)), theirs.predict(Stream(samples)))
+        settings = {"train_sampling_strategy": "group_by_length"}
+        grouped = build(SpillTrainer, folder, settings=settings, **options).predict(data)
+        assert_same_arrays(grouped[:2], ordered[:2])
