@@ -9,13 +9,17 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 import spillcache
-from spillcache._cache.merge import Report, merge_reporting
-from spillcache._cache.verify import verify_reporting
+from spillcache._cache.merge import merge_reporting
+from spillcache._cache.verify import Report, verify_reporting
 from spillcache._format.codec import COMPRESSIONS
 from spillcache._storage.store import is_url
 from spillcache._views import display
 
 _OK, _DAMAGED, _MISTAKE, _UNFINISHED, _INTERRUPTED = 0, 1, 2, 3, 130
+_STATUS_OF: dict[type, int] = {
+    spillcache.CorruptCacheError: _DAMAGED,
+    spillcache.IncompleteCacheError: _UNFINISHED,
+}
 _EXIT_CODES = """exit status:
   0  all is well
   1  the cache is damaged
@@ -36,8 +40,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         return _OK
     except (spillcache.SpillCacheError, OSError, ValueError, ImportError) as error:
         print(f"spillcache: {' '.join(str(error).split())}", file=sys.stderr)
-        kinds = {spillcache.CorruptCacheError: _DAMAGED, spillcache.IncompleteCacheError: _UNFINISHED}
-        return kinds.get(type(error), _MISTAKE)
+        return _STATUS_OF.get(type(error), _MISTAKE)
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -98,9 +101,8 @@ def _verify(arguments: argparse.Namespace) -> int:
         problems = verify_reporting(arguments.path, options, report)
     shortfall = None
     if not problems:
-        shortfall = spillcache.open(
-            arguments.path, partial=True, storage_options=options
-        )._excerpt.snapshot.shortfall()
+        view = spillcache.open(arguments.path, partial=True, storage_options=options)
+        shortfall = view._excerpt.snapshot.shortfall()
     if arguments.json:
         print(json.dumps({"path": arguments.path, "problems": problems, "unfinished": shortfall}, indent=2))
     elif problems:
@@ -147,9 +149,7 @@ def _show(view: spillcache.CacheView, as_json: bool) -> None:
 def _progress(label: str) -> Iterator[Report]:
     from tqdm import tqdm
 
-    with tqdm(
-        desc=label, unit="B", unit_scale=True, leave=False, disable=None
-    ) as bar:  # None: only on a terminal
+    with tqdm(desc=label, unit="B", unit_scale=True, leave=False, disable=not sys.stderr.isatty()) as bar:
 
         def report(done: float, total: float) -> None:
             bar.total = total

@@ -5,13 +5,14 @@ An index is one selection for each axis. It picks their outer product, and keeps
 
 import itertools
 from collections.abc import Iterator, Sequence
-from typing import Any
+from typing import Any, TypeVar, cast
 
 import numpy as np
 
 Shape = tuple[int, ...]
 Selection = range | np.ndarray
 Index = tuple[Selection, ...]
+S = TypeVar("S", bound=Selection)
 
 
 def everything(shape: Shape) -> Index:
@@ -29,11 +30,13 @@ def as_array(selection: Selection) -> np.ndarray:
 
 
 def as_key(selection: Selection) -> slice | np.ndarray:
-    if not isinstance(selection, range):
-        return selection
-    if not selection:
+    return as_slice(selection) if isinstance(selection, range) else selection
+
+
+def as_slice(positions: range) -> slice:
+    if not positions:
         return slice(0)
-    return slice(selection.start, selection.stop if selection.stop >= 0 else None, selection.step)
+    return slice(positions.start, positions.stop if positions.stop >= 0 else None, positions.step)
 
 
 def outer_key(index: Index) -> tuple[Any, ...]:
@@ -45,9 +48,11 @@ def outer_key(index: Index) -> tuple[Any, ...]:
 
 def compose(outer: Selection, inner: Selection) -> Selection:
     """`outer[inner]`."""
-    if isinstance(outer, range) and not isinstance(inner, range):
-        return inner if (outer.start, outer.step) == (0, 1) else outer.start + inner * outer.step
-    return outer[as_key(inner)]  # type: ignore[index]
+    if not isinstance(outer, range):
+        return outer[as_key(inner)]
+    if isinstance(inner, range):
+        return outer[as_slice(inner)]
+    return inner if (outer.start, outer.step) == (0, 1) else outer.start + inner * outer.step
 
 
 def shifted(selection: Selection, by: int) -> Selection:
@@ -141,11 +146,12 @@ def edges_of(lengths: np.ndarray | Sequence[int]) -> np.ndarray:
 def expand_runs(starts: np.ndarray, lengths: np.ndarray) -> np.ndarray:
     """Every position of every run, in order."""
     edges = edges_of(lengths)
-    return np.repeat(starts - edges[:-1], lengths) + np.arange(edges[-1])
+    positions: np.ndarray = np.repeat(starts - edges[:-1], lengths) + np.arange(edges[-1])
+    return positions
 
 
-def cuts(selection: Selection, step: int) -> Iterator[Selection]:
-    return (selection[start : start + step] for start in range(0, len(selection), step))
+def cuts(selection: S, step: int) -> Iterator[S]:
+    return (cast(S, selection[start : start + step]) for start in range(0, len(selection), step))
 
 
 def tile_shape(shape: Shape, most: int) -> Shape:

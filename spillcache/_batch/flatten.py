@@ -15,6 +15,7 @@ from spillcache._batch import arrays, lists, options, structure
 from spillcache._batch.arrays import UnsuitableError
 from spillcache._batch.leaves import LeafMaker
 from spillcache._batch.options import Rows, Rule, Rules
+from spillcache._batch.routine import Routine
 from spillcache._format import names, tree
 from spillcache._format.names import Key, Keys
 from spillcache._format.record import SAMPLE
@@ -37,9 +38,12 @@ class Flattener:
     def __init__(self, rules: Rules) -> None:
         self._rules = rules
         self._warned = False
+        self._routine: Routine | None = None
 
     def admit(self, outputs: Any, index: np.ndarray | None, before: Tally) -> tuple[Batch, bool]:
         """The batch to store, and whether any of it is on a GPU."""
+        if self._routine and (batch := self._routine.admit(outputs, index, before)):
+            return batch, False
         walk = _Walk(
             self._rules, before, decide=index is not None, batch_size=None if index is None else len(index)
         )
@@ -58,7 +62,9 @@ class Flattener:
                 f"model with use_cache=False, or pass exclude=[{walk.key_value_cache!r}].",
                 stacklevel=4,
             )
-        return schema.admit(before, found, list(walk.leaves.values()), walk.empties, index), walk.on_gpu
+        batch = schema.admit(before, found, list(walk.leaves.values()), walk.empties, index)
+        self._routine = None if walk.on_gpu else Routine.of(outputs, found, before, batch, self._rules)
+        return batch, walk.on_gpu
 
     def _check_first(self, walk: "_Walk", found: Tree) -> None:
         rules = self._rules
@@ -185,8 +191,6 @@ class _Walk:
             raise UnsuitableError(
                 "Rows of a list with one item for each sample", f"Rows of a {type(items).__name__}"
             )
-        if iter(items) is items:  # an iterator could not be walked twice
-            raise UnsuitableError("Rows of a list", f"Rows of a {type(items).__name__}", "Call list() on it")
         return self._items(items if isinstance(items, list | tuple) else list(items), keys, known, rule)
 
     def _items(self, items: Sequence[Any], keys: Keys, known: Tree, rule: Rule) -> _Node:

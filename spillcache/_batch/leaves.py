@@ -201,14 +201,14 @@ class LeafMaker:
             row_ndim = len(row_shape)
         if (row_ndim or 0) > MAX_ROW_NDIM:
             raise UnsuitableError(f"at most {MAX_ROW_NDIM + 1} axes", "more", "Flatten some")
-        chunks = rule.field.chunks and tuple(rule.field.chunks)
+        chunks = tuple(rule.field.chunks or ())
         if chunks and row_shape is not None and len(chunks) != len(row_shape) + 1:
             if rule.named:
                 got = f"shape {(rows, *row_shape)}"
                 raise UnsuitableError(
                     f"{len(chunks)} axes, for Field(chunks={chunks})", got, "Correct chunks"
                 )
-            chunks = None  # a pattern's chunks apply to the fields that they fit
+            chunks = ()  # a pattern's chunks apply to the fields that they fit
         if optional and row_shape is not None:
             shapes = [np.broadcast_to(np.array(row_shape or (1,), np.int64), (rows, row_ndim or 1))]
             row_shape = None

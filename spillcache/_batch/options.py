@@ -2,7 +2,7 @@
 
 import fnmatch
 import re
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, replace
 from typing import Any
 
@@ -79,6 +79,8 @@ class Rows:
     def __post_init__(self) -> None:
         if self.mask is not None and self.lengths is not None:
             raise ValueError("Rows takes mask= or lengths=, and got both")
+        if isinstance(self.items, Iterator):  # a batch may be walked twice
+            object.__setattr__(self, "items", list(self.items))
 
 
 @dataclass(frozen=True)

@@ -86,9 +86,8 @@ class Staging:
     def _store_oldest(self) -> None:
         batch, _, events = self._queue[0]
         self._wait(events)
-        if (
-            batch.after.num_batches > self._writer.tally.num_batches
-        ):  # Ctrl-C may have come just after the store
+        # Ctrl-C may have come between storing it and taking it off the queue.
+        if batch.after.num_batches > self._writer.tally.num_batches:
             self._writer.store(batch)
         self._queue.popleft()
 

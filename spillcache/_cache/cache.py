@@ -275,7 +275,7 @@ class SpillCache:
 
 
 def remove(path: Location) -> None:
-    """Delete a local cache, if there is one. It refuses one with a live writer, and anything that is not a cache."""
+    """Delete a local cache, if there is one. It refuses one with a live writer, and any other folder."""
     claim.remove(Folder(local_path(path)))
 
 

@@ -3,7 +3,7 @@
 import contextlib
 import dataclasses
 import os
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -18,6 +18,7 @@ from spillcache._base.errors import (
 )
 from spillcache._base.selections import Selection, as_array, compact, cuts, shifted
 from spillcache._cache.cache import VIEW_NBYTES, new_commit, thread_count
+from spillcache._cache.verify import Report
 from spillcache._format import codec, names
 from spillcache._format.record import OWN, SAMPLE, Commit
 from spillcache._part import claim, copying, listing
@@ -35,7 +36,6 @@ from spillcache._views.snapshot import Excerpt
 from spillcache._views.view import CacheView
 
 Sources = Location | CacheView | Iterable[Location | CacheView]
-Report = Callable[[float, float], object]  # given the bytes just done, and the total
 
 _PAGE_ROWS = 1 << 16
 
@@ -149,7 +149,8 @@ def _commit(excerpts: Sequence[Excerpt], joined: Joined, order: Order) -> Commit
     fingerprints = [commit.fingerprint for commit in commits if commit.fingerprint is not None]
     if others := [found for found in fingerprints if not listing.same_json(found, fingerprints[0])]:
         raise StaleCacheError(
-            f"the sources come from different runs: one has fingerprint {fingerprints[0]!r}, and another {others[0]!r}"
+            f"the sources come from different runs: one has fingerprint {fingerprints[0]!r}, and another "
+            f"{others[0]!r}. Merge only caches that have one fingerprint, or none."
         )
     attrs = {key: value for excerpt in excerpts for key, value in excerpt.snapshot.attrs.items()}
     attrs |= {key: value for excerpt in reversed(excerpts) for key, value in excerpt.snapshot.attrs.items()}

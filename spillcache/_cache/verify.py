@@ -82,17 +82,13 @@ def _documents(store: Store, commit: Commit) -> Iterator[str]:
             found = json.loads(read_whole(store, name, record_file.MAX_NBYTES))
         except (FileNotFoundError, IsADirectoryError, ValueError, RecursionError):
             found = None
-        if expected["node_type"] == "group" and isinstance(
-            found, dict
-        ):  # users may add attributes of their own
-            found["attributes"] = expected["attributes"]
+        if expected["node_type"] == "group" and isinstance(found, dict):
+            found["attributes"] = expected["attributes"]  # users may add their own
+        if found == expected:
+            return None
         return (
-            None
-            if found == expected
-            else (
-                f"{store.locate(name)} is missing or does not match the commit record. spillcache does not read "
-                "it, but other Zarr readers do. Opening the cache with mode='a' and closing it writes it again."
-            )
+            f"{store.locate(name)} is missing or does not match the commit record. spillcache does not read "
+            "it, but other Zarr readers do. Opening the cache with mode='a' and closing it writes it again."
         )
 
     width = threads.MAX_THREADS if store.remote else 1

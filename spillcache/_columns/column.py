@@ -91,7 +91,7 @@ class Column:
         """Take up the last shard where the commit left it."""
         number, rest = divmod(self.rows, self.grid.shard_rows)
         if rest and self.grid.row_size:
-            index = self._published(number).index
+            index = self._published(number).entries
             draft = self._draft(number)
             draft.adopt(index, self._next_chunks().start % self.grid.shard_chunks, self.rows)
             self._final_nbytes = max(0, self._final_nbytes - draft.nbytes)

@@ -28,12 +28,12 @@ def label(path: str | None, role: str) -> str:
 
 class OpenShard(NamedTuple):
     file: File
-    index: np.ndarray
+    entries: np.ndarray  # its index
     epoch: int
 
     def fetch(self, chunks: Sequence[int], grid: Grid) -> Iterator[bytes]:
         """The stored form of these chunks, which are numbered as in the column."""
-        ranges = [self.index[chunk % grid.shard_chunks].tolist() for chunk in chunks]
+        ranges = [self.entries[chunk % grid.shard_chunks].tolist() for chunk in chunks]
         if any(length > grid.chunk_nbytes + codec.MAX_OVERHEAD for _, length in ranges):
             raise FormatError("its index lacks a chunk, or gives one an impossible size")
         return self.file.read(ranges)

@@ -61,13 +61,12 @@ def _boxes(grid: Grid, inner: Index) -> list[tuple[int, Index, Index]]:
     for selection, extent in zip(inner, grid.chunk_shape[1:], strict=True):
         wanted, places = ascending(selection)
         axes.append([(cell, within, places[part]) for cell, within, part in by_cell(wanted, extent)])
-    boxes = []
+    boxes: list[tuple[int, Index, Index]] = []
     for cells in itertools.product(*axes):
-        numbers, source, places = zip(*cells, strict=True)  # type: ignore[assignment]
         number = 0
-        for cell, count in zip(numbers, grid.band_shape, strict=True):
+        for (cell, _, _), count in zip(cells, grid.band_shape, strict=True):
             number = number * count + cell
-        boxes.append((number, source, tuple(places)))
+        boxes.append((number, tuple(take for _, take, _ in cells), tuple(put for _, _, put in cells)))
     return boxes
 
 

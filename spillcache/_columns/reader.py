@@ -95,10 +95,11 @@ class ColumnReader:
         number = copies[0].chunk // self.grid.shard_chunks
         writer = self._writer if self._writer and self._writer.serves(self.rows) else None
         if writer and not (copies := [copy for copy in copies if not self._from_ram(writer, copy)]):
-            return None
+            return
         for last_try in (False, False, True):
             try:
-                return self._from_shard(self._shard(number, writer), copies)
+                self._from_shard(self._shard(number, writer), copies)
+                return
             except (OSError, FormatError) as error:
                 _open_shards.discard(lambda key: key[1:] == (self._number, number))
                 # A commit may have replaced or moved the file under us; the new one has the same rows.
@@ -121,7 +122,7 @@ class ColumnReader:
             if known and not known.file.replaced():
                 return known
             shard = self.files.open(self.column, self.grid, number, self.rows)
-            _open_shards.put(key, shard, min(128, 1 + shard.index.nbytes // 65536))
+            _open_shards.put(key, shard, min(128, 1 + shard.entries.nbytes // 65536))
         if writer and shard.epoch > self.files.part.epoch and self.rows > writer.committed_rows:
             raise self.files.stale()  # the writer failed, and a later one has put other rows there
         return shard

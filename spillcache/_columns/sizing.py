@@ -10,7 +10,8 @@ from spillcache._columns.blocks import BLOCK_OVERHEAD_NBYTES, PAGE_NBYTES, mappe
 from spillcache._format import codec, shard
 from spillcache._format.grid import Grid
 
-MAX_CHUNK_NBYTES = 1 << 18
+CHUNK_NBYTES = 1 << 18
+BOOKKEEPING_CHUNK_NBYTES = 1 << 16  # offsets and the like are mostly read a few at a time
 _MAX_BLOCK_NBYTES = 1 << 22
 _COLUMN_OVERHEAD_NBYTES = 1024
 _THREAD_NBYTES = 2_000_000  # the least budget that is worth a writing thread
@@ -23,6 +24,7 @@ class Wish(NamedTuple):
     row_shape: Shape
     chunk_shape: Shape | None = None
     grid: Grid | None = None
+    chunk_nbytes: int = CHUNK_NBYTES
 
 
 class Size(NamedTuple):
@@ -47,16 +49,14 @@ def thread_count(budget: int, wanted: int) -> int:
     return max(1, min(wanted, budget // _THREAD_NBYTES))
 
 
-def plan(
-    wishes: Sequence[Wish], existing: Sequence[Size], budget: int, threads: int, chunk_nbytes: int
-) -> list[Size]:
+def plan(wishes: Sequence[Wish], existing: Sequence[Size], budget: int, threads: int) -> list[Size]:
     """Size new columns so that all open blocks take about a quarter of the budget."""
     unclaimed = budget // 2 - sum(size.block_nbytes for size in existing)
     share = min(budget // (4 * (len(existing) + len(wishes))), unclaimed // (2 * max(len(wishes), 1)))
     share = min(share, budget // (12 * thread_count(budget, threads)))
     block_nbytes = max(PAGE_NBYTES, _power_of_two(min(share, budget // 48, _MAX_BLOCK_NBYTES)))
     sizes = []
-    for dtype, row_shape, chunk_shape, grid in wishes:
+    for dtype, row_shape, chunk_shape, grid, chunk_nbytes in wishes:
         grid = grid or Grid.choose(dtype, row_shape, min(block_nbytes, chunk_nbytes), chunk_shape)
         runs = max(1, block_nbytes // (grid.chunk_nbytes * grid.run_chunks))
         sizes.append(Size(grid, min(runs * grid.run_chunks, grid.shard_chunks)))
@@ -75,11 +75,11 @@ def least_nbytes(sizes: Sequence[Size], threads: int) -> int:
     return overhead_nbytes(sizes, threads) + sum(blocks) + max(blocks, default=0)
 
 
-def least_budget(wishes: Sequence[Wish], budget: int, threads: int, chunk_nbytes: int) -> int:
+def least_budget(wishes: Sequence[Wish], budget: int, threads: int) -> int:
     """The first budget from `budget` up, in steps of 0.0001 GB, that a new cache of these columns fits."""
     while True:
         budget = round_up(budget, 100_000)
-        need = least_nbytes(plan(wishes, [], budget, threads, chunk_nbytes), thread_count(budget, threads))
+        need = least_nbytes(plan(wishes, [], budget, threads), thread_count(budget, threads))
         if need <= budget:
             return budget
         budget = need

@@ -31,5 +31,6 @@ def as_read(name: str) -> np.dtype:
     if name in AS_BITS:
         import ml_dtypes  # slow to import, and most caches never need it
 
-        return np.dtype(getattr(ml_dtypes, name))
+        scalar: type[np.generic] = getattr(ml_dtypes, name)
+        return np.dtype(scalar)
     return np.dtype(object if name in TEXT else name)

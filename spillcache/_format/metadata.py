@@ -17,7 +17,8 @@ _CRC = {"name": "crc32c"}
 
 def documents(commit: Commit) -> dict[str, Document]:
     """The document of every group and array that the part needs, by its directory, parents first."""
-    found = {"": _group(), names.HIDDEN: _group(), names.STATE: _node("uint8", (0,), (1,), [_BYTES])}
+    state = _node("uint8", (0,), (1,), [_BYTES]) | {"dimension_names": ["nothing"]}
+    found = {"": _group(), names.HIDDEN: _group(), names.STATE: state}
     found[commit.prefix[:-1]] = _group(commit.attrs)
     kinds = {names.field_path(field.type.keys): field.type for field in commit.fields}
     for path, role, directory, _, column in commit.places():

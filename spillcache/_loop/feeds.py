@@ -3,6 +3,7 @@
 Where those come from is all that differs between runs: the sampler, a key of the batch, or nowhere.
 """
 
+import contextlib
 import copy
 import itertools
 import warnings
@@ -39,6 +40,7 @@ class Feed:
         self.num_batches = _length(loader)  # that are left, where that is known
         self.num_samples: int | None = None  # that this rank has yet to store
         self.covers_all = False
+        self._expected: int | None = None  # the cache's samples after this batch, at one row for each input
         self.distributed = next((s for s in _samplers(loader) if isinstance(s, DistributedSampler)), None)
 
     def start(self, run: Run) -> Iterator[Item]:
@@ -108,10 +110,9 @@ class KeyFeed(Feed):
             if len(wanted) == len(index):
                 yield batch, index
             elif len(wanted):
-                try:
+                # A batch that cannot be cut is computed whole, and reading drops the repeats.
+                with contextlib.suppress(inputs.UncuttableError):
                     batch, index = inputs.cut(batch, wanted, len(index)), index[wanted]
-                except inputs.UncuttableError:
-                    pass  # it is computed whole, and reading drops the repeats
                 yield batch, index
 
     def stored(self, run: Run) -> None:
@@ -150,8 +151,8 @@ class SamplerFeed(KeyFeed):
             self.covers_all = world_size == 1 and distinct == self.length == self._indices.max(initial=-1) + 1
         if distinct < len(self._indices):
             warnings.warn(
-                f"the sampler gives {len(self._indices) - distinct:,} repeated samples, and each is read back "
-                "once. To keep every repeat, pass index=None.",
+                f"the sampler gives {len(self._indices) - distinct:,} repeated samples, and each is read "
+                "back once. To keep every repeat, pass index=None.",
                 stacklevel=4,
             )
 
@@ -164,7 +165,7 @@ class SamplerFeed(KeyFeed):
                 edges = np.append(np.arange(0, len(pending), self._batch_sampler.batch_size), len(pending))
         self.num_batches, self.num_samples = len(edges) - 1, len(pending)
         plan = _Plan(pending, edges)
-        # The caller's loader is left alone. DataLoader refuses a new sampler, so the copy is given it directly.
+        # The caller's loader is left alone. DataLoader refuses a new sampler, so the copy's is forced in.
         loader = copy.copy(self.loader)
         vars(loader).update(
             {self._batched_by: plan, "_iterator": None, "persistent_workers": False, "in_order": True}

@@ -36,7 +36,8 @@ def to_device(batch: Any, device: Any) -> Any:
         return batch.to(device, non_blocking=str(device).startswith("cuda"))
     if callable(getattr(batch, "to", None)):
         # Some move in place. A named tuple, such as PackedSequence, cannot.
-        return (batch if isinstance(batch, tuple) else copy.copy(batch)).to(device)
+        movable: Any = batch if isinstance(batch, tuple) else copy.copy(batch)
+        return movable.to(device)
     return _rebuilt(batch, lambda value: to_device(value, device))
 
 
@@ -47,7 +48,7 @@ def size_of(batch: Any) -> int | None:
 
 def cut(batch: Any, rows: np.ndarray, size: int) -> Any:
     """These rows of a batch of `size` samples."""
-    if arrays.is_array(batch) and getattr(batch, "ndim", 0):
+    if _has_rows(batch):
         if len(batch) != size:
             raise UncuttableError(f"a value of shape {tuple(batch.shape)} in a batch of {size}")
         return batch[rows]
@@ -107,7 +108,11 @@ def _is_structure(value: Any) -> bool:
 
 
 def _holds_rows(value: Any) -> bool:
-    return _is_structure(value) or bool(arrays.is_array(value) and getattr(value, "ndim", 0))
+    return _is_structure(value) or _has_rows(value)
+
+
+def _has_rows(value: Any) -> bool:
+    return arrays.is_array(value) and getattr(value, "ndim", 0) > 0
 
 
 def _values(batch: Any) -> Iterator[Any]:

@@ -48,9 +48,7 @@ def in_mode(model: Any, mode: str) -> Iterator[None]:
                 "Dropout" in name or name in ("DropPath", "StochasticDepth") for name in _class_names(module)
             ):
                 module.training = True
-        with (
-            torch.no_grad()
-        ):  # under inference_mode, tensors that the model caches could never be trained with
+        with torch.no_grad():  # under inference_mode, what the model caches could never be trained with
             yield
     finally:
         for module, flag in flags.items():

@@ -50,7 +50,8 @@ def predict(
             and of a tuple or list, the first entry.
         inputs: The keys to pass to the model. By default, those that its `forward` takes.
         keep: Parts of the batch to store beside the outputs: keys, or `{name: key or position}`.
-        index: "auto" takes each sample's position from a `DataLoader`'s sampler. Or a key of the batch, or `None`.
+        index: "auto" takes each sample's position from a `DataLoader`'s sampler. Or a key of the batch,
+            or `None`.
         device: Where batches are moved. By default, the model's device.
         max_batches: Stop after this many, and leave the cache unfinished.
         model_mode: "eval", "dropout" (eval with dropout on) or "keep". The flags are restored afterwards.
@@ -62,10 +63,9 @@ def predict(
     checks.one_of("model_mode", model_mode, models.MODES)
     if max_batches is not None:
         checks.integer("max_batches", max_batches, least=0)
-    if not callable(model if step is None else step):
-        raise TypeError(
-            f"{'model' if step is None else 'step'} must be callable, got {model if step is None else step!r:.100}"
-        )
+    name, called = ("model", model) if step is None else ("step", step)
+    if not callable(called):
+        raise TypeError(f"{name} must be callable, got {called!r:.100}")
     resuming = cache_options.get("mode") == "a" and path is not None
     if resuming and cache_options.get("fingerprint") is None:
         raise ValueError(

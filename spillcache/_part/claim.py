@@ -91,8 +91,8 @@ def _lock(folder: Folder, name: str, refusal: type[Exception] = CacheLockedError
         return Lock(folder.locate(name))
     except BlockingIOError:
         raise refusal(
-            f"{folder.root} has a live writer on rank {name.rpartition('-')[2]}. Close that one first, or give "
-            "each process its own rank=. spillcache.open(path, partial=True) reads beside a writer."
+            f"{folder.root} has a live writer on rank {name.rpartition('-')[2]}. Close that one first, or "
+            "give each process its own rank=. spillcache.open(path, partial=True) reads beside a writer."
         ) from None
 
 
@@ -152,8 +152,8 @@ def _check_world(commits: list[Commit], start: Commit, where: str) -> None:
         by_index = commit.expected_samples is not None and (commit.index or not commit.num_batches)
         if commit.world_size != start.world_size and not by_index:
             raise StaleCacheError(
-                f"{where} was begun with world_size={commit.world_size}, not {start.world_size}. Only a cache "
-                "written with index= and num_samples= can change it: use the same world size, or start again."
+                f"{where} was begun with world_size={commit.world_size}, not {start.world_size}. Only a "
+                "cache with index= and num_samples= can change it: use the same world size, or start again."
             )
 
 
@@ -163,7 +163,7 @@ def _discard_uncommitted(folder: Folder, commit: Commit) -> None:
             folder.discard(f"{names.STATE}/{entry}")
     if not commit.epoch:
         return
-    shards = {}
+    shards: dict[str, int] = {}
     for place in commit.places():
         shards |= dict.fromkeys(place.directories, place.column.grid().shards_for(place.column.rows))
     _sweep(folder, commit.prefix[:-1], shards, set(metadata.documents(commit)))
@@ -179,9 +179,9 @@ def _sweep(folder: Folder, directory: str, shards: dict[str, int], known: set[st
                 folder.delete(name)
         elif name in known:
             _sweep(folder, name, shards, known)
-        elif not (directory == names.HIDDEN and names.PART.fullmatch(entry)):
-            # Anything with metadata of its own was put there by someone else.
-            if not os.path.islink(path) and names.METADATA not in folder.names(name):
-                _sweep(folder, name, shards, known)
-                if not folder.names(name):
-                    folder.delete(name)
+        elif directory == names.HIDDEN and names.PART.fullmatch(entry):
+            continue  # another rank's
+        elif not os.path.islink(path) and names.METADATA not in folder.names(name):  # else it is the user's
+            _sweep(folder, name, shards, known)
+            if not folder.names(name):
+                folder.delete(name)

@@ -34,9 +34,8 @@ from spillcache._storage.local import Folder
 _PAGE_ROWS = 1 << 15
 _ROW_OVERHEAD_NBYTES = 160  # positions, shapes and the planning of a read
 _STREAMING_NBYTES = 1 << 23
-_HEAD = struct.Struct(
-    "<QQI4x"
-)  # of a piece in a scratch file: its rows, the bytes that follow, and their CRC32C
+# Before each piece in a scratch file: its rows, the bytes that follow, and their CRC32C.
+_HEAD = struct.Struct("<QQI4x")
 
 
 def leaves(field: FieldReader, rows: Selection, window_nbytes: int, scratch: Folder) -> Iterator[Leaf]:
@@ -94,9 +93,9 @@ def _windows(field: FieldReader, rows: Selection, nbytes: int) -> Iterator[range
         step = max(1, int(nbytes / (field.row_nbytes + _ROW_OVERHEAD_NBYTES)))
         yield from (range(at, min(at + step, len(rows))) for at in range(0, len(rows), step))
         return
-    for first, page in zip(
-        itertools.count(0, 1 << 20), cuts(rows, 1 << 20) if isinstance(rows, range) else [rows]
-    ):
+    step = 32 * _PAGE_ROWS if isinstance(rows, range) else max(len(rows), 1)
+    for first in range(0, len(rows), step):
+        page = rows[first : first + step]
         ends = np.empty(len(page), np.int64)
         for places in cuts(sorting(page), _PAGE_ROWS):
             ends[as_key(places)] = (

@@ -127,7 +127,7 @@ class FieldReader:
         return out
 
     def read_runs(self, starts: np.ndarray, lengths: np.ndarray, out: np.ndarray, at: np.ndarray) -> None:
-        """Copy runs of the flat sequence, none of which spans two segments, to the offsets `at` of flat `out`."""
+        """Copy runs of the flat sequence, each within one segment, to the offsets `at` of flat `out`."""
         if not lengths.all():
             starts, at, lengths = (values[lengths > 0] for values in (starts, at, lengths))
         if not len(starts):

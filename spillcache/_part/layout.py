@@ -58,13 +58,7 @@ class Builder:
     """Makes layouts that fit the budget."""
 
     def __init__(
-        self,
-        folder: Folder,
-        start: Commit,
-        spiller: Spiller,
-        compression: str,
-        threads: int,
-        chunk_nbytes: int,
+        self, folder: Folder, start: Commit, spiller: Spiller, compression: str, threads: int
     ) -> None:
         self._staging_nbytes = 0
         self._folder = folder
@@ -72,7 +66,6 @@ class Builder:
         self._spiller = spiller
         self._compression = compression
         self._threads = threads
-        self._chunk_nbytes = chunk_nbytes
 
     def resumed(self) -> Layout:
         schema = Schema.of(self._start)
@@ -92,7 +85,7 @@ class Builder:
         schema, prefix = batch.after.schema, self._start.prefix
         by_field = {path: dict(old.by_field.get(path, {})) for path in (None, *schema.fields)}
         orders = [
-            _Order(None, role, directories_of(prefix, role), "int64", _wish("int64", ()), self._compression)
+            self._order(None, role, directories_of(prefix, role), "int64", ())
             for role in ((BATCHES, INDEX) if schema.indexed else (BATCHES,))
             if role not in by_field[None]
         ]
@@ -100,24 +93,16 @@ class Builder:
         homes = names.field_directories(kind.keys for kind in schema.fields.values())
         for number, ((path, kind), home) in enumerate(zip(schema.fields.items(), homes, strict=True)):
             columns, leaf = by_field[path], leaves.get(path) or Leaf(path, kind, 0)
-            if (
-                DENSE in columns
-                and not columns[DENSE].rows
-                and columns[DENSE].grid.row_shape != kind.row_shape
-            ):
+            dense = columns.get(DENSE)
+            if dense and not dense.rows and dense.grid.row_shape != kind.row_shape:
                 del columns[DENSE]  # batches of no rows had given it a shape
-            for role, (dtype, row_shape) in encoding.columns_needed(kind).items():
-                if role not in columns:
-                    wish = _wish(dtype, row_shape, _chunk_shape(leaf, role, dtype, row_shape))
-                    compression = leaf.compression or self._compression
-                    orders.append(
-                        _Order(
-                            path, role, directories_of(prefix, role, home, number), dtype, wish, compression
-                        )
-                    )
-        return self._build(
-            schema, by_field, orders, max((column.id + 1 for column in old.columns), default=0)
-        )
+            orders += [
+                self._order(leaf, role, directories_of(prefix, role, home, number), dtype, row_shape)
+                for role, (dtype, row_shape) in encoding.columns_needed(kind).items()
+                if role not in columns
+            ]
+        first_id = max((column.id + 1 for column in old.columns), default=0)
+        return self._build(schema, by_field, orders, first_id)
 
     def spare_nbytes(self, layout: Layout) -> int:
         """How much of the budget these columns can do without."""
@@ -127,6 +112,15 @@ class Builder:
     def set_aside(self, nbytes: int) -> None:
         self._spiller.reserve(self._spiller.reserved_nbytes - self._staging_nbytes + nbytes)
         self._staging_nbytes = nbytes
+
+    def _order(
+        self, leaf: Leaf | None, role: str, directories: Sequence[str], dtype: str, row_shape: Shape
+    ) -> _Order:
+        wish = sizing.Wish(dtypes.stored(dtype), row_shape, chunk_nbytes=sizing.BOOKKEEPING_CHUNK_NBYTES)
+        if leaf and role in (DENSE, VALUES):
+            wish = sizing.Wish(wish.dtype, row_shape, _chunk_shape(leaf, role, dtype, row_shape))
+        compression = (leaf.compression if leaf else None) or self._compression
+        return _Order(leaf.path if leaf else None, role, directories, dtype, wish, compression)
 
     def _build(
         self, schema: Schema, by_field: dict[str | None, Columns], orders: list[_Order], first_id: int = 0
@@ -148,33 +142,29 @@ class Builder:
         if not wishes:
             return []
         budget = self._spiller.budget
-        sizes = sizing.plan(
-            wishes, existing, budget - self._staging_nbytes, self._threads, self._chunk_nbytes
-        )
+        sizes = sizing.plan(wishes, existing, budget - self._staging_nbytes, self._threads)
         need = sizing.least_nbytes(existing + sizes, self._spiller.workers.count) + self._staging_nbytes
         if need > budget:
             fixed = [sizing.Wish(size.grid.dtype, size.grid.row_shape, grid=size.grid) for size in existing]
-            least = sizing.least_budget(fixed + wishes, need, self._threads, self._chunk_nbytes)
+            least = sizing.least_budget(fixed + wishes, need, self._threads)
             raise ValueError(
-                f"budget_gb={budget / 1e9:g} is too small for these fields, which take {len(existing + sizes):,} "
-                f"columns: they need at least budget_gb={least / 1e9:g}. Raise it, or store fewer fields."
+                f"budget_gb={budget / 1e9:g} is too small for these fields, which take "
+                f"{len(existing + sizes):,} columns: they need at least budget_gb={least / 1e9:g}. "
+                "Raise it, or store fewer fields."
             )
         if any(size.grid.shard_chunks > grid.MAX_SHARD_CHUNKS for size in sizes):
             raise ValueError(
-                f"a row would take more than {grid.MAX_SHARD_CHUNKS:,} chunks. Raise budget_gb, or Field(chunks=)."
+                f"a row would take more than {grid.MAX_SHARD_CHUNKS:,} chunks. "
+                "Raise budget_gb, or give larger Field(chunks=)."
             )
         overhead = sizing.overhead_nbytes(existing + sizes, self._spiller.workers.count)
         self._spiller.reserve(overhead + self._staging_nbytes)
         return sizes
 
 
-def _wish(dtype: str, row_shape: Shape, chunk_shape: Shape | None = None) -> sizing.Wish:
-    return sizing.Wish(dtypes.stored(dtype), row_shape, chunk_shape)
-
-
 def _chunk_shape(leaf: Leaf, role: str, dtype: str, row_shape: Shape) -> Shape | None:
     """The chunk shape that the caller asked for. Ragged values are flat, so for them only its size counts."""
-    if leaf.chunk_shape is None or role not in (DENSE, VALUES):
+    if leaf.chunk_shape is None:
         return None
     size = leaf.chunk_shape[0]
     for at, extent in enumerate(leaf.chunk_shape[1:]):

@@ -95,9 +95,9 @@ def check_agreement(commits: Sequence[Commit], where: str) -> None:
         for rank, value in stated[1:]:
             if not same_json(value, stated[0][1]):
                 raise StaleCacheError(
-                    f"the parts of {where} disagree on {what.replace('expected', 'num')}: rank {stated[0][0]} "
-                    f"has {stated[0][1]!r}, and rank {rank} has {value!r}. They come from different runs: "
-                    "call spillcache.remove(path), and run again."
+                    f"the parts of {where} disagree on {what.replace('expected', 'num')}: "
+                    f"rank {stated[0][0]} has {stated[0][1]!r}, and rank {rank} has {value!r}. They come "
+                    "from different runs: call spillcache.remove(path), and run again."
                 )
     known = [commit for commit in commits if commit.provenance]
     for commit in known[1:]:
@@ -109,8 +109,9 @@ def check_provenance(provenance: dict[str, Any], commit: Commit, where: str) -> 
     for key, stored in (commit.provenance or {}).items():
         if not key.startswith("_") and key in provenance and not same_json(stored, provenance[key]):
             raise StaleCacheError(
-                f"{where} was made with other {key}: rank {commit.rank} has {stored!r}, not {provenance[key]!r}. "
-                "Use another path, or start again with mode='w' or spillcache.remove(path)."
+                f"{where} was made with other {key}: rank {commit.rank} has {stored!r}, not "
+                f"{provenance[key]!r}. Use another path, or start again with mode='w' or "
+                "spillcache.remove(path)."
             )
 
 

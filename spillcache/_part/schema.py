@@ -92,7 +92,7 @@ def admit(
     ]
     present.update(leaf.path for leaf in emptied)
     absent = [(path, kind) for path, kind in absent if path not in present]
-    for path, kind in absent:
+    for _, kind in absent:
         if not kind.optional:
             raise _changed_keys(before, found, kind.keys, "a value, as in the earlier batches", "none")
     kinds = {leaf.path: _joined_type(leaf, before, found) for leaf in leaves}
@@ -157,11 +157,13 @@ def _joined_type(leaf: Leaf, before: Tally, found: Tree) -> FieldType:
             )
         return new
     if not compatible(old, new):
-        fix = "Keep its number of axes the same in every batch"
+        got, fix = describe(new), "Keep its number of axes the same in every batch"
         if old.dtype != new.dtype and None not in (old.dtype, new.dtype):
-            fix = f"Convert it to {old.dtype} before appending"
+            fix = f"Convert it to dtype {old.dtype} before appending"
+        elif new.row_shape is not None and new.scope != BATCH:
+            got = f"shape {(leaf.rows, *new.row_shape)}"
         fix += f", or leave it out with exclude=[{leaf.path!r}]."
-        raise refusal(before.num_batches, leaf.path, describe(old), describe(new), fix)
+        raise refusal(before.num_batches, leaf.path, describe(old), got, fix)
     if not leaf.rows:
         return join(old, dataclasses.replace(new, row_shape=old.row_shape))
     if leaf.path in before.schema.empty and old.row_shape is not None:
@@ -176,7 +178,7 @@ def _changed_keys(before: Tally, found: Tree, keys: Keys, expected: str, got: st
             return SchemaError(
                 f"batch {before.num_batches}, field {path!r}: expected "
                 f"{names.field_path(keys[:depth]) or 'the batch'} to be a tuple of {len(old)}, got one of "
-                f"{len(new)}. Join its entries with torch.stack(entries, dim=1), which is stored as ragged rows."
+                f"{len(new)}. Join its entries with torch.stack(entries, dim=1), which may be ragged."
             )
         old, new = tree.child(old, key), tree.child(new, key)
     fix = (
@@ -191,7 +193,8 @@ def _joined_tree(old: Tree, new: Tree, number: int) -> Tree:
         joined = tree.union(old, new)
     except tree.MismatchError as error:
         keys, *nodes = error.args
-        expected, got = ({dict: "a mapping", tuple: "a tuple", str: "a field"}[type(node)] for node in nodes)
+        kinds: dict[type, str] = {dict: "a mapping", tuple: "a tuple", str: "a field"}
+        expected, got = (kinds[type(node)] for node in nodes)
         fix = "Give every batch the same structure."
         raise refusal(number, names.field_path(keys or tree.BARE), expected, got, fix) from None
     if joined is not old:

@@ -50,7 +50,6 @@ class PartWriter:
         compression: str,
         threads: int,
         checkpoint_s: float | None = None,
-        chunk_nbytes: int = sizing.MAX_CHUNK_NBYTES,
     ) -> None:
         """`mode=None` is for a folder that no one else knows of: no lock, and no file until one is needed."""
         self.folder = folder
@@ -74,9 +73,7 @@ class PartWriter:
         with _opening(folder):
             self._claim = Claim(None, wanted) if mode is None else claim(folder, mode, wanted)
             try:
-                self._begin(
-                    Builder(folder, self._claim.start, self.spiller, compression, threads, chunk_nbytes)
-                )
+                self._begin(Builder(folder, self._claim.start, self.spiller, compression, threads))
             except BaseException:
                 self._release()
                 raise
@@ -323,6 +320,7 @@ def _opening(folder: Folder) -> Iterator[None]:
 def _warn_if_memory_backed(root: str) -> None:
     if machine.memory_backed(root):
         warnings.warn(
-            f"spilling to {root}, which is in memory (tmpfs), frees no RAM. Give a path or tmp_dir on a disk.",
+            f"spilling to {root}, which is in memory (tmpfs), frees no RAM. "
+            "Give a path or tmp_dir on a disk.",
             stacklevel=2,
         )

@@ -39,8 +39,8 @@ class Collate:
                 found[key] = self._node(child, column)
             elif tree.child(node, f"{key}_mask") is not None:
                 raise ValueError(
-                    f"collate adds '{key}_mask' for the ragged field {child!r}, and a stored field has that name. "
-                    "Use iter_batches(), or a collate_fn of your own."
+                    f"collate adds '{key}_mask' for the ragged field {child!r}, and a stored field has that "
+                    "name. Use iter_batches(), or a collate_fn of your own."
                 )
             else:
                 found[key], found[f"{key}_mask"] = map(self._form, _pad(column, self._types[child]))
@@ -58,6 +58,6 @@ def _pad(values: Sequence[Any], kind: FieldType) -> tuple[np.ndarray, np.ndarray
     padded = np.zeros((len(values), *shape), dtypes.as_read(kind.dtype or "float64"))
     mask = np.zeros(padded.shape[:2], bool)
     for at, row in rows.items():
-        corner = (at, *map(slice, row.shape))
+        corner: tuple[Any, ...] = (at, *map(slice, row.shape))
         padded[corner], mask[corner[:2]] = row, True
     return padded, mask

@@ -35,7 +35,7 @@ class Constant(Source):
         self._values = values
 
     def compute(self, index: Index, inputs: list[np.ndarray]) -> np.ndarray:
-        return self._values[outer_key(index)]
+        return np.asarray(self._values[outer_key(index)])
 
 
 class _Function(Source):
@@ -67,16 +67,15 @@ class Elementwise(_Function):
     ) -> None:
         """An operand is a source or a scalar. `output` chooses among a function's several results."""
         sources = [operand for operand in operands if isinstance(operand, Source)]
+        self._function, self._operands, self._output = function, operands, output
+        self.dtype = self.compute((), [np.empty(0, source.dtype) for source in sources]).dtype
         try:
             self.shape = np.broadcast_shapes(*(source.shape for source in sources))
         except ValueError:
             shapes = " ".join(str(source.shape) for source in sources)
             raise ValueError(f"operands could not be broadcast together with shapes {shapes}") from None
-        super().__init__(
-            sources, [s for s in sources if (len(s.shape), s.shape[0]) == (len(self.shape), self.shape[0])]
-        )
-        self._function, self._operands, self._output = function, operands, output
-        self.dtype = self.compute((), [np.empty(0, source.dtype) for source in sources]).dtype
+        aligned = [s for s in sources if (len(s.shape), s.shape[0]) == (len(self.shape), self.shape[0])]
+        super().__init__(sources, aligned)
 
     def needs(self, index: Index) -> Sequence[Request]:
         requests = []
@@ -126,7 +125,7 @@ class Mapped(_Function):
                 f"map's function must always give rows of one shape and dtype: it gave {self.dtype} "
                 f"{self.shape[1:]} for the first row, and {block.dtype} {block.shape[1:]} for a later one"
             )
-        return block[outer_key((range(len(block)), *index[1:]))]
+        return np.asarray(block[outer_key((range(len(block)), *index[1:]))])
 
     def _call(self, blocks: list[np.ndarray]) -> np.ndarray:
         count = len(blocks[0])

@@ -62,14 +62,9 @@ def of_source(source: Source, kind: str) -> Description:
     else:
         nbytes = math.prod(source.shape) * source.dtype.itemsize
         found = {"path": "", "dtype": source.dtype.name, "shape": list(source.shape), "nbytes": nbytes}
-    path, dtype, shape, nbytes, disk, ratio, note = _cells(found)
-    facts = [
-        f"{dtype} {shape}",
-        nbytes,
-        *([f"{disk} on disk ({ratio})"] if ratio else []),
-        *filter(None, [note]),
-    ]
-    return Description(kind, path, facts, [], {})
+    path, dtype, shape, total, disk, ratio, note = _cells(found)
+    facts = [f"{dtype} {shape}", total, ratio and f"{disk} on disk ({ratio})", note]
+    return Description(kind, path, [fact for fact in facts if fact], [], {})
 
 
 def field_facts(field: FieldReader, rows: int) -> dict[str, Any]:
@@ -164,9 +159,9 @@ def _cells(field: dict[str, Any]) -> tuple[str, ...]:
 def _notes(description: Description, most: int | None) -> list[str]:
     hidden = len(description.fields) - len(description.fields[:most])
     notes = [f"and {_count(hidden, 'more field', 'more fields')}"] if hidden else []
-    return notes + [f"attrs: {_printable(json.dumps(description.attrs, ensure_ascii=False))}"] * bool(
-        description.attrs
-    )
+    if description.attrs:
+        notes.append(f"attrs: {_printable(json.dumps(description.attrs, ensure_ascii=False))}")
+    return notes
 
 
 def _printable(name: str) -> str:

@@ -1,6 +1,7 @@
 """The form that results take: NumPy's, or tensors on a device."""
 
-from typing import Any, NamedTuple
+from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
@@ -8,7 +9,8 @@ from spillcache._batch import arrays
 from spillcache._format import dtypes
 
 
-class Form(NamedTuple):
+@dataclass(frozen=True)
+class Form:
     tensors: bool = False
     device: Any = None
 

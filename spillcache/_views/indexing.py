@@ -55,7 +55,7 @@ def read_masked(source: Source, mask: Source) -> np.ndarray:
 
 
 def _masked(values: np.ndarray, mask: np.ndarray) -> np.ndarray:
-    return values[mask]
+    return np.extract(mask, values)
 
 
 def _pointwise(source: Source, index: Index, paired: list[int]) -> np.ndarray:

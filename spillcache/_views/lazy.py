@@ -224,7 +224,7 @@ class LazyArray:
         return self._reduce("argmax", axis, out, keepdims, True)
 
     def topk(self, k: int, axis: int = -1, largest: bool = True) -> tuple[np.ndarray, np.ndarray]:
-        """The `k` largest or smallest values along an axis, best first, and their positions. NaN is largest."""
+        """The `k` largest or smallest along an axis, best first, and their positions. NaN is largest."""
         return reductions.topk(self._source, k, axis, largest)
 
     def histogram(self, bins: Any, range: tuple[float, float] | None = None) -> tuple[np.ndarray, np.ndarray]:
@@ -244,12 +244,6 @@ class LazyArray:
         first row, to learn those, and later on blocks in any order, from several threads. It is given
         tensors if this array came from `torch()`.
         """
-        if ragged := [
-            other for other in others if not hasattr(other, "__array__") and hasattr(other, "joined")
-        ]:
-            raise TypeError(
-                f"map needs rectangular arrays, and got {ragged[0]!r}. Pass its .joined or .padded(value)."
-            )
         sources = [a._source if isinstance(a, LazyArray) else Constant(as_numpy(a)) for a in (self, *others)]
         return LazyArray(Mapped(functools.partial(_call_in_form, fn, self._form), sources), self._form)
 
@@ -264,12 +258,7 @@ class LazyArray:
             return self._apply(functools.partial(ufunc, **options), *inputs, outputs=ufunc.nout)
         name = next((name for name, fold in reductions.FOLDS.items() if fold is ufunc), None)
         if method == "reduce" and name and inputs[0] is self and not outs:
-            axis, keepdims, where = (
-                options.pop("axis", 0),
-                options.pop("keepdims", False),
-                options.pop("where", True),
-            )
-            return self._reduce(name, axis, None, keepdims, where, **options)
+            return self._reduce(name, **{"axis": 0, "out": None, "keepdims": False, "where": True} | options)
         if ufunc is np.matmul and method == "__call__" and not options and _keeps_rows(self, *inputs):
             return self.map(functools.partial(_times, as_numpy(inputs[1])))
         loaded = {
@@ -291,13 +280,9 @@ class LazyArray:
 
     __neg__, __pos__ = _unary(operator.neg), _unary(operator.pos)
     __abs__, __invert__ = _unary(operator.abs), _unary(operator.invert)
-    __lt__, __le__, __gt__, __ge__ = (
-        _binary(operator.lt),
-        _binary(operator.le),
-        _binary(operator.gt),
-        _binary(operator.ge),
-    )
-    __eq__, __ne__ = _binary(operator.eq), _binary(operator.ne)  # type: ignore[assignment]
+    __lt__, __le__ = _binary(operator.lt), _binary(operator.le)
+    __gt__, __ge__ = _binary(operator.gt), _binary(operator.ge)
+    __eq__, __ne__ = _binary(operator.eq), _binary(operator.ne)
     __add__, __radd__ = _both(operator.add)
     __sub__, __rsub__ = _both(operator.sub)
     __mul__, __rmul__ = _both(operator.mul)

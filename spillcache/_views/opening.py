@@ -59,7 +59,7 @@ def _snapshot(store: Store, budget: int, partial: bool) -> Snapshot:
     if not partial and (shortfall := snapshot.shortfall()):
         raise IncompleteCacheError(
             f"{store.root} is unfinished: {shortfall}. It has {len(snapshot.order.rows):,} samples in "
-            f"{snapshot.joined.batch_edges[-1]:,} batches. Read those with partial=True, wait for its writers "
-            "with wait_s=, or continue it with mode='a'."
+            f"{snapshot.joined.batch_edges[-1]:,} batches. Read those with partial=True, wait for its "
+            "writers with wait_s=, or continue it with mode='a'."
         )
     return snapshot

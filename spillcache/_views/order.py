@@ -30,7 +30,7 @@ class Order:
             places = (indices - index.start) // index.step
         else:
             places = np.searchsorted(index, indices)
-        found: np.ndarray = compose(index, np.clip(places, 0, len(index) - 1)) == indices
+        found: np.ndarray = np.equal(compose(index, np.clip(places, 0, len(index) - 1)), indices)
         return found
 
     def arrange(self, positions: Selection) -> Selection:

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from spillcache._base import checks, threads
-from spillcache._base.selections import Selection, compact, compose, cuts, expand_runs, rereads
+from spillcache._base.selections import Selection, as_key, compact, compose, cuts, expand_runs, rereads
 from spillcache._views import tiling
 from spillcache._views.source import Locality, Source, heaviest
 from spillcache._views.stored import PAGE_ROWS
@@ -32,20 +32,28 @@ def _batches(
     found: Iterator[Blocks], size: int, rng: np.random.Generator | None, drop_last: bool
 ) -> Iterator[Blocks]:
     mixer = rng.spawn(1)[0] if rng else None  # `rng` is drawn from as windows are read ahead
+    batch: Blocks = []
     for blocks in found:
         count = len(blocks[0])
-        for places in cuts(mixer.permutation(count) if mixer else range(count), size):
-            if drop_last and len(places) < size:
-                return
-            if not isinstance(places, range):
-                yield [block.take(places, axis=0) for block in blocks]
-            else:
-                yield (
-                    blocks
-                    if count <= size
-                    else [block[places.start : places.stop].copy() for block in blocks]
-                )
+        places: Selection = mixer.permutation(count) if mixer else range(count)
+        while len(places):
+            # A shuffled window ends with a chunk, so its last batch is filled up from the next.
+            room = size - (len(batch[0]) if batch else 0)
+            picked, places = [_picked(block, places[:room]) for block in blocks], places[room:]
+            batch = list(map(np.concatenate, zip(batch, picked, strict=True))) if batch else picked
+            if len(batch[0]) == size:
+                yield batch
+                batch = []
         del blocks
+    if batch and not drop_last:
+        yield batch
+
+
+def _picked(block: np.ndarray, places: Selection) -> np.ndarray:
+    """Those rows, in memory that does not keep the others alive."""
+    if not isinstance(places, range):
+        return block.take(places, axis=0)
+    return block if len(places) == len(block) else block[as_key(places)].copy()
 
 
 def rows(sources: Sequence[Source]) -> Iterator[list[Any]]:
@@ -59,7 +67,7 @@ def rows(sources: Sequence[Source]) -> Iterator[list[Any]]:
 def windows(
     sources: Sequence[Source], unit: int = 1, rng: np.random.Generator | None = None
 ) -> Iterator[Blocks]:
-    """All rows, a multiple of `unit` at a time. With `rng`, a window holds randomly chosen chunks."""
+    """All rows, a multiple of `unit` at a time. With `rng`, a window is randomly chosen chunks instead."""
     if not sources or not sources[0].shape[0]:
         return iter(())
     count, locality = sources[0].shape[0], heaviest(sources).locality
@@ -68,7 +76,7 @@ def windows(
     row_nbytes = _nbytes(sources, range(1), exact=False) + tiling.SCATTERED_ROW_NBYTES
     most = max(1, int(allowance / row_nbytes) // unit) * unit
     if rng:
-        chosen = _shuffled(locality, count, most, rng)
+        chosen = _shuffled(locality, count, max(most, int(allowance / row_nbytes)), rng)
     else:
         least = min(most, max(1, int(_STREAMING_WINDOW_NBYTES / row_nbytes) // unit) * unit)
         chosen = cuts(range(count), _ordered_step(locality, least, most))
@@ -112,24 +120,18 @@ def _ordered_step(locality: Locality, step: int, most: int) -> int:
         step = min(2 * step, most)
     if passes > _MAX_QUIET_PASSES:
         warnings.warn(
-            f"these rows were written in another order, so reading them in order takes about {passes:.0f} passes "
-            "over the data. Order them once with spillcache.merge(path, new_path), or raise budget_gb.",
+            f"these rows were written in another order, so reading them in order takes about "
+            f"{passes:.0f} passes over the data. Order them once with spillcache.merge(path, new_path), "
+            "or raise budget_gb.",
             stacklevel=4,
         )
     return step
 
 
 def _shuffled(locality: Locality, count: int, step: int, rng: np.random.Generator) -> Iterator[Selection]:
-    """Chunks in random order, cut into windows of `step` positions."""
+    """Chunks in random order, in windows of at most `step` positions."""
     stored = locality.order.arrange(range(count)) if locality.order else range(count)
-    group = max(1, min(locality.chunk_rows, step // 8))  # a window always mixes several places
-    groups = rng.permutation(-(-count // group))
-    pending = np.empty(0, np.int64)
-    for numbers in cuts(groups, -(-step // group)):
-        starts = np.asarray(numbers) * group
-        pending = np.concatenate([pending, expand_runs(starts, np.minimum(group, count - starts))])
-        while len(pending) >= step:
-            yield compact(compose(stored, np.sort(pending[:step])))
-            pending = pending[step:]
-    if len(pending):
-        yield compact(compose(stored, np.sort(pending)))
+    group = max(1, min(locality.chunk_rows, step // 2))  # a window always mixes several places
+    for numbers in cuts(rng.permutation(-(-count // group)), step // group):
+        starts = np.sort(numbers) * group
+        yield compact(compose(stored, expand_runs(starts, np.minimum(group, count - starts))))

@@ -47,6 +47,13 @@ class RaggedArray:
     def __iter__(self) -> Iterator[Any]:
         return (self._form(row) for (row,) in passes.rows([self._source]))
 
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
+        """Without this, NumPy would load every row before it found that they differ."""
+        raise TypeError(
+            f"field {self._source.field.path!r} is ragged, so it is not one array. Use its .padded(value) or "
+            ".joined, or [:] for a list of its rows."
+        )
+
     def __getitem__(self, key: Any) -> Any:
         first, *inner = key if isinstance(key, tuple) and key else (key,)
         rows = keys.rows_of(first, len(self))
@@ -89,7 +96,7 @@ class RaggedArray:
 
     @property
     def joined(self) -> LazyArray:
-        """The rows joined along their first axis, such as tokens by hidden size. The other axes must agree."""
+        """The rows joined along their first axis, such as tokens by hidden size. The others must agree."""
         self._joined = self._joined or Joined(self._arrays("joined"))
         return LazyArray(self._joined, self._form)
 

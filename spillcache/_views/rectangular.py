@@ -22,6 +22,8 @@ from spillcache._base.selections import (
     shape_of,
     shifted,
 )
+from spillcache._format import dtypes
+from spillcache._views.forms import as_numpy
 from spillcache._views.runs import RUN_OVERHEAD_NBYTES, box_runs, planning_nbytes, unbroken
 from spillcache._views.source import Locality, Source
 from spillcache._views.stored import Listed
@@ -68,13 +70,16 @@ class Padded(_OverRows):
     def __init__(self, rows: Listed, value: Any, side: str) -> None:
         super().__init__(rows)
         self.locality = rows.locality
-        self._value = np.array(value, self.dtype)
-        self._left = side == "left"
+        self._value = _fill_value(value, self.dtype, rows.field.path)
+        self._side = side
         largest = np.zeros(rows.field.type.shape_width, np.int64)
         for _, shapes in rows.shape_pages():
             largest = np.maximum(largest, shapes.max(axis=0))
         self._largest = tuple(largest.tolist())
         self.shape = rows.shape if rows.scalars else (*rows.shape, *self._largest)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Padded, (self._rows, self._value, self._side)
 
     def nbytes(self, index: Index, exact: bool) -> float:
         return super().nbytes(index, exact) + RUN_OVERHEAD_NBYTES * len(index[0])
@@ -91,7 +96,7 @@ class Padded(_OverRows):
             shape = tuple(shapes[rows[0]].tolist())
             take, put = [], []
             for (wanted, places), length, largest in zip(axes, shape, self._largest, strict=True):
-                first = largest - length if self._left else 0
+                first = largest - length if self._side == "left" else 0
                 part = between(wanted, first, first + length)
                 take.append(shifted(wanted[part], -first))
                 put.append(places[part])
@@ -170,7 +175,7 @@ class Joined(_OverRows):
         )
 
     def _look_up(self, pages: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-        """For each row of these pages: its start in the flat sequence, its first token, and the next row's."""
+        """For each row of these pages: its start in the flat sequence, its first token, and the next's."""
         pages = pages[self._table[pages + 1] > self._table[pages]]
         counts = np.minimum(self._page, self._rows.shape[0] - pages * self._page)
         starts, shapes = self._rows.layout(compact(expand_runs(pages * self._page, counts)))
@@ -196,13 +201,29 @@ def _boxes(
     return Runs(sources, np.full(len(sources), length), places)
 
 
+def _fill_value(value: Any, dtype: np.dtype, path: str) -> np.ndarray:
+    """`value` as `dtype`. A float field rounds it, and any other must hold it exactly."""
+    given = as_numpy(value)
+    if (
+        not given.ndim
+        and given.dtype.name in dtypes.NUMBERS
+        and (given.dtype.kind != "c" or dtype.kind == "c")
+    ):
+        with np.errstate(all="ignore"):
+            cast = given.astype(dtype)
+        if dtype.kind not in "biu" or cast.item() == given.item():
+            return cast
+    raise ValueError(f"field {path!r}: padded needs one number that {dtype} can hold, got {value!r:.100}")
+
+
 def _common_shape(shapes: np.ndarray, known: Shape | None, path: str) -> Shape | None:
     if not len(shapes):
         return known
     known = tuple(shapes[0].tolist()) if known is None else known
     if len(others := shapes[(shapes != known).any(axis=1)]):
         raise ValueError(
-            f"field {path!r}: joined needs rows that differ only in their first axis, and the other axes have "
-            f"shape {known} in one and {tuple(others[0].tolist())} in another. Use padded(value), or iterate."
+            f"field {path!r}: joined needs rows that differ only in their first axis, and the other axes "
+            f"have shape {known} in one and {tuple(others[0].tolist())} in another. "
+            "Use padded(value), or iterate."
         )
     return known

@@ -100,7 +100,7 @@ def _squared(values: np.ndarray) -> np.ndarray:
 
 
 class Position(Reducer):
-    """`argmin` and `argmax`, over one axis or all. As in NumPy, the first of equals wins, and NaN beats all."""
+    """`argmin` and `argmax`, over one axis or all. As in NumPy, the first of equals wins, as does NaN."""
 
     def __init__(self, axes: tuple[int, ...], name: str, shape: Shape) -> None:
         super().__init__(axes)

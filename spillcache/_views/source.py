@@ -14,7 +14,7 @@ from spillcache._views.order import Order
 
 class Request(NamedTuple):
     source: "Source"
-    index: Index
+    box: Index
 
 
 class Locality(NamedTuple):
@@ -108,7 +108,7 @@ def _plan(
         if (key := _key(request)) in steps:
             continue
         if needs is None:
-            needs = request.source.needs(request.index)
+            needs = request.source.needs(request.box)
             stack += [(request, needs), *((need, None) for need in reversed(needs))]
         else:
             steps[key] = (request, list(map(_key, needs)))
@@ -117,4 +117,4 @@ def _plan(
 
 
 def _key(request: Request) -> Hashable:
-    return request.source.identity, *(s if isinstance(s, range) else id(s) for s in request.index)
+    return request.source.identity, *(s if isinstance(s, range) else id(s) for s in request.box)

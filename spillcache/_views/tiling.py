@@ -33,7 +33,7 @@ class Tiling:
     def __init__(
         self, source: Source, index: Index, work_nbytes: int = 0, extra: Sequence[Source] = ()
     ) -> None:
-        """`work_nbytes` is what the caller needs for each element, and `extra` are read along with `source`."""
+        """`work_nbytes` is what the caller needs for each element. `extra` are read along with `source`."""
         self._sources, self._index = [source, *extra], index
         budget, width = source.resources.budget, source.resources.width
         self._allowance = min(max(budget // (8 * width), LEAST_TILE_NBYTES), TILE_NBYTES)

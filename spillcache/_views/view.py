@@ -184,7 +184,7 @@ class CacheView(_Branch):
         return Batches(self._excerpt, self._form)
 
     def take(self, rows: Any) -> "CacheView":
-        """A lazy view of the samples that a slice, positions or a mask choose. It has only per-sample fields."""
+        """A lazy view of the per-sample fields, at the samples that a slice, positions or a mask choose."""
         chosen = rows_of(rows, self.num_samples)
         if isinstance(chosen, int):
             raise TypeError(
@@ -213,7 +213,8 @@ class CacheView(_Branch):
         paths = self._per_sample(keys)
         if not paths and self.num_batches:
             raise ValueError(
-                f"there are no per-sample fields to iterate over. Use batches for {checks.listing(self.fields)}."
+                f"there are no per-sample fields to iterate over. "
+                f"Use batches for {checks.listing(self.fields)}."
             )
         shown = tree.prune(self._excerpt.sample_tree, set(paths), nones=keys is None)
         found = passes.batches(

@@ -184,7 +184,8 @@ class Meter:
         for name in (*names, f"{_OWN}/epoch_end"):
             fields.setdefault(name, Field(per_sample=False))
         self._cache.close()
-        self._cache = SpillCache(self._path, **self._options | {"fields": fields, "mode": "a"})
+        options: dict[str, Any] = self._options | {"fields": fields, "mode": "a"}
+        self._cache = SpillCache(self._path, **options)
         return list(names)
 
     def _report(self, now: float) -> None:

@@ -79,5 +79,5 @@ class Runs:
 
     def reopen(self, ranks: Ranks) -> SpillCache:
         """Go on with this rank's part of the latest run, after it was closed."""
-        options = self.options | {"mode": "a"}
+        options: dict[str, Any] = self.options | {"mode": "a"}
         return SpillCache(self.path, rank=ranks.rank, world_size=ranks.world_size, **options)

@@ -84,7 +84,7 @@ class AccumulativeMetric(_Original):  # type: ignore[misc]
             self._cache.append({key: kwargs[key] for key in self.keys})
         self.collected_batches += 1
         self.collected_samples = self._cache.num_samples
-        vars(self).pop("storage", None)
+        self.__dict__.pop("storage", None)
 
         # Catalyst never tells a metric that a loader has ended, and no reset follows the last one.
         ended = self.collected_batches == self._num_batches or self.collected_samples == self.num_samples

@@ -102,7 +102,7 @@ class SpillTrainerMixin(_Base):
             if not args.batch_eval_metrics:
                 stack.enter_context(_swapped(args, "include_for_metrics", []))
             # With batch_eval_metrics, the loop keeps its batches only if the description is "Prediction".
-            output = loop(dataloader, f"{description} (spilled)", *rest)
+            output: Any = loop(dataloader, f"{description} (spilled)", *rest)
 
         results = run.read()
         predictions, label_ids = results.get("predictions"), results.get("label_ids")

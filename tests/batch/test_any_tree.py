@@ -108,7 +108,8 @@ def check(view, tree, sizes, rows):
         )
 
     def sample(position):
-        return map_tree(lambda path, _: joined[path][position], {"x": tree["x"], "tree": tree["tree"]})
+        per_sample = {key: node for key, node in tree.items() if key != "loss"}
+        return map_tree(lambda path, _: joined[path][position], per_sample)
 
     assert_same_tree(view.batches, [batch(number) for number in range(len(sizes))])
     assert_same_tree(view.samples, [sample(position) for position in range(sum(sizes))])

@@ -26,7 +26,9 @@ def chunks_per_shard(metadata):
     """From the bytes of an array's zarr.json."""
     array = json.loads(metadata)
     outer, inner = array["chunk_grid"], array["codecs"][0]
-    return math.prod(outer["configuration"]["chunk_shape"]) // math.prod(inner["configuration"]["chunk_shape"])
+    return math.prod(outer["configuration"]["chunk_shape"]) // math.prod(
+        inner["configuration"]["chunk_shape"]
+    )
 
 
 def read_stamp(shard):

@@ -21,8 +21,31 @@ from tests.durability.disk import files_of
 
 HEADROOM_NBYTES = 1 << 29
 CPU_S = 20  # for one file, which takes milliseconds unless a loop trusts an absurd count
-NUMBERS = [-(2**63), -1, 0, 1, 2, 3, 255, *(2**n + d for n in (16, 22, 28, 31, 32, 40, 55, 63) for d in (-1, 0))]
-WORDS = ["", "..", "../../x", "/x", "\0", "\ud800", "object", "str", "int64", "bfloat16", "own", "batch", "field"]
+NUMBERS = [
+    -(2**63),
+    -1,
+    0,
+    1,
+    2,
+    3,
+    255,
+    *(2**n + d for n in (16, 22, 28, 31, 32, 40, 55, 63) for d in (-1, 0)),
+]
+WORDS = [
+    "",
+    "..",
+    "../../x",
+    "/x",
+    "\0",
+    "\ud800",
+    "object",
+    "str",
+    "int64",
+    "bfloat16",
+    "own",
+    "batch",
+    "field",
+]
 VALUES = [*NUMBERS, 10**30, 1.5, math.inf, math.nan, None, True, *WORDS, "a" * 5000, [], {}, [[]], [1] * 100]
 
 
@@ -34,11 +57,16 @@ def make(path, compression):
     }
     first = 0
     for numbers in range(2), range(2, 4):
-        with SpillCache(path, mode="a", budget_gb=0.001, fields=fields, num_samples=23, compression=compression) as cache:
+        with SpillCache(
+            path, mode="a", budget_gb=0.001, fields=fields, num_samples=23, compression=compression
+        ) as cache:
             for number in numbers:
                 batch = batches.batch(number)
                 size = len(batch["x"])
-                batch |= {"nodes": np.ones((number + 1, 2)), "maybe": None if number % 2 else np.ones((size, 2))}
+                batch |= {
+                    "nodes": np.ones((number + 1, 2)),
+                    "maybe": None if number % 2 else np.ones((size, 2)),
+                }
                 cache.append(batch, index=np.arange(first, first + size)[::-1])
                 first += size
 
@@ -121,7 +149,9 @@ def frame(files, rng):
 
     def change(payload):
         at = rng.choice([rng.randrange(8) * 4, rng.randrange(len(payload))]) % (len(payload) - 1)
-        lie = rng.choice([struct.pack("<I", rng.choice(NUMBERS) % 2**32), rng.randbytes(1)])[: len(payload) - at]
+        lie = rng.choice([struct.pack("<I", rng.choice(NUMBERS) % 2**32), rng.randbytes(1)])[
+            : len(payload) - at
+        ]
         payload[at : at + len(lie)] = lie
 
     return _rewritten(files, rng, change)

@@ -32,7 +32,10 @@ FULL_DISK = """
             resource.setrlimit(resource.RLIMIT_FSIZE, (20_000, limits[1]))
 
     def free_space():
-        os.unlink(f"{folder}/ballast") if how == "tmpfs" else resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+        if how == "tmpfs":
+            os.unlink(f"{folder}/ballast")
+        else:
+            resource.setrlimit(resource.RLIMIT_FSIZE, limits)
 
     cache = writer.resume(path, checkpoint_s=None)
     writer.fill(cache, 5)
@@ -69,7 +72,10 @@ FULL_DISK = """
 
 
 def can_mount(folder):
-    return shutil.which("unshare") and not subprocess.run([*ON_TMPFS, folder, "true"], capture_output=True).returncode
+    return (
+        shutil.which("unshare")
+        and not subprocess.run([*ON_TMPFS, folder, "true"], capture_output=True).returncode
+    )
 
 
 def test_a_full_disk_loses_nothing_and_the_run_goes_on_once_there_is_space(tmp_path):

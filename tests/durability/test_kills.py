@@ -40,7 +40,12 @@ def finish(path, count):
 
 @pytest.mark.parametrize(
     ("number", "code", "kills"),
-    [(signal.SIGKILL, WITH, 6), (signal.SIGINT, WITH, 3), (signal.SIGINT, UNCLOSED, 2), (signal.SIGTERM, WITH, 2)],
+    [
+        (signal.SIGKILL, WITH, 6),
+        (signal.SIGINT, WITH, 3),
+        (signal.SIGINT, UNCLOSED, 2),
+        (signal.SIGTERM, WITH, 2),
+    ],
     ids=["SIGKILL", "SIGINT", "SIGINT without with", "SIGTERM"],
 )
 def test_resuming_after_signals_equals_an_unbroken_run(tmp_path, number, code, kills):

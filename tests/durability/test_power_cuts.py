@@ -11,7 +11,13 @@ import zarr
 from zarr.core.buffer.cpu import Buffer
 
 import spillcache
-from spillcache import CacheNotFoundError, IncompleteCacheError, CorruptCacheError, SpillCache, SpillCacheError
+from spillcache import (
+    CacheNotFoundError,
+    CorruptCacheError,
+    IncompleteCacheError,
+    SpillCache,
+    SpillCacheError,
+)
 from tests.durability import SOAK, batches, forge
 from tests.durability.disk import Disk, at_random, restore
 from tests.durability.run import NAME, STEPS, Promise, Run

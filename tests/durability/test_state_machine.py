@@ -10,7 +10,14 @@ import numpy as np
 import pytest
 from hypothesis import settings
 from hypothesis import strategies as st
-from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule, run_state_machine_as_test
+from hypothesis.stateful import (
+    RuleBasedStateMachine,
+    initialize,
+    invariant,
+    precondition,
+    rule,
+    run_state_machine_as_test,
+)
 
 import spillcache
 from spillcache import SchemaError
@@ -53,10 +60,14 @@ class Machine(RuleBasedStateMachine):
     def history(self):
         return self.run.promise.accepted
 
-    @initialize(budget_gb=st.sampled_from([batches.OPTIONS["budget_gb"], 0.0002, 0.004]), checkpoints=st.booleans())
+    @initialize(
+        budget_gb=st.sampled_from([batches.OPTIONS["budget_gb"], 0.0002, 0.004]), checkpoints=st.booleans()
+    )
     def create(self, budget_gb, checkpoints):
         self.budget_gb = budget_gb
-        self.run = Run(self.storage, budget_gb=budget_gb, threads=2, checkpoint_s=1e-9 if checkpoints else None)
+        self.run = Run(
+            self.storage, budget_gb=budget_gb, threads=2, checkpoint_s=1e-9 if checkpoints else None
+        )
         self.run.open()
 
     @while_open
@@ -117,10 +128,17 @@ class Machine(RuleBasedStateMachine):
     def the_accounts_are_right(self):
         if cache := self.run.cache:
             stats = cache.stats()
-            assert (cache.num_batches, cache.num_samples) == (len(self.history), len(batches.rows(self.history, "id")))
-            assert sum(map(len, list(self.mapped))) / 1e9 <= stats.ram_gb <= stats.peak_ram_gb <= self.budget_gb
+            assert (cache.num_batches, cache.num_samples) == (
+                len(self.history),
+                len(batches.rows(self.history, "id")),
+            )
+            assert (
+                sum(map(len, list(self.mapped))) / 1e9 <= stats.ram_gb <= stats.peak_ram_gb <= self.budget_gb
+            )
             arrays = batches.stock_arrays(self.history)
-            values = [array for name, array in arrays.items() if not name.endswith(("offsets", "shapes", "batches"))]
+            values = [
+                array for name, array in arrays.items() if not name.endswith(("offsets", "shapes", "batches"))
+            ]
             assert round(stats.total_gb * 1e9) == sum(array.nbytes for array in values)
 
     def check_views(self):
