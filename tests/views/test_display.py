@@ -293,4 +293,4 @@ def test_the_style_touches_nothing_else_in_a_notebook_and_leaves_colours_to_its_
     assert rules
     for selectors, declarations in rules:
         assert all(selector.strip().startswith(".spillcache") for selector in selectors.split(","))
-        assert set(re.findall(r"(?:color|background):([^;]+)", declarations)) <= {"inherit", "none"}
+        assert set(re.findall(r"(?:color|background):([^;!]+)", declarations)) <= {"inherit", "none"}
