@@ -38,7 +38,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     except BrokenPipeError:  # the reader, such as `head`, has had enough
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return _OK
-    except (spillcache.SpillCacheError, OSError, ValueError, ImportError) as error:
+    except (spillcache.SpillCacheError, OSError, ValueError, ImportError, MemoryError) as error:
         print(f"spillcache: {' '.join(str(error).split())}", file=sys.stderr)
         return _STATUS_OF.get(type(error), _MISTAKE)
 

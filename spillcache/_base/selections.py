@@ -24,9 +24,12 @@ def shape_of(index: Index) -> Shape:
 
 
 def as_array(selection: Selection) -> np.ndarray:
-    if isinstance(selection, range):
-        return np.arange(selection.start, selection.stop, selection.step, dtype=np.int64)
-    return selection
+    if not isinstance(selection, range):
+        return selection
+    positions = np.arange(len(selection), dtype=np.int64)  # given huge ends, it would count them in floats
+    positions *= selection.step
+    positions += selection.start
+    return positions
 
 
 def as_key(selection: Selection) -> slice | np.ndarray:

@@ -58,7 +58,8 @@ def run_all(function: Callable[[T], object], items: Iterable[T], width: int) -> 
     try:
         _as_pool_thread(work)
     finally:
-        helpers = _finish(helpers)
+        helpers = [helper for helper in helpers if not helper.cancel()]
+        wait(helpers)
     for helper in helpers:
         helper.result()
 
@@ -73,8 +74,11 @@ def map_in_order(function: Callable[[T], R], items: Iterable[T], width: int) -> 
 
 def read_ahead(calls: Iterable[Callable[[], R]]) -> Iterator[R]:
     """The result of each call. The next one runs while the caller uses the last."""
-    with ThreadPoolExecutor(1, "spillcache-ahead") as thread:
+    thread = ThreadPoolExecutor(1, "spillcache-ahead")
+    try:
         yield from _results(thread, calls, 1)
+    finally:
+        thread.shutdown(wait=False)
 
 
 def _results(pool: ThreadPoolExecutor, calls: Iterable[Callable[[], R]], ahead: int) -> Iterator[R]:
@@ -87,7 +91,9 @@ def _results(pool: ThreadPoolExecutor, calls: Iterable[Callable[[], R]], ahead: 
         while running:
             yield running.popleft().result()
     finally:
-        _finish(running)
+        # No waiting: the garbage collector may close this generator on the very thread that is reading.
+        for future in running:
+            future.cancel()
 
 
 def _submit(pool: ThreadPoolExecutor, function: Callable[..., R], *args: object) -> Future[R]:
@@ -97,12 +103,6 @@ def _submit(pool: ThreadPoolExecutor, function: Callable[..., R], *args: object)
         done: Future[R] = Future()
         done.set_result(function(*args))
         return done
-
-
-def _finish(futures: Iterable[Future[R]]) -> list[Future[R]]:
-    started = [future for future in futures if not future.cancel()]
-    wait(started)
-    return started
 
 
 def _busy() -> bool:

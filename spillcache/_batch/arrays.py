@@ -69,8 +69,10 @@ def pieces(array: Array, dtype: str) -> Iterable[Array]:
     in_place = dtype_name(array.dtype) == dtype and (
         isinstance(array, np.ndarray) or (array.is_cpu and not (array.is_conj() or array.is_neg()))
     )
-    if in_place or math.prod(array.shape) <= PIECE_SIZE:
+    if in_place:
         return (exported(array, dtype),)
+    if math.prod(array.shape) <= PIECE_SIZE:
+        return map(exported, [array], [dtype])  # lazily, or a batch would hold every field's copy at once
     return (exported(array[key], dtype) for key in tiles(tuple(array.shape), PIECE_SIZE))
 
 

@@ -62,7 +62,7 @@ class Flattener:
                 f"model with use_cache=False, or pass exclude=[{walk.key_value_cache!r}].",
                 stacklevel=4,
             )
-        batch = schema.admit(before, found, list(walk.leaves.values()), walk.empties, index)
+        batch = schema.admit(before, found, list(walk.leaves.values()), walk.empties, walk.counts, index)
         self._routine = None if walk.on_gpu else Routine.of(outputs, found, before, batch, self._rules)
         return batch, walk.on_gpu
 
@@ -76,6 +76,14 @@ class Flattener:
                     f"batch 0: expected keys= entry {pattern!r} to match a field, got no match. "
                     f"The paths in this batch are: {listing([*walk.leaves, *walk.passed_over], 100)}."
                 )
+        seen = [*walk.leaves, *walk.nones, *walk.passed_over]
+        for path, field in rules.fields.items():
+            matched = any(options.selects(path, other) or path.startswith(f"{other}/") for other in seen)
+            if not (matched or field.optional or options.is_glob(path)):
+                warnings.warn(
+                    f"fields[{path!r}] matches nothing. The paths in batch 0 are: {listing(seen)}.",
+                    stacklevel=5,
+                )
         if not (walk.leaves or walk.empties or any(field.optional for field in rules.fields.values())):
             raise SchemaError(
                 f"batch 0: expected something to store, got {found!r} once keys= and exclude= are applied. "
@@ -87,6 +95,7 @@ class _Walk:
     def __init__(self, rules: Rules, before: Tally, *, decide: bool, batch_size: int | None) -> None:
         self.leaves: dict[str, Leaf] = {}
         self.empties: set[Keys] = set()
+        self.counts: dict[str, int] = {}  # the lengths of lists of None, whose samples count all the same
         self.nones: list[str] = []
         self.passed_over: list[str] = []
         self.key_value_cache: str | None = None
@@ -191,6 +200,8 @@ class _Walk:
             raise UnsuitableError(
                 "Rows of a list with one item for each sample", f"Rows of a {type(items).__name__}"
             )
+        if getattr(items, "ndim", 0) > 1 and arrays.is_array(items):
+            return self._leaf(LeafMaker.unstacked, keys, rule, items)
         return self._items(items if isinstance(items, list | tuple) else list(items), keys, known, rule)
 
     def _items(self, items: Sequence[Any], keys: Keys, known: Tree, rule: Rule) -> _Node:
@@ -201,6 +212,8 @@ class _Walk:
             return () if rule.selected or not keys else _OMITTED
         first = next((item for item in items if item is not None), None)
         if first is None and rule.path not in self._before.schema.fields:
+            if rule.selected:
+                self.counts[rule.path] = len(items)
             return self._value(None, keys, known, rule)
         if structure.members(first) is not None:
             found = [{} if item is None else structure.members(item) for item in items]

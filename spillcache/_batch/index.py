@@ -5,8 +5,10 @@ from typing import Any
 import numpy as np
 
 from spillcache._base.errors import SchemaError
+from spillcache._base.selections import as_array
 from spillcache._batch import arrays
-from spillcache._format.record_file import MAX_COUNT
+
+_MAX_INDEX = (1 << 63) - 1
 
 
 def as_indices(value: Any, limit: int | None, what: str) -> np.ndarray:
@@ -17,19 +19,16 @@ def as_indices(value: Any, limit: int | None, what: str) -> np.ndarray:
 
     position = "Pass each sample's position in the data set; store other ids as a field."
     try:
-        if isinstance(value, range):
-            array = np.arange(value.start, value.stop, value.step)
-        else:
-            array = np.atleast_1d(arrays.on_host(value))
+        array = as_array(value) if isinstance(value, range) else np.atleast_1d(arrays.on_host(value))
     except arrays.UnsuitableError as error:
         raise refuse("one integer for each sample", error.args[1], position) from None
     if array.ndim != 1 or (array.size and array.dtype.kind not in "iu"):
         raise refuse("one integer for each sample", f"{array.dtype} of shape {array.shape}", position)
     if array.size and array.min() < 0:
         raise refuse("indices of 0 or more", array.min(), position)
-    if array.size and array.max() >= (MAX_COUNT if limit is None else limit):
-        expected = f"indices below {MAX_COUNT if limit is None else f'num_samples={limit}'}"
-        raise refuse(
-            expected, array.max(), position if limit is None else "Correct the index, or num_samples."
-        )
+    largest = int(array.max(initial=0))
+    if largest > _MAX_INDEX:
+        raise refuse("indices that fit int64", largest, position)
+    if limit is not None and array.size and largest >= limit:
+        raise refuse(f"indices below num_samples={limit}", largest, "Correct the index, or num_samples.")
     return array.astype(np.int64)

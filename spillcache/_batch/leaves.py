@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from spillcache._base.selections import Shape, tiles
+from spillcache._base.selections import Shape, cuts, tiles
 from spillcache._batch import arrays, lists
 from spillcache._batch.arrays import Array, UnsuitableError
 from spillcache._batch.options import Rule
@@ -18,6 +18,7 @@ from spillcache._part.schema import Leaf
 
 # On the host, copying a run of a masked batch by itself beats gathering it from this many elements up.
 _LONG_RUN = 2048
+_PAGE_ROWS = 1 << 16
 
 
 class LeafMaker:
@@ -81,15 +82,25 @@ class LeafMaker:
             raise UnsuitableError(
                 "a mask with the shape of the data's first two axes", got, "Correct the mask"
             )
-        if mask.dtype != bool and not ((mask == 0) | (mask == 1)).all():
+        blocks = (mask[key] for key in tiles(mask.shape, arrays.PIECE_SIZE))
+        if mask.dtype != bool and not all(((block == 0) | (block == 1)).all() for block in blocks):
             raise UnsuitableError(
                 "a mask of booleans, or of 0 and 1", "other values", "Compare it: mask == 1"
             )
         if axis := self._rule.field.batch_dim:
             array, mask = arrays.batch_first(array, axis), arrays.batch_first(mask, axis)
         dtype = self._cast(arrays.dtype_name(array.dtype))
-        mask = mask.astype(bool, copy=False)
-        return self._runs(dtype, mask.sum(axis=1), tuple(array.shape[2:]), _masked_pieces(array, mask, dtype))
+        lengths = mask.sum(axis=1, dtype=np.int64)
+        return self._runs(dtype, lengths, tuple(array.shape[2:]), _masked_pieces(array, mask, dtype))
+
+    def unstacked(self, value: Any) -> Leaf:
+        """An array with two axes or more, as the list of its rows."""
+        array = self._array(value)
+        dtype, lengths = (
+            self._cast(arrays.dtype_name(array.dtype)),
+            np.broadcast_to(array.shape[1], len(array)),
+        )
+        return self._runs(dtype, lengths, tuple(array.shape[2:]), arrays.pieces(array, dtype))
 
     def cut(self, flat: Any, lengths: Any) -> Leaf:
         array = arrays.batch_first(self._array(flat), self._rule.field.batch_dim)
@@ -106,10 +117,8 @@ class LeafMaker:
         return self._runs(dtype, lengths, tuple(array.shape[1:]), arrays.pieces(array, dtype))
 
     def _runs(self, dtype: str, lengths: np.ndarray, rest: Shape, pieces: Iterable[Array]) -> Leaf:
-        shapes = np.empty((len(lengths), 1 + len(rest)), np.int64)
-        shapes[:, 0], shapes[:, 1:] = lengths, rest
         size = int(lengths.sum()) * math.prod(rest)
-        return self._leaf(dtype, len(lengths), size, pieces, shapes.shape[1], [shapes])
+        return self._leaf(dtype, len(lengths), size, pieces, 1 + len(rest), _run_shapes(lengths, rest))
 
     def _arrays(self, items: Sequence[Any], gaps: bool) -> Leaf:
         found = [None if item is None else self._array(item) for item in items]
@@ -130,7 +139,10 @@ class LeafMaker:
         ndim, kinds = lists.nesting(rows)
         if not lists.all_numbers(kinds):
             odd = next(kind for kind in kinds if not lists.is_number(kind))
-            raise UnsuitableError("lists of numbers, equally deep", f"a list that holds a {odd.__name__}")
+            fix = "Make one string of each list, as with json.dumps" if odd is str else "Convert it"
+            raise UnsuitableError(
+                "lists of numbers, equally deep", f"a list that holds a {odd.__name__}", fix
+            )
         if not kinds:  # only empty lists, which settle nothing that they need not
             known = self._known.row_ndim if self._known else None
             if ndim == 1 and known is None and self._scope == SAMPLE and not self._optional:
@@ -196,7 +208,7 @@ class LeafMaker:
         row_shape: Shape | None = None,
     ) -> Leaf:
         """A dense leaf has a `row_shape`. A ragged one has a `row_ndim`, and `shapes`."""
-        rule, optional = self._rule, self._optional
+        rule, optional, stacked = self._rule, self._optional, row_shape is not None
         if row_shape is not None:
             row_ndim = len(row_shape)
         if (row_ndim or 0) > MAX_ROW_NDIM:
@@ -212,15 +224,22 @@ class LeafMaker:
         if optional and row_shape is not None:
             shapes = [np.broadcast_to(np.array(row_shape or (1,), np.int64), (rows, row_ndim or 1))]
             row_shape = None
-        kind = FieldType(self._keys, self._scope, dtype, row_ndim, row_shape, optional)
+        kind = FieldType(self._keys, self._scope, dtype, row_ndim, row_shape, optional, stacked)
         nbytes = size * dtypes.stored(dtype).itemsize if dtype else 0
         return Leaf(rule.path, kind, rows, nbytes, pieces, shapes, chunks or None, rule.field.compression)
+
+
+def _run_shapes(lengths: np.ndarray, rest: Shape) -> Iterator[np.ndarray]:
+    for page in cuts(lengths, _PAGE_ROWS):
+        shapes = np.empty((len(page), 1 + len(rest)), np.int64)
+        shapes[:, 0], shapes[:, 1:] = page, rest
+        yield shapes
 
 
 def _masked_pieces(array: Array, mask: np.ndarray, dtype: str) -> Iterator[Array]:
     width = max(1, math.prod(array.shape[2:]))
     for key in tiles(mask.shape, arrays.PIECE_SIZE):
-        block, kept = array[key], mask[key]
+        block, kept = array[key], mask[key].astype(bool, copy=False)
         rows, edges = np.nonzero(np.diff(kept, axis=1, prepend=False, append=False))
         count = int(np.count_nonzero(kept))
         if width >= arrays.PIECE_SIZE or (

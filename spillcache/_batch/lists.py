@@ -41,7 +41,7 @@ def number_dtype(kinds: Collection[type], known: str | None) -> str:
     if known in dtypes.FLOATS and set(plain) == {int}:
         return str(known)
     typed = [kind for kind in plain if kind is not int]
-    if len(typed) == 1 and arrays.dtype_name(np.dtype(typed[0])) in dtypes.FLOATS:
+    if len(typed) == 1 and arrays.dtype_name(np.dtype(typed[0])) in (*dtypes.FLOATS, "uint64"):
         plain = typed
     try:
         return arrays.dtype_name(np.result_type(*plain))

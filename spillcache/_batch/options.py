@@ -13,6 +13,7 @@ from spillcache._format import codec, names
 from spillcache._format.names import Keys
 
 _CASTS = ("float16", "bfloat16", "float32")
+_WILDCARD = re.compile(r"[*?[]")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -121,7 +122,13 @@ class Rules:
         path = names.field_path(keys)
         parent = self.at(keys[:-1]) if len(keys) > 1 else None
         inherited = replace(parent.field, rows=None) if parent else Field()
-        globbed = (field for pattern, field in self.fields.items() if matches(pattern, path))
+        # An exact path wins over a glob that matches it, for its children too.
+        named = {names.field_path(keys[:depth]) for depth in range(1, len(keys))} & self.fields.keys()
+        globbed = (
+            field
+            for pattern, field in self.fields.items()
+            if matches(pattern, path) and not any(matches(pattern, above) for above in named)
+        )
         keep = self.keys is None or any(matches(pattern, path) for pattern in self.keys)
         return Rule(
             path,
@@ -137,6 +144,10 @@ def matches(pattern: str, path: str) -> bool:
     return pattern == path or fnmatch.fnmatchcase(path, pattern)
 
 
+def is_glob(pattern: str) -> bool:
+    return bool(_WILDCARD.search(pattern))
+
+
 def selects(pattern: str, path: str) -> bool:
     """Whether the pattern matches the path, or one of its parents."""
     return (
@@ -145,7 +156,7 @@ def selects(pattern: str, path: str) -> bool:
 
 
 def _may_match_below(pattern: str, path: str) -> bool:
-    literal = re.split(r"[*?[]", pattern, maxsplit=1)[0]
+    literal = _WILDCARD.split(pattern, maxsplit=1)[0]
     return pattern.startswith(f"{path}/") or (literal != pattern and f"{path}/".startswith(literal))
 
 

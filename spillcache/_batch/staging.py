@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from spillcache._base.selections import tiles
 from spillcache._batch import arrays, cuda
 from spillcache._format import dtypes
 from spillcache._part.schema import Batch, Leaf, Tally
@@ -94,7 +95,8 @@ class Staging:
     def _make_room(self, batch: Batch) -> bool:
         """Grow the ring to hold two such batches, and wait until one fits. False if it never can."""
         if batch.after.schema is not self._sized_for:
-            spare = min(self._writer.spare_nbytes(batch), self._writer.spiller.budget // 2)
+            coming = [*(staged.batch for staged in self._queue), batch]
+            spare = min(self._writer.spare_nbytes(coming), self._writer.spiller.budget // 2)
             self._most_buffers, self._sized_for = spare // self._buffer_nbytes, batch.after.schema
         nbytes = sum(leaf.nbytes + _ALIGNMENT for leaf in batch.leaves)
         if nbytes > max(self._most_buffers, len(self._buffers)) * self._buffer_nbytes:
@@ -139,8 +141,7 @@ class Staging:
         dtype = dtypes.stored(leaf.type.dtype or "uint8")
         cursor.offset += -cursor.offset % _ALIGNMENT
         start = cursor.offset
-        for piece in leaf.pieces:
-            rest = piece.reshape(-1)
+        for rest in _flat(leaf.pieces):
             while len(rest):
                 if cursor.offset == self._buffer_nbytes:
                     yield self._buffers[cursor.buffers[-1]].array[start:].view(dtype)
@@ -171,6 +172,15 @@ class Staging:
                 began = time.perf_counter()
                 event.synchronize()
                 self.wait_s += time.perf_counter() - began
+
+
+def _flat(pieces: Iterable[arrays.Array]) -> Iterator[arrays.Array]:
+    """Flattening copies strided data, so that is done a little at a time."""
+    for piece in pieces:
+        if isinstance(piece, np.ndarray) and not piece.flags.c_contiguous:
+            yield from (piece[key].reshape(-1) for key in tiles(piece.shape, arrays.PIECE_SIZE))
+        else:
+            yield piece.reshape(-1)
 
 
 class _Cursor:

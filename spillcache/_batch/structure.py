@@ -1,6 +1,7 @@
 """What counts as structure in a batch, and whether a list is structure or one entry per sample."""
 
 import dataclasses
+import sys
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
@@ -13,7 +14,7 @@ _MAX_LOOKS = 100_000
 
 
 def members(value: Any) -> Mapping[Any, Any] | None:
-    """A mapping, dataclass or named tuple, by key. `None` for anything else."""
+    """A mapping, dataclass, named tuple or DataFrame, by key. `None` for anything else."""
     if isinstance(value, dict | Mapping):
         return value
     if isinstance(value, tuple):  # torch.topk's result is no namedtuple, but has __match_args__ like one
@@ -21,6 +22,8 @@ def members(value: Any) -> Mapping[Any, Any] | None:
         return dict(zip(keys, value, strict=False)) if keys else None
     if dataclasses.is_dataclass(value) and not isinstance(value, type | Rows):
         return {field.name: getattr(value, field.name, None) for field in dataclasses.fields(value)}
+    if isinstance(value, getattr(sys.modules.get("pandas"), "DataFrame", ())):  # its __array__ mixes dtypes
+        return dict(value.items())
     return None
 
 

@@ -119,6 +119,7 @@ class SpillCache:
         stated = (commit.expected_samples for commit in (self._writer.start, *self._writer.others))
         self._expected = next((count for count in stated if count is not None), None)
         self._needs_index = any(commit.index for commit in self._adopted)
+        self._merged = self._writer.start.reordered
         self._found: Snapshot | None = None
 
     def __enter__(self) -> Self:
@@ -129,8 +130,8 @@ class SpillCache:
     ) -> None:
         if error is None:
             self.close()
-        elif problem := self._session.abandon():
-            error.add_note(f"spillcache could not commit the last batches either: {problem}")
+        else:
+            self._session.abandon_for(error)
 
     def __reduce__(self) -> Any:
         raise TypeError("a SpillCache cannot be pickled or copied. Pass its view(), or its path.")
@@ -160,6 +161,11 @@ class SpillCache:
         session = self._session
         with session.turn():
             session.require_open("append")
+            if self._merged:
+                raise ValueError(
+                    f"cannot append to {self._writer.folder.root}: merge has moved its samples, so it has no "
+                    "batches to continue. Write the new ones to another cache, and merge the two."
+                )
             before = session.staging.tally
             if index is not None:
                 index = as_indices(index, self._expected, f"batch {before.num_batches}, index")

@@ -22,7 +22,7 @@ from spillcache._cache.verify import Report
 from spillcache._format import codec, names
 from spillcache._format.record import OWN, SAMPLE, Commit
 from spillcache._part import claim, copying, listing
-from spillcache._part.reader import Joined
+from spillcache._part.reader import Joined, Part
 from spillcache._part.schema import Batch, Leaf, Schema, Tally
 from spillcache._part.writer import PartWriter
 from spillcache._storage.local import Folder
@@ -38,6 +38,7 @@ from spillcache._views.view import CacheView
 Sources = Location | CacheView | Iterable[Location | CacheView]
 
 _PAGE_ROWS = 1 << 16
+_LEAST_WRITER_NBYTES = 16_000_000  # enough for 500 fields, and within what any budget may be exceeded by
 
 
 def merge(
@@ -79,8 +80,9 @@ def merge_reporting(
     order = _order(excerpts, joined)
     wanted = _commit(excerpts, joined, order)
     with _destination(dest, storage_options) as (folder, mode):
+        share = max(budget // 3, _LEAST_WRITER_NBYTES)
         writer = PartWriter(
-            folder, mode, wanted, budget=budget // 3, compression=compression, threads=thread_count(None)
+            folder, mode, wanted, budget=share, compression=compression, threads=thread_count(None)
         )
         try:
             # Scratch files lie beside the result, whose disk is known to be meant for this much data.
@@ -157,9 +159,21 @@ def _commit(excerpts: Sequence[Excerpt], joined: Joined, order: Order) -> Commit
     unmoved = isinstance(order.rows, range) and order.rows == range(joined.sample_edges[-1])
     return dataclasses.replace(
         new_commit(attrs, next(iter(fingerprints), None), None, 0, 1),
-        provenance=commits[0].provenance if len(excerpts) == 1 else None,
+        provenance=_provenance(joined.parts),
         reordered=not unmoved or any(part.samples_only or part.commit.reordered for part in joined.parts),
     )
+
+
+def _provenance(parts: Sequence[Part]) -> dict[str, Any] | None:
+    """What the sources agree on. Their data sets may differ, but not their weights."""
+    known = [part for part in parts if part.commit.provenance]
+    records = [part.commit.provenance or {} for part in known]
+    weights = next(({"weights": record["weights"]} for record in records if "weights" in record), {})
+    for part in known:
+        listing.check_provenance(weights, part.commit, part.store.root)
+    stated = {key: value for record in records for key, value in record.items()}
+    agreed = (key for key in stated if all(record.get(key, stated[key]) == stated[key] for record in records))
+    return {key: stated[key] for key in agreed} or None
 
 
 @contextlib.contextmanager

@@ -1,8 +1,9 @@
 """What `predict` needs of a cache beyond its public methods."""
 
-from typing import Any
+import contextlib
+from typing import Any, Self
 
-from spillcache._cache.cache import SpillCache
+from spillcache._cache.cache import SpillCache, remove
 from spillcache._part import listing
 from spillcache._storage.local import Folder
 from spillcache._storage.store import Location, local_path
@@ -25,6 +26,23 @@ class Run:
     def __init__(self, cache: SpillCache) -> None:
         self.cache = cache
         self.provenance: dict[str, Any] = dict(cache._writer.start.provenance or {})
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, kind: Any, error: BaseException | None, traceback: Any) -> None:
+        try:
+            self.cache.__exit__(kind, error, traceback)
+        except BaseException as failure:  # the caller has no cache to close again, so its lock must go
+            self.cache._session.abandon_for(failure)
+            raise
+        writer = self.cache._writer
+        # What fails in its first batch is run again, and must not find an empty cache in its way.
+        if error and not (
+            self.cache.num_batches or writer.temporary or writer.found or writer.start.world_size > 1
+        ):
+            with contextlib.suppress(OSError):
+                remove(writer.folder.root)
 
     def record(self, provenance: dict[str, Any]) -> None:
         """Have the next commit say this of the part."""

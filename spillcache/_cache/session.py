@@ -71,6 +71,13 @@ class Session:
             self.staging.release()
         return problem
 
+    def abandon_for(self, error: BaseException) -> None:
+        """End because of an error, which is told what became of the cache."""
+        if problem := self.abandon():
+            error.add_note(f"spillcache could not commit the last batches either: {problem}")
+        if isinstance(error, WriteError) and not self.writer.temporary:
+            error.add_note("The writer has now ended. To go on from its last commit, use mode='a'.")
+
     def finalize(self) -> None:
         """The cache was dropped, or the interpreter is exiting."""
         if on_worker():  # the garbage collector runs on any thread, and a worker cannot wait for itself

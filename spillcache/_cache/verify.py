@@ -1,6 +1,5 @@
 """`verify`."""
 
-import json
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
@@ -9,12 +8,13 @@ from spillcache._base.errors import CorruptCacheError, SchemaError, StaleCacheEr
 from spillcache._base.selections import cuts
 from spillcache._cache.cache import VIEW_NBYTES
 from spillcache._columns.reader import ColumnReader, Resources
-from spillcache._format import metadata, record_file
+from spillcache._format import metadata
 from spillcache._format.record import Commit
 from spillcache._part import listing
+from spillcache._part.commit import is_described
 from spillcache._part.reader import Joined, Part
 from spillcache._storage.remote import store_at
-from spillcache._storage.store import Location, Store, read_whole
+from spillcache._storage.store import Location, Store
 
 Report = Callable[[float, float], object]  # given the bytes just done, and the total
 
@@ -70,22 +70,18 @@ def _shards(reader: ColumnReader, total: int, report: Report) -> Iterator[str]:
         shard = chunks[first : first + grid.shard_chunks]
         try:
             reader.check(shard)
-        except CorruptCacheError as error:
+        except OSError as error:
+            if reader.files.store.remote and not isinstance(error, CorruptCacheError):
+                raise  # the network's fault is not the cache's
             yield str(error).partition(" Restore")[0]
         report(reader.column.disk_nbytes * len(shard) / len(chunks), total)
 
 
 def _documents(store: Store, commit: Commit) -> Iterator[str]:
     def check(item: tuple[str, metadata.Document]) -> str | None:
-        name, expected = metadata.file_name(item[0]), item[1]
-        try:
-            found = json.loads(read_whole(store, name, record_file.MAX_NBYTES))
-        except (FileNotFoundError, IsADirectoryError, ValueError, RecursionError):
-            found = None
-        if expected["node_type"] == "group" and isinstance(found, dict):
-            found["attributes"] = expected["attributes"]  # users may add their own
-        if found == expected:
+        if is_described(store, *item):
             return None
+        name = metadata.file_name(item[0])
         return (
             f"{store.locate(name)} is missing or does not match the commit record. spillcache does not read "
             "it, but other Zarr readers do. Opening the cache with mode='a' and closing it writes it again."

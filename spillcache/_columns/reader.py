@@ -1,5 +1,6 @@
 """Reading the first rows of a column, from a writer's RAM, its working files or the published shards."""
 
+import contextlib
 import itertools
 import weakref
 from collections.abc import Iterable, Iterator
@@ -86,9 +87,22 @@ class ColumnReader:
 
     def _tasks(self, copies: Iterable[Copy]) -> Iterator[list[Copy]]:
         shard_chunks = self.grid.shard_chunks
-        for _, group in itertools.groupby(copies, lambda copy: copy.chunk // shard_chunks):
-            while task := list(itertools.islice(group, self._task_chunks)):
-                yield task
+        for number, group in itertools.groupby(copies, lambda copy: copy.chunk // shard_chunks):
+            for run in self._runs(number, group):
+                while task := list(itertools.islice(run, self._task_chunks)):
+                    yield task
+
+    def _runs(self, number: int, group: Iterator[Copy]) -> Iterator[Iterator[Copy]]:
+        """A shard's copies. In an object store they are parted at gaps, to be fetched at the same time."""
+        if not self.files.store.remote:
+            yield group
+            return
+        copies = list(group)
+        if copies[-1].chunk - copies[0].chunk >= min(len(copies), self._task_chunks):
+            with contextlib.suppress(OSError, FormatError):  # a task will meet it again, and explain it
+                self._shard(number, None)  # or each task would fetch the index
+        for _, run in itertools.groupby(enumerate(copies), lambda pair: pair[1].chunk - pair[0]):
+            yield (copy for _, copy in run)
 
     def _perform(self, copies: list[Copy]) -> None:
         """Make copies out of chunks of one shard."""

@@ -22,13 +22,13 @@ def documents(commit: Commit) -> dict[str, Document]:
     found[commit.prefix[:-1]] = _group(commit.attrs)
     kinds = {names.field_path(field.type.keys): field.type for field in commit.fields}
     for path, role, directory, _, column in commit.places():
-        name = directory.rpartition("/")[2]
+        name = directory.replace("/", ".")  # xarray needs a name to have one length in the whole tree
         rows = f"{name}_rows"
         if path is not None and kinds[path].row_shape is None and role != record.ENDS:
             encoding = kinds[path].dtype if kinds[path].dtype in dtypes.TEXT else "ragged"
             found[directory.rpartition("/")[0]] = _group({"spillcache_encoding": encoding})
         elif path is not None and role == record.DENSE and kinds[path].scope != record.OWN:
-            rows = kinds[path].scope
+            rows = commit.prefix.replace("/", ".") + kinds[path].scope
         axes = [f"{name}_axis{axis + 1}" for axis in range(len(column.row_shape))]
         found[directory] = _array(column) | {"dimension_names": [rows, *axes]}
     for directory in list(found):

@@ -49,6 +49,7 @@ class FieldType:
     row_ndim: int | None
     row_shape: Shape | None  # None if it is ragged
     optional: bool = False
+    stacked: bool = False  # each batch came as one array, though not all need have had one shape
 
     @property
     def shape_width(self) -> int:

@@ -90,6 +90,7 @@ def _field(data: dict[str, Any]) -> FieldRecord:
         row_ndim=None if data["row_ndim"] is None else _count(data["row_ndim"], "row_ndim", 0, MAX_ROW_NDIM),
         row_shape=None if data["row_shape"] is None else _shape(data["row_shape"], 0),
         optional=_typed(data, "optional", bool),
+        stacked=_typed(data, "stacked", bool),
     )
     columns = _typed(data, "columns", dict)
     return FieldRecord(kind, {_among(role, record.ROLES): _column(columns[role]) for role in columns})

@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-import copy
-import dataclasses
 import difflib
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import TYPE_CHECKING, Any
+
+from spillcache._loop.inputs import copied
 
 if TYPE_CHECKING:
     from torch import nn
@@ -27,6 +27,8 @@ def capture(model: nn.Module, names: str | Iterable[str]) -> Iterator[dict[str, 
     later in-place operation, such as `ReLU(inplace=True)`, does not change them. Each call of `model`
     empties the dict first, and a submodule that runs twice in one call is a `RuntimeError`.
     """
+    import torch
+
     modules = dict(model.named_modules(remove_duplicate=False))
     wanted = dict.fromkeys([names] if isinstance(names, str) else names)
     for name in wanted:
@@ -34,6 +36,9 @@ def capture(model: nn.Module, names: str | Iterable[str]) -> Iterator[dict[str, 
             raise TypeError(f"capture takes the names of submodules, but got a {type(name).__name__}")
         if name not in modules:
             raise ValueError(f"{type(model).__name__} has no submodule {name!r}. {_suggest(name, modules)}")
+        if type(modules[name]).forward is torch.nn.Module.forward:
+            inner = [f"{name}.{child}" for child, _ in modules[name].named_children()]
+            raise ValueError(f"{name!r} is a container that is never called. Capture some of {inner[:8]}.")
 
     outputs: dict[str, Any] = {}
 
@@ -44,7 +49,7 @@ def capture(model: nn.Module, names: str | Iterable[str]) -> Iterator[dict[str, 
                 "module that runs once. If you run the model by a method, and not as model(...), call "
                 ".clear() on the captured dict before each batch."
             )
-        outputs[name] = _copied(output)
+        outputs[name] = copied(output)
 
     with ExitStack() as hooks:
         hooks.enter_context(model.register_forward_pre_hook(lambda *_: outputs.clear(), prepend=True))
@@ -61,21 +66,3 @@ def _suggest(name: str, known: Iterable[str]) -> str:
     if close:
         return f"The closest names are {close[:5]}."
     return f"Its children are {[other for other in known if '.' not in other]}."
-
-
-def _copied(output: Any) -> Any:
-    import torch
-
-    if isinstance(output, torch.Tensor):
-        return output.detach().clone()
-    if isinstance(output, Mapping):
-        return {key: _copied(value) for key, value in output.items()}
-    if isinstance(output, tuple | list):
-        items = [_copied(item) for item in output]
-        return type(output)(*items) if hasattr(output, "_fields") else type(output)(items)
-    if dataclasses.is_dataclass(output) and not isinstance(output, type):
-        twin = copy.copy(output)
-        for field in dataclasses.fields(output):
-            object.__setattr__(twin, field.name, _copied(getattr(output, field.name)))
-        return twin
-    return output

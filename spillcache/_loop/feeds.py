@@ -3,7 +3,6 @@
 Where those come from is all that differs between runs: the sampler, a key of the batch, or nowhere.
 """
 
-import contextlib
 import copy
 import itertools
 import warnings
@@ -27,10 +26,16 @@ from spillcache._cache.runs import Run
 from spillcache._loop import inputs
 
 Item = tuple[Any, np.ndarray | None]
+# Notes in a run's provenance: that some batch's samples could not be told apart, and how the run began.
+_IRREGULAR, _FIRST = "_irregular", "_first"
 
 
 class Feed:
-    """Batches in the loader's order, with no index. A resumed run skips what is stored."""
+    """Batches in the loader's order, with no index. A resumed run skips what is stored.
+
+    It counts samples for as long as every batch has had a plain size, and as many rows of output. After
+    that it can only count batches, so the loader must cut them as it did before.
+    """
 
     indexed_by: Any = None
 
@@ -41,57 +46,64 @@ class Feed:
         self.num_samples: int | None = None  # that this rank has yet to store
         self.covers_all = False
         self._expected: int | None = None  # the cache's samples after this batch, at one row for each input
+        self.shuffled = any(map(_is_random, _samplers(loader)))
         self.distributed = next((s for s in _samplers(loader) if isinstance(s, DistributedSampler)), None)
 
+    def has_more(self, run: Run) -> bool:
+        return not run.was_finished()
+
     def start(self, run: Run) -> Iterator[Item]:
-        stored_samples, stored_batches = run.cache.num_samples, run.cache.num_batches
-        if stored_batches and any(map(_is_random, _samplers(self.loader))):
-            raise ValueError(
-                "a shuffled loader gives another order each time, so without an index it cannot be resumed. "
-                "Start again with index='auto', or with a key of the batch as index."
-            )
-        if stored_batches:
-            self.num_batches = None
-        return self._counted(run, self._after(run, stored_samples, stored_batches))
-
-    def _after(self, run: Run, samples: int, batches: int) -> Iterator[Any]:
-        remaining = iter(self.loader)
-        if batches and "_batch_size" in run.provenance:
-            # The outputs' rows are not the inputs' samples, so only whole batches can be counted.
-            first = inputs.size_of(next(remaining, None))
-            if first != run.provenance["_batch_size"]:
+        batches = iter(self.loader)
+        if run.cache.num_batches:
+            if self.shuffled:
                 raise ValueError(
-                    f"without an index, this run resumes only with its first batch size, "
-                    f"{run.provenance['_batch_size']}, and got {first}"
+                    "a shuffled loader gives another order each time, so without an index it cannot be "
+                    "resumed. Start again with index='auto', or with a key of the batch as index."
                 )
-            yield from itertools.islice(remaining, batches - 1, None)
-            return
-        for batch in remaining:
-            size = (inputs.size_of(batch) or 0) if samples else 0
-            if not samples:
-                yield batch
-            elif size > samples:
-                try:
-                    yield inputs.cut(batch, np.arange(samples, size), size)
-                except inputs.UncuttableError as error:
-                    raise ValueError(
-                        f"the stored samples end inside a batch, which cannot be cut as it holds {error}. "
-                        "Resume with the batch size that the run began with."
-                    ) from None
-            samples = max(0, samples - size)
-
-    def _counted(self, run: Run, batches: Iterator[Any]) -> Iterator[Item]:
-        """Record, before a commit can, whether the outputs have one row for each input sample."""
+            self.num_batches = None
+            skip = self._after_batches if run.provenance.get(_IRREGULAR) else self._after_samples
+            batches = skip(run, batches)
         for batch in batches:
-            size, before = inputs.size_of(batch), run.cache.num_samples
-            if not run.cache.num_batches:
-                run.record({"_first_size": size})
-            self._expected = None if size is None else before + size
+            size = None if _dealt_by_workers(self.loader) else inputs.size_of(batch)
+            first = not run.cache.num_batches
+            regular = size is not None and (first or not run.provenance.get(_IRREGULAR))
+            self._expected = run.cache.num_samples + size if size is not None and regular else None
+            if first:  # a checkpoint may commit this batch before its rows of output have been counted
+                run.record({_FIRST: self._outline(batch), _IRREGULAR: True})
             yield batch, None
 
     def stored(self, run: Run) -> None:
-        if run.cache.num_samples != self._expected and "_batch_size" not in run.provenance:
-            run.record({"_batch_size": run.provenance.get("_first_size")})
+        irregular = run.cache.num_samples != self._expected
+        if irregular != run.provenance.get(_IRREGULAR):
+            run.record({_IRREGULAR: irregular})
+
+    def _after_samples(self, run: Run, batches: Iterator[Any]) -> Iterator[Any]:
+        samples = run.cache.num_samples
+        while samples > 0 and (batch := next(batches, None)) is not None:
+            size = inputs.size_of(batch)
+            if size is None:
+                raise _other_batches("a batch whose samples cannot be counted")
+            if size > samples:
+                yield inputs.cut(batch, np.arange(samples, size))
+            samples -= size
+        yield from batches
+
+    def _after_batches(self, run: Run, batches: Iterator[Any]) -> Iterator[Any]:
+        found, first = self._outline(next(batches, None)), run.provenance.get(_FIRST)
+        if found != first:
+            raise _other_batches(f"{found}, where it began with {first}")
+        if None in found["first batch"] and found["batches"] is None and found["batch_size"] is None:
+            raise _other_batches("batches that show no size to compare")
+        return itertools.islice(batches, run.cache.num_batches - 1, None)
+
+    def _outline(self, first: Any) -> dict[str, Any]:
+        loader = self.loader
+        return {
+            "batch_size": loader.batch_size if isinstance(loader, DataLoader) else None,
+            "batches": _length(loader),
+            "workers": _dealt_by_workers(loader),
+            "first batch": inputs.outline(first),
+        }
 
 
 class KeyFeed(Feed):
@@ -103,17 +115,15 @@ class KeyFeed(Feed):
 
     def start(self, run: Run) -> Iterator[Item]:
         for batch in self.loader:
-            index = as_indices(
-                inputs.pick(batch, self.indexed_by, "index"), None, f"index={self.indexed_by!r}"
-            )
+            given = inputs.pick(batch, self.indexed_by, "index")
+            index = as_indices(given, None, f"index={self.indexed_by!r}")
+            if inputs.size_of(batch) != len(index) and not run.provenance.get(_IRREGULAR):
+                run.record({_IRREGULAR: True})
             wanted = np.flatnonzero(np.isin(index, run.cache.pending(index)))
-            if len(wanted) == len(index):
-                yield batch, index
-            elif len(wanted):
-                # A batch that cannot be cut is computed whole, and reading drops the repeats.
-                with contextlib.suppress(inputs.UncuttableError):
-                    batch, index = inputs.cut(batch, wanted, len(index)), index[wanted]
-                yield batch, index
+            if 0 < len(wanted) < len(index) and not run.provenance.get(_IRREGULAR):
+                yield inputs.cut(batch, wanted), index[wanted]
+            elif len(wanted) or not len(index):
+                yield batch, index  # if it cannot be cut, reading drops the repeats
 
     def stored(self, run: Run) -> None:
         pass
@@ -142,7 +152,7 @@ class SamplerFeed(KeyFeed):
                 "index='auto' needs a sampler of integers. Pass index=None, or a key of the batch as index."
             ) from None
         self._edges = edges_of(sizes)
-        distinct, sampler = len(np.unique(self._indices)), self.distributed
+        distinct, sampler = _count_distinct(self._indices), self.distributed
         if sampler is not None and world_size > 1:
             whole = not sampler.drop_last or len(sampler) * world_size == self.length
             stock = type(sampler).__iter__ is DistributedSampler.__iter__
@@ -155,6 +165,10 @@ class SamplerFeed(KeyFeed):
                 "back once. To keep every repeat, pass index=None.",
                 stacklevel=4,
             )
+
+    def has_more(self, run: Run) -> bool:
+        # A random sampler may drop other samples each time. Any other asks for these very ones.
+        return not run.was_finished() or (not self.shuffled and len(run.cache.pending(self._indices)) > 0)
 
     def start(self, run: Run) -> Iterator[Item]:
         pending = run.cache.pending(self._indices)
@@ -204,6 +218,12 @@ def feed_for(loader: Any, index: Any, options: dict[str, Any]) -> Feed:
     if index is not None and index != "auto":
         return KeyFeed(loader, index)
     if index is None or not _follows_its_sampler(loader):
+        if index is not None and (feed.shuffled or feed.distributed is not None):
+            warnings.warn(
+                f"a {type(loader).__name__} does not show which samples a batch holds, so they are stored as "
+                "they come, not in data-set order. Pass a key of the batch as index, or index=None.",
+                stacklevel=3,
+            )
         return feed
     feed = SamplerFeed(loader, options.get("world_size", 1))
     if feed.covers_all and options.get("num_samples") is None:
@@ -219,6 +239,19 @@ def _follows_its_sampler(loader: Any) -> bool:
     return batched and not isinstance(loader.dataset, IterableDataset)
 
 
+def _dealt_by_workers(loader: Any) -> int:
+    """How many workers take turns at an iterable data set, if several. Batch size then sets the order."""
+    dealt = isinstance(loader, DataLoader) and isinstance(loader.dataset, IterableDataset)
+    return loader.num_workers if dealt and loader.num_workers > 1 else 0
+
+
+def _other_batches(got: str) -> ValueError:
+    return ValueError(
+        f"without an index, this run resumes only with the batch size that it began with, and got {got}. "
+        "Use the same loader, or start again with a key of the batch as index."
+    )
+
+
 def _samplers(loader: Any) -> Iterator[Any]:
     """The loader's samplers, outermost first."""
     sampler = getattr(loader, "batch_sampler", None)
@@ -231,6 +264,11 @@ def _samplers(loader: Any) -> Iterator[Any]:
 
 def _is_random(sampler: Any) -> bool:
     return isinstance(sampler, RandomSampler | SubsetRandomSampler | WeightedRandomSampler)
+
+
+def _count_distinct(indices: np.ndarray) -> int:
+    ordered = np.sort(indices)  # np.unique would hash them, at 60 bytes each
+    return len(ordered) - int(np.count_nonzero(ordered[1:] == ordered[:-1]))
 
 
 def _position(value: Any) -> int:

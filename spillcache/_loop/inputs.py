@@ -4,7 +4,8 @@ import copy
 import dataclasses
 import inspect
 import itertools
-from collections.abc import Callable, Iterator, Mapping, Sequence
+import numbers
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Sized
 from typing import Any
 
 import numpy as np
@@ -12,10 +13,6 @@ import numpy as np
 from spillcache._base.checks import listing
 from spillcache._batch import arrays, structure
 from spillcache._loop.models import unwrapped
-
-
-class UncuttableError(Exception):
-    """A batch has a value whose rows cannot be told apart."""
 
 
 def device_of(model: Any) -> Any:
@@ -41,24 +38,37 @@ def to_device(batch: Any, device: Any) -> Any:
     return _rebuilt(batch, lambda value: to_device(value, device))
 
 
+def copied(value: Any) -> Any:
+    """A copy that no later in-place operation can change."""
+    if arrays.is_tensor(value):
+        return value.detach().clone()
+    return value.copy() if isinstance(value, np.ndarray) else _rebuilt(value, copied)
+
+
 def size_of(batch: Any) -> int | None:
-    """The leading size of the batch's first array or list of strings."""
-    return next((len(value) for value in _values(batch)), None)
+    """How many samples a batch holds, if every value of it plainly has a row for each."""
+    values = list(_values(batch))
+    sizes = {len(value) if _has_rows(value) or _is_plain_list(value) else None for value in values}
+    size = sizes.pop() if len(sizes) == 1 else None
+    return None if _has_list_of(size, batch) else size
 
 
-def cut(batch: Any, rows: np.ndarray, size: int) -> Any:
-    """These rows of a batch of `size` samples."""
+def cut(batch: Any, rows: np.ndarray) -> Any:
+    """These rows of a batch that has a `size_of`."""
     if _has_rows(batch):
-        if len(batch) != size:
-            raise UncuttableError(f"a value of shape {tuple(batch.shape)} in a batch of {size}")
         return batch[rows]
-    if isinstance(batch, list | tuple) and batch and not any(map(_holds_rows, batch)):
-        return type(batch)(batch[row] for row in rows) if len(batch) == size else batch
-    if not _is_structure(batch) and hasattr(batch, "to") and not arrays.is_tensor(batch):
-        raise UncuttableError(f"a {type(batch).__name__}")
-    if isinstance(batch, list) and len(batch) == size and size_of(batch) != size:  # one image for each sample
-        return [batch[row] for row in rows]
-    return _rebuilt(batch, lambda value: cut(value, rows, size))
+    if _is_plain_list(batch):
+        return type(batch)(batch[row] for row in rows)
+    return _rebuilt(batch, lambda value: cut(value, rows))
+
+
+def outline(batch: Any) -> list[int | None]:
+    """How many values a batch has, and the shapes or lengths of the first few: `None` for neither."""
+    values = list(_values(batch))
+    found: list[int | None] = [len(values)]
+    for value in values[:8]:
+        found += value.shape if _has_rows(value) else [len(value) if isinstance(value, Sized) else None]
+    return found
 
 
 def pick(batch: Any, key: Any, argument: str) -> Any:
@@ -81,9 +91,11 @@ def caller(model: Any, inputs: Sequence[Any] | None) -> Callable[[Any, Any], Any
     inner = unwrapped(model)
     try:
         parameters = list(inspect.signature(getattr(inner, "forward", inner)).parameters.values())
-    except ValueError:  # a built-in
+    except ValueError:  # a built-in, or a traced module
         parameters = []
     named = {p.name for p in parameters if p.kind in (p.POSITIONAL_OR_KEYWORD, p.KEYWORD_ONLY)}
+    if schema := getattr(getattr(inner, "forward", None), "schema", None):  # TorchScript's signature
+        named |= {argument.name for argument in schema.arguments[1:]}
     takes_any = any(p.kind == p.VAR_KEYWORD for p in parameters)
 
     def step(model: Any, batch: Any) -> Any:
@@ -107,22 +119,38 @@ def _is_structure(value: Any) -> bool:
     return isinstance(value, list | tuple) or structure.members(value) is not None
 
 
-def _holds_rows(value: Any) -> bool:
-    return _is_structure(value) or _has_rows(value)
-
-
 def _has_rows(value: Any) -> bool:
     return arrays.is_array(value) and getattr(value, "ndim", 0) > 0
 
 
+def _is_plain_list(value: Any) -> bool:
+    """Whether it is a list of strings or numbers, as a collate function makes of those."""
+    listed = isinstance(value, list | tuple) and bool(value)
+    return listed and all(isinstance(item, str | bytes | numbers.Number) for item in value)
+
+
+def _children(value: Any) -> Iterable[Any]:
+    if (members := structure.members(value)) is not None:
+        return members.values()
+    return value if isinstance(value, list | tuple) and not _is_plain_list(value) else ()
+
+
 def _values(batch: Any) -> Iterator[Any]:
-    if not _is_structure(batch):
-        yield from [batch] * _holds_rows(batch)
-    elif (members := structure.members(batch)) is None and not any(map(_holds_rows, batch)):
+    """The arrays, plain lists and other objects of a batch. Lone numbers and strings are no one's rows."""
+    if _is_structure(batch) and not _is_plain_list(batch):
+        for child in _children(batch):
+            yield from _values(child)
+    elif _has_rows(batch) or not (batch is None or np.isscalar(batch) or arrays.is_array(batch)):
         yield batch
-    else:
-        for value in batch if members is None else members.values():
-            yield from _values(value)
+
+
+def _has_list_of(size: int | None, batch: Any) -> bool:
+    """Whether a list within it may be one entry for each sample, such as three images of three channels."""
+    return any(
+        (isinstance(child, list) and len(child) == size and not _is_plain_list(child))
+        or _has_list_of(size, child)
+        for child in _children(batch)
+    )
 
 
 def _rebuilt(value: Any, change: Callable[[Any], Any]) -> Any:

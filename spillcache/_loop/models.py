@@ -11,6 +11,7 @@ import numpy as np
 from spillcache._batch import arrays
 
 MODES = ("eval", "dropout", "keep")
+_DROPPING = ("DropPath", "StochasticDepth", "TransformerEncoder", "TransformerEncoderLayer")
 # The attribute in which each kind of wrapper keeps the model.
 _WRAPPERS = {
     "DataParallel": "module",
@@ -40,19 +41,27 @@ def in_mode(model: Any, mode: str) -> Iterator[None]:
 
     root = _module_of(model)
     flags = {module: module.training for module in root.modules()} if root is not None else {}
+    switched = root is not None and mode != "keep"
     try:
-        if root is not None and mode != "keep":
-            root.eval()
-        for module in flags if mode == "dropout" else ():
-            if any(
-                "Dropout" in name or name in ("DropPath", "StochasticDepth") for name in _class_names(module)
-            ):
-                module.training = True
+        if switched:
+            with contextlib.suppress(NotImplementedError):  # an exported program's mode is fixed
+                root.eval()
+        for module in filter(_drops_out, flags if mode == "dropout" else ()):
+            module.training = True
         with torch.no_grad():  # under inference_mode, what the model caches could never be trained with
             yield
     finally:
+        if switched and flags[root]:
+            with contextlib.suppress(NotImplementedError):
+                root.train()  # a module may do more in it than set its flag, as LoRA's layers do
         for module, flag in flags.items():
             module.training = flag
+
+
+def _drops_out(module: Any) -> bool:
+    """Attention and recurrent layers apply dropout themselves, or skip it on a fused path."""
+    named = any("Dropout" in name or name in _DROPPING for name in _class_names(module))
+    return named or any("dropout" in name and isinstance(rate, float) for name, rate in vars(module).items())
 
 
 def weights_digest(model: Any) -> str | None:

@@ -12,7 +12,7 @@ from spillcache._cache import runs
 from spillcache._cache.cache import SpillCache
 from spillcache._format import tree
 from spillcache._loop import models
-from spillcache._loop.inputs import caller, device_of, pick, to_device
+from spillcache._loop.inputs import caller, copied, device_of, pick, to_device
 from spillcache._loop.progress import Progress
 from spillcache._storage.store import Location
 from spillcache._views.view import CacheView
@@ -82,35 +82,35 @@ def predict(
         "data set length": feed.length,
         "options": _options(rules, inputs, kept, feed.indexed_by, model_mode),
     }
-    if resuming:
-        assert path is not None
-        if "weights" in runs.stored_provenance(path):
-            provenance["weights"] = models.weights_digest(model)
-        runs.require_provenance(path, provenance)
-
     device = device_of(model) if device is None else device
     if step is None:
         step, model = caller(model, inputs), models.without_collectives(model)
-    with SpillCache(path, **cache_options) as cache, models.in_mode(model, model_mode):
-        run = runs.Run(cache)
-        run.record(provenance)
-        if not run.was_finished():
-            batches, count = feed.start(run), 0
-            with Progress(cache, feed.num_samples, progress and not cache_options.get("rank")) as bar:
-                for batch, indices in itertools.islice(batches, max_batches):
-                    extras = {name: pick(batch, key, "keep") for name, key in kept.items()}
-                    outputs = _with_kept(step(model, to_device(batch, device)), extras)
-                    if path is not None and "weights" not in run.provenance:
-                        # Only now: a GPU has its first batch to work on, and lazy modules have their weights.
-                        run.record({"weights": models.weights_digest(model)})
-                    cache.append(outputs, index=indices)
-                    del batch, extras, outputs  # or the device would hold two batches' outputs at once
-                    feed.stored(run)
-                    bar.update()
-                    count += 1
-            if count == max_batches and count != feed.num_batches:
-                run.leave_unfinished()
-    return None if cache_options.get("world_size", 1) > 1 else cache.view()
+    with models.in_mode(model, model_mode):
+        if path is not None:
+            # A model that is left to train changes its buffers, so its weights are taken before it runs.
+            if model_mode == "keep" or (resuming and "weights" in runs.stored_provenance(path)):
+                provenance["weights"] = models.weights_digest(model)
+            if resuming:
+                runs.require_provenance(path, provenance)
+        with runs.Run(SpillCache(path, **cache_options)) as run:
+            run.record(provenance)
+            if feed.has_more(run):
+                with Progress(run.cache, progress and not cache_options.get("rank")) as bar:
+                    count = 0
+                    for batch, indices in itertools.islice(feed.start(run), max_batches):
+                        extras = {name: copied(pick(batch, key, "keep")) for name, key in kept.items()}
+                        outputs = _with_kept(step(model, to_device(batch, device)), extras)
+                        if path is not None and "weights" not in run.provenance:
+                            # Only now: a GPU has its first batch to work on, and lazy modules have weights.
+                            run.record({"weights": models.weights_digest(model)})
+                        run.cache.append(outputs, index=indices)
+                        del batch, extras, outputs  # or the device would hold two batches' outputs at once
+                        feed.stored(run)
+                        bar.update(feed.num_samples)
+                        count += 1
+                if count == max_batches and count != feed.num_batches:
+                    run.leave_unfinished()
+    return None if cache_options.get("world_size", 1) > 1 else run.cache.view()
 
 
 def _listed(keys: Any) -> list[Any]:

@@ -30,6 +30,7 @@ def claim(folder: Folder, mode: str, wanted: Commit) -> Claim:
     _require_cache_or_nothing(folder, "Choose a new or empty folder.")
     folder.make_directory(names.STATE)
     lock = _lock(folder, names.lock(wanted.rank), _ExistsAndLockedError if mode == "x" else CacheLockedError)
+    folder.lock = lock
     try:
         if mode == "w":
             with _all_locked(folder, but=names.lock(wanted.rank)):

@@ -15,6 +15,18 @@ from spillcache._columns.column import Column
 from spillcache._format import metadata, names, record_file
 from spillcache._format.record import Commit
 from spillcache._storage.local import Folder
+from spillcache._storage.store import Store, read_whole
+
+
+def is_described(store: Store, directory: str, expected: metadata.Document) -> bool:
+    """Whether a directory's `zarr.json` is as expected. Users may give a group attributes of their own."""
+    try:
+        found = json.loads(read_whole(store, metadata.file_name(directory), record_file.MAX_NBYTES))
+    except (FileNotFoundError, IsADirectoryError, ValueError, RecursionError):
+        return False
+    if expected["node_type"] == "group" and isinstance(found, dict):
+        found["attributes"] = expected["attributes"]
+    return bool(found == expected)
 
 
 class Committer:
@@ -46,8 +58,10 @@ class Committer:
     def _describe(self, commit: Commit) -> None:
         documents = metadata.documents(commit)
         for directory in metadata.shared(commit):
-            if os.path.exists(self._folder.locate(metadata.file_name(directory))):
-                del documents[directory]
+            if directory not in self._described and is_described(
+                self._folder, directory, documents[directory]
+            ):
+                self._described[directory] = documents[directory]
         self._write_documents(commit.rank, documents, "group")
         self._move_dense_prefixes(commit)
         self._write_documents(commit.rank, documents, "array")
@@ -71,7 +85,9 @@ class Committer:
             and os.path.isfile(self._folder.locate(f"{place.directories[0]}/{entry}"))
         ]
         if moves:
-            self._folder.sync()  # the old array's metadata must be gone before its shards are
+            for _, new in moves:
+                self._folder.make_directory(new.rpartition("/")[0])
+            self._folder.sync()  # the old array's metadata must be gone, and the new folder there, first
             for old, new in moves:
                 self._folder.move(old, new)
             self._folder.sync()

@@ -93,8 +93,11 @@ class Builder:
         homes = names.field_directories(kind.keys for kind in schema.fields.values())
         for number, ((path, kind), home) in enumerate(zip(schema.fields.items(), homes, strict=True)):
             columns, leaf = by_field[path], leaves.get(path) or Leaf(path, kind, 0)
-            dense = columns.get(DENSE)
-            if dense and not dense.rows and dense.grid.row_shape != kind.row_shape:
+            if (
+                path in old.schema.empty
+                and DENSE in columns
+                and columns[DENSE].grid.row_shape != kind.row_shape
+            ):
                 del columns[DENSE]  # batches of no rows had given it a shape
             orders += [
                 self._order(leaf, role, directories_of(prefix, role, home, number), dtype, row_shape)

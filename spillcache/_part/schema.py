@@ -75,9 +75,17 @@ def refusal(number: int, path: str, expected: str, got: str, fix: str) -> Schema
 
 
 def admit(
-    before: Tally, found: Tree, leaves: list[Leaf], empties: Collection[Keys], index: np.ndarray | None
+    before: Tally,
+    found: Tree,
+    leaves: list[Leaf],
+    empties: Collection[Keys],
+    counts: dict[str, int],
+    index: np.ndarray | None,
 ) -> Batch:
-    """Check one batch. `empties` are the places where it has an empty list, which can stand for anything."""
+    """Check one batch. `empties` are the places where it has an empty list, which can stand for anything.
+
+    `counts` are numbers of samples that were seen at paths with no leaf.
+    """
     schema, number = before.schema, before.num_batches
     if schema.indexed not in (None, index is not None):
         had, got = ("an index", "none") if schema.indexed else ("no index", "one")
@@ -96,7 +104,7 @@ def admit(
         if not kind.optional:
             raise _changed_keys(before, found, kind.keys, "a value, as in the earlier batches", "none")
     kinds = {leaf.path: _joined_type(leaf, before, found) for leaf in leaves}
-    size = _batch_size(leaves + emptied, index, number)
+    size = _batch_size(leaves + emptied, counts, index, number)
     rows = {SAMPLE: size, BATCH: 1, OWN: 0}
     leaves = [*leaves, *emptied, *(missing(path, kind, rows[kind.scope]) for path, kind in absent)]
     empty = frozenset(
@@ -140,7 +148,8 @@ def join(old: FieldType, new: FieldType) -> FieldType:
     optional = old.optional or new.optional
     row_ndim = new.row_ndim if old.row_ndim is None else old.row_ndim
     row_shape = old.row_shape if old.row_shape == new.row_shape and not optional else None
-    return FieldType(old.keys, old.scope, old.dtype or new.dtype, row_ndim, row_shape, optional)
+    stacked = old.stacked and new.stacked
+    return FieldType(old.keys, old.scope, old.dtype or new.dtype, row_ndim, row_shape, optional, stacked)
 
 
 def _joined_type(leaf: Leaf, before: Tally, found: Tree) -> FieldType:
@@ -159,13 +168,13 @@ def _joined_type(leaf: Leaf, before: Tally, found: Tree) -> FieldType:
     if not compatible(old, new):
         got, fix = describe(new), "Keep its number of axes the same in every batch"
         if old.dtype != new.dtype and None not in (old.dtype, new.dtype):
-            fix = f"Convert it to dtype {old.dtype} before appending"
+            fix = f"Convert it to dtype {old.dtype} before appending, or begin with {new.dtype} in batch 0"
         elif new.row_shape is not None and new.scope != BATCH:
             got = f"shape {(leaf.rows, *new.row_shape)}"
         fix += f", or leave it out with exclude=[{leaf.path!r}]."
         raise refusal(before.num_batches, leaf.path, describe(old), got, fix)
     if not leaf.rows:
-        return join(old, dataclasses.replace(new, row_shape=old.row_shape))
+        return join(old, dataclasses.replace(new, row_shape=old.row_shape, stacked=old.stacked))
     if leaf.path in before.schema.empty and old.row_shape is not None:
         return join(dataclasses.replace(old, row_shape=new.row_shape), new)
     return join(old, new)
@@ -211,8 +220,9 @@ def path_clash(number: int, path: str, first: Keys, second: Keys) -> SchemaError
     )
 
 
-def _batch_size(leaves: list[Leaf], index: np.ndarray | None, number: int) -> int:
+def _batch_size(leaves: list[Leaf], others: dict[str, int], index: np.ndarray | None, number: int) -> int:
     counts = {repr(leaf.path): leaf.rows for leaf in leaves if leaf.type.scope == SAMPLE}
+    counts |= {repr(path): rows for path, rows in others.items()}
     if index is not None:
         counts["index"] = len(index)
     sizes = set(counts.values())

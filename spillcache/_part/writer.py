@@ -11,7 +11,7 @@ import math
 import os
 import time
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
@@ -27,7 +27,7 @@ from spillcache._part.commit import Committer
 from spillcache._part.layout import Builder, Layout
 from spillcache._part.reader import Part
 from spillcache._part.schema import Batch, Tally
-from spillcache._storage.local import Folder, SyncError
+from spillcache._storage.local import Folder, LostError, SyncError
 
 T = TypeVar("T")
 R = TypeVar("R")
@@ -154,10 +154,13 @@ class PartWriter:
             self.spiller.run_after_blocks(functools.partial(self._commit, self._state, time.monotonic()))
         self._interrupted = False
 
-    def spare_nbytes(self, batch: Batch) -> int:
-        """How much of the budget the columns could do without, once `batch` is stored."""
-        layout = self._begin_change(functools.partial(self._builder.extended, self._state.layout), batch)
-        self._interrupted = False
+    def spare_nbytes(self, batches: Iterable[Batch]) -> int:
+        """How much of the budget the columns could do without, once these batches are stored."""
+        layout = self._state.layout
+        for batch in batches:
+            if batch.after.schema is not layout.schema:
+                layout = self._begin_change(functools.partial(self._builder.extended, layout), batch)
+                self._interrupted = False
         return self._builder.spare_nbytes(layout)
 
     def set_aside(self, nbytes: int) -> None:
@@ -215,11 +218,13 @@ class PartWriter:
         self._workers.drain()
         self._roll_back()
         release = not self.temporary and self.committed_batches == self.tally.num_batches
-        for column in self._state.layout.columns:
-            column.end(release=release)
-        self.spiller.stop(self._state.layout.columns)
-        self.ended = True
-        self._release()
+        try:
+            self.ended = True  # first: after Ctrl-C, an append to released columns would ruin their shards
+            for column in self._state.layout.columns:
+                column.end(release=release)
+            self.spiller.stop(self._state.layout.columns)
+        finally:
+            self._release()
 
     def write_out(self) -> None:
         """Commit a temporary cache that has ended, so that other processes can read it."""
@@ -293,7 +298,10 @@ class PartWriter:
         )
         if isinstance(failure, SyncError):
             advice = "A failed sync or rename ends the writer: reopen the cache with mode='a'."
-        message = f"cannot write to {self.folder.root}: {failure}. {safe} committed on disk. {advice}"
+        advice = f"{safe} committed on disk. {advice}"
+        if isinstance(failure, LostError):
+            advice = "That ends the writer. Whatever is at the path now was left alone."
+        message = f"cannot write to {self.folder.root}: {failure}. {advice}"
         error = WriteError(getattr(failure, "errno", None), message)
         self._behind = True
         if isinstance(failure, SyncError):

@@ -11,9 +11,11 @@ import shutil
 import sys
 import time
 from collections.abc import Iterator, Sequence
+from pathlib import Path
 
 import numpy as np
 
+from spillcache._storage.lock import Lock
 from spillcache._storage.store import File, ReplacedError
 
 ALIGNMENT = 4096
@@ -26,11 +28,16 @@ class SyncError(OSError):
     """A sync or a rename failed. What reached the disk is unknown, and trying again would prove nothing."""
 
 
+class LostError(SyncError):
+    """The folder was deleted or moved under its writer. What is at the path now is someone else's."""
+
+
 class Folder:
     remote = False
 
     def __init__(self, root: str, *, durable: bool = True) -> None:
         self.root = root
+        self.lock: Lock | None = None  # its writer's
         self._durable = durable
         self._direct = bool(_DIRECT)
         self._unsynced: set[str] = set()  # directories whose entries have changed
@@ -68,15 +75,14 @@ class Folder:
         self._made.add(name)
 
     def _make_root(self) -> None:
-        path, parents = self.root, []
-        while not os.path.exists(path):
-            path = os.path.dirname(path)
-            parents.append(path)
         os.makedirs(self.root, exist_ok=True)
-        self._unsynced.update(parents)
+        # Any of them may have been made by this writer, or by one that died before its first sync.
+        parents = map(str, Path(self.root).parents)
+        self._unsynced.update(parent for parent in parents if os.access(parent, os.R_OK | os.W_OK))
 
     def write(self, name: str, offset: int, data: bytes | np.ndarray, *, aligned: bool = False) -> None:
         """Write into a working file. `aligned` vouches for the offset, the length and the address."""
+        self._require_owned()
         self.make_directory(name.rpartition("/")[0])
         if aligned and self._direct:
             # Going round the page cache saves most of the CPU time, and a cgroup does not count it as RAM.
@@ -113,12 +119,12 @@ class Folder:
         self._rename(working, name)
 
     def move(self, old: str, new: str) -> None:
-        """Rename a published file."""
-        self.make_directory(new.rpartition("/")[0])
+        """Rename a published file, into a directory that is durable."""
         self._rename(old, new)
         self._unsynced.add(os.path.dirname(self.locate(old)))
 
     def _rename(self, old: str, new: str) -> None:
+        self._require_owned()
         with _fatal():
             _replace(self.locate(old), self.locate(new))
         self._unsynced.add(os.path.dirname(self.locate(new)))
@@ -129,8 +135,13 @@ class Folder:
         self.publish(working, name)
 
     def discard(self, working: str) -> None:
-        with contextlib.suppress(FileNotFoundError):
+        with contextlib.suppress(FileNotFoundError, LostError):
+            self._require_owned()
             os.unlink(self.locate(working))
+
+    def _require_owned(self) -> None:
+        if self.lock and self.lock.is_lost():
+            raise LostError(errno.ESTALE, "the folder was deleted or moved while this writer had it open")
 
     def delete(self, name: str) -> None:
         """Remove a published file or a whole directory. Links are removed, not followed."""

@@ -13,6 +13,7 @@ class Lock:
 
     def __init__(self, path: str) -> None:
         self._fd: int | None = os.open(path, os.O_RDWR | os.O_CREAT, 0o666)
+        self._path = path
         _held.add(self)
         try:
             _acquire(self._fd, path)
@@ -21,6 +22,13 @@ class Lock:
         except BaseException:
             self._close()
             raise
+
+    def is_lost(self) -> bool:
+        """Whether its file was deleted or moved while it was held, so that another may have the path."""
+        try:
+            return self._fd is not None and not os.path.samestat(os.fstat(self._fd), os.stat(self._path))
+        except (FileNotFoundError, NotADirectoryError):
+            return True
 
     def release(self) -> None:
         if self._fd is not None and sys.platform != "win32":

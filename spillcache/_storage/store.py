@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any, Protocol
 
 Location = str | os.PathLike[str]
+SCHEMES = ("s3", "gs", "az")
 
 
 class ReplacedError(OSError):
@@ -52,6 +53,8 @@ def local_path(path: Any, name: str = "path") -> str:
     if not isinstance(path, str | os.PathLike):
         raise TypeError(f"{name} must be a str or a PathLike, got {path!r}")
     text = os.fsdecode(path)
+    if text.partition(":/")[0] in SCHEMES and not isinstance(path, str):
+        raise ValueError(f"{name} is a URL that has been made a Path, {text!r}. Pass it as a str.")
     if not text or is_url(text):
         hint = " Write locally, then publish with spillcache.merge(local, url)." if text else ""
         raise ValueError(f"{name} must name a local folder, got {text!r}.{hint}")

@@ -16,7 +16,7 @@ class Upload(TemporaryFolder):
 
     def begin(self) -> bool:
         """Take the place, and clear what an upload that was cut off left. False if anything else is there."""
-        found = self._bucket.walk() if self._bucket.names("") else []
+        found = self._bucket.walk("") if self._bucket.names("") else []
         if found and (self._marker not in found or self._last in found):
             return False
         self._bucket.upload(self._marker, b"")

@@ -17,10 +17,9 @@ from spillcache._base.selections import (
     outer_key,
     shape_of,
 )
-from spillcache._views import tiling
 from spillcache._views.rectangular import token_cuts
 from spillcache._views.runs import unbroken
-from spillcache._views.source import Locality, Request, Source, heaviest
+from spillcache._views.source import Locality, Request, Source, evaluate, heaviest
 
 _SMALL_ROW_NBYTES = 1 << 18
 
@@ -109,7 +108,7 @@ class Mapped(_Function):
         self.splittable = False
         self._function = function
         first = range(min(count, 1))
-        sample = self._call([tiling.load(*request) for request in self.needs((first,))])
+        sample = self._call([evaluate([request])[0].copy() for request in self.needs((first,))])
         self.shape, self.dtype = (count, *sample.shape[1:]), sample.dtype
 
     def needs(self, index: Index) -> Sequence[Request]:

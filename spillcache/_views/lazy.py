@@ -1,14 +1,15 @@
 """`LazyArray`."""
 
+import contextvars
 import functools
 import math
 import operator
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import TYPE_CHECKING, Any, NoReturn
 
 import numpy as np
 
-from spillcache._base import checks
+from spillcache._base import checks, machine
 from spillcache._base.selections import Shape, everything
 from spillcache._views import display, exports, indexing, passes, reductions, tiling
 from spillcache._views.derived import Constant, Elementwise, Mapped, Unrolled
@@ -17,6 +18,18 @@ from spillcache._views.source import Source
 
 Axes = int | tuple[int, ...] | None
 _Operator = Callable[["LazyArray", Any], Any]
+
+_MAX_LOADED_MASK = 1 << 20  # loading a short mask of rows first lets the read skip chunks
+# NumPy functions that are not ufuncs, but are elementwise with this many positional arguments.
+_ELEMENTWISE: dict[Any, tuple[int, ...]] = {
+    np.where: (3,),
+    np.clip: (1, 3),
+    np.round: (1, 2),
+    np.nan_to_num: (1,),
+    np.isclose: (2,),
+}
+# How many times its size a load must find free. NumPy's functions, such as median, copy what they load.
+_copies = contextvars.ContextVar("copies", default=1)
 
 
 def _unary(function: Callable[..., Any]) -> Callable[["LazyArray"], Any]:
@@ -79,10 +92,18 @@ class LazyArray:
     def _repr_html_(self) -> str:
         return display.html(display.of_source(self._source, "LazyArray"))
 
+    if not TYPE_CHECKING:
+
+        def __getattr__(self, name: str) -> NoReturn:
+            of_ndarray = hasattr(np.ndarray, name) and not name.startswith("_")
+            hint = f". Load it first, as in a[:].{name}, or stream it with a.map(...)" if of_ndarray else ""
+            raise AttributeError(f"a LazyArray has no {name!r}{hint}")
+
     # Reading
 
     def __getitem__(self, key: Any) -> Any:
-        if isinstance(key, LazyArray) and key.dtype == bool and key.shape == self.shape and self.ndim > 1:
+        lazy_mask = isinstance(key, LazyArray) and key.dtype == bool and key.shape == self.shape
+        if lazy_mask and (self.ndim > 1 or len(self) > _MAX_LOADED_MASK):
             return self._form(indexing.read_masked(self._source, key._source))
         return self._form(indexing.read(self._source, key))
 
@@ -92,6 +113,7 @@ class LazyArray:
         source = self._source
         if dtype is not None and np.dtype(dtype) != self.dtype and np.dtype(dtype).itemsize:
             source = reductions.cast(source, dtype)
+        machine.require_memory(_copies.get() * self.size * source.dtype.itemsize, "loading this array")
         return tiling.load(source, everything(self.shape))
 
     def __iter__(self) -> Iterator[Any]:
@@ -268,6 +290,13 @@ class LazyArray:
         return getattr(ufunc, method)(
             *(np.asarray(x) if isinstance(x, LazyArray) else x for x in inputs), **loaded
         )
+
+    def __array_function__(self, function: Any, types: Any, args: Any, options: dict[str, Any]) -> Any:
+        if len(args) in _ELEMENTWISE.get(function, ()) and all(map(np.isscalar, options.values())):
+            return self._apply(functools.partial(function, **options), *args)
+        context = contextvars.copy_context()
+        context.run(_copies.set, 3)
+        return context.run(getattr(function, "_implementation", function), *args, **options)
 
     def _apply(self, function: Callable[..., Any], *operands: Any, outputs: int = 1) -> Any:
         found = [_operand(operand) for operand in operands]

@@ -11,7 +11,7 @@ import numpy as np
 from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
 
 from spillcache._base import checks, machine, threads
-from spillcache._base.selections import Index, everything, outer_key
+from spillcache._base.selections import Index, compose, outer_key, tiles
 from spillcache._format import dtypes
 from spillcache._views.derived import Constant, Elementwise
 from spillcache._views.reducers import Fold, Histogram, Mean, Position, Reducer, Spread, Summary, Top
@@ -88,7 +88,9 @@ def histogram(source: Source, bins: Any, limits: Any) -> tuple[np.ndarray, np.nd
 
 
 def cast(source: Source, dtype: Any) -> Source:
-    return Elementwise(operator.methodcaller("astype", dtype), [source])
+    converted = Elementwise(operator.methodcaller("astype", dtype), [source])
+    # As `str` or `bytes`, each block of strings would get a width of its own.
+    return cast(converted, object) if source.dtype == object and not np.dtype(dtype).itemsize else converted
 
 
 def _reducer(
@@ -140,13 +142,28 @@ def _collect(
 
 def _summaries(source: Source, reducer: Reducer, where: Source | None) -> Iterator[tuple[Index, Summary]]:
     """For each box of the result in turn: one of its tiles, and the summary of them all."""
+    # Over the rows, a summary is kept for every column. If that is too much, it takes several passes.
+    across = [axis for axis in range(1, len(source.shape)) if axis not in reducer.axes]
+    most = max(1, source.resources.budget // (_SUMMARY_NBYTES * reducer.length))
+    if 0 not in reducer.axes or reducer.length == 1:  # tiles are narrow enough as they are
+        across = []
+    for key in tiles(tuple(source.shape[axis] for axis in across), most):
+        parts = dict(zip(across, key, strict=True))
+        index = tuple(range(n)[parts.get(axis, slice(None))] for axis, n in enumerate(source.shape))
+        for tile, summary in _one_pass(source, index, reducer, where):
+            yield tuple(map(compose, index, tile)), summary
+
+
+def _one_pass(
+    source: Source, index: Index, reducer: Reducer, where: Source | None
+) -> Iterator[tuple[Index, Summary]]:
     kept = [axis for axis in range(len(source.shape)) if axis not in reducer.axes]
     # A tile's summary is as large as the tile unless the tile is long on a reduced axis.
     shrinks = math.prod(
         source.shape[axis] for axis in reducer.axes if axis or math.prod(source.shape[1:]) < 1 << 14
     )
     work_nbytes = reducer.work_nbytes + _SUMMARY_NBYTES * reducer.length // max(shrinks, 4 * reducer.length)
-    grid = Tiling(source, everything(source.shape), work_nbytes, [where] if where else [])
+    grid = Tiling(source, index, work_nbytes, [where] if where else [])
     layout = np.argsort([*kept, *reducer.axes]).tolist()
 
     def summarise(job: tuple[int, Index]) -> tuple[int, Index, Summary]:

@@ -3,6 +3,8 @@
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
+import numpy as np
+
 from spillcache._base.selections import Selection, compose
 from spillcache._format import tree
 from spillcache._format.record import BATCH
@@ -84,6 +86,9 @@ class Batches(Sequence[Any]):
                 return self._form(block[0])
             if source.field.type.optional and len(block) and all(row is None for row in block):
                 return None
+            if block.dtype == object and source.field.type.stacked:
+                shapes = {getattr(row, "shape", None) for row in block}
+                block = np.stack(list(block)) if len(shapes) == 1 else block
             return self._form.rows(block)
 
         return tree.build(self._excerpt.tree, value)

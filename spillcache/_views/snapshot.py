@@ -68,7 +68,7 @@ class Snapshot:
                 f"{expected - count:,} of {expected:,} samples are missing: {_gaps(index, expected)}"
             )
         elif expected is not None and count < expected:
-            reasons.append(f"{expected - count:,} of {expected:,} samples are missing")
+            reasons.append(f"only {count:,} of {expected:,} samples are stored")
         return "; ".join(reasons) or None
 
 
