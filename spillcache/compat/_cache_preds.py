@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 import time
 from collections.abc import Iterable, Mapping
+from dataclasses import replace
 from itertools import islice
 from operator import length_hint
 from typing import Any
@@ -13,6 +14,7 @@ import torch
 from tqdm.auto import tqdm
 
 from spillcache import Field, Rows, SpillCache
+from spillcache._batch.options import Rules
 from spillcache._loop.inputs import device_of, to_device
 
 
@@ -52,8 +54,7 @@ def cache_preds(
     if isinstance(cache_vars, str):
         raise TypeError(f"cache_vars is a list of keys: write [{cache_vars!r}]")
     wanted = None if cache_vars is None else list(cache_vars)
-    fields = dict(cache_options.pop("fields", None) or {})
-    fields.setdefault("*", Field(per_sample=False))  # Each field is joined alone, whatever its row count.
+    fields = _joined_alone(cache_options.pop("fields", None))
     total = min(filter(None, [length_hint(loader), n_extract]), default=None)
 
     model.train(not eval_mode)
@@ -72,9 +73,19 @@ def cache_preds(
                 cache.append(_lists_as_rows(preds))
             bar.set_postfix(cache_size=f"{cache.stats().total_gb:.2f} GB", refresh=False)
             bar.update()
+        cache.close()  # Inside the block, so that a failed commit still releases the path.
 
     view = cache.view().torch()
     return _as_dicts(view) if cat else view.batches
+
+
+def _joined_alone(given: Mapping[str, Field] | None) -> dict[str, Field]:
+    """The caller's options, changed so that no field has to agree with another on its row count."""
+    fields = {path: replace(field, per_sample=False) for path, field in Rules(None, (), given).fields.items()}
+    for path in sorted(fields, key=len, reverse=True):  # Children follow their nearest parent, and not "*".
+        fields.setdefault(f"{path}/*", replace(fields[path], rows=None))
+    fields.setdefault("*", Field(per_sample=False))
+    return fields
 
 
 def _run(model: torch.nn.Module, inputs: Any, strict: bool) -> dict[str, Any]:
@@ -95,7 +106,13 @@ def _lists_as_rows(tree: Any) -> Any:
         return {key: _lists_as_rows(value) for key, value in tree.items()}
     if isinstance(tree, list) and tree and isinstance(tree[0], torch.Tensor | Mapping):
         return Rows(tree)
+    if isinstance(tree, list) and tree and all(map(_is_tuple_of_strings, tree)):
+        return tuple(tree)  # Collated from each sample's list of strings: one tuple for each position.
     return tree
+
+
+def _is_tuple_of_strings(value: Any) -> bool:
+    return isinstance(value, tuple) and all(isinstance(item, str | bytes) for item in value)
 
 
 def _as_dicts(tree: Any) -> Any:

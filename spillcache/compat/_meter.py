@@ -9,7 +9,7 @@ from __future__ import annotations
 import logging
 import os
 import time
-from collections import defaultdict
+import weakref
 from collections.abc import Iterable, Iterator, Mapping
 from datetime import timedelta
 from typing import Any
@@ -17,12 +17,9 @@ from typing import Any
 import numpy as np
 import torch
 
-from spillcache import Field, LazyArray, SpillCache
+from spillcache.compat._history import OWN, History
 
 _log = logging.getLogger("spillcache.compat")
-
-_OWN = "_meter"  # The cache's key for the meter's own counters.
-_MAX_HELD = 10_000  # Values held outside the cache, however long `log_interval` is.
 
 
 class Meter:
@@ -58,52 +55,38 @@ class Meter:
         self.silent = silent
         self.logger = _TextLogger() if logger is None else logger
 
-        self._path, self._options = path, cache_options
-        self._cache = SpillCache(path, **cache_options)
-        self._regular: list[str] | None = None  # The names of the first values that were ever stored.
-        self._closed = False
+        self._history = History(path, cache_options)
+        self._begun = self._closed = False
 
-        self.batch_id = self._cache.num_samples
-        ends = self._cache.view().fields.get(f"{_OWN}/epoch_end")
-        self.epoch2batch = [0] if ends is None else [0, *map(int, ends[:])]
+        self.batch_id = len(self._history)
+        self.epoch2batch = [0, *self._history.epoch_ends()]
         self.epoch_id = self.start_epoch = self.end_epoch = len(self.epoch2batch) - 1
-
-        self._held: list[dict[str, float | torch.Tensor]] = []
-        self._num_held = 0
-        self._epoch_sums: dict[str, float] = defaultdict(float)
-        self._epoch_counts: dict[str, int] = defaultdict(int)
         self._run_began = self._epoch_began = time.perf_counter()
 
     @property
     def records(self) -> dict[str, Any]:
         """Every value so far, as a lazy float64 array for each name."""
-        self._store()
-        return {name: field.joined for name, field in self._stored().items()}
+        self._history.store()
+        return {name: field.joined for name, field in self._history.fields().items()}
 
     def update(self, record: Mapping[str, Any]) -> None:
         """Record one batch's scalars: numbers, or tensors of one element on any device."""
-        self._check_open()
         values = {name: _scalar(name, value) for name, value in record.items()}
+        self._prepare(values)
         due = self.batch_id % self.log_interval == 0
         if due:
             self.log(record, category="train/batch")
-        self._held.append(values)
-        self._num_held += len(values) + 1
         self.batch_id += 1
-        if (due and not self.silent) or self._num_held >= _MAX_HELD:
-            self._store()
+        self._history.hold(values)
+        if due and not (self.silent and self._history.would_wait()):
+            self._history.store()
 
     def step(self) -> None:
         """End an epoch: commit the history, report the speed, and log each name's mean."""
-        self._check_open()
-        self._store(ends_epoch=True)
-        if self._path is not None:
-            self._cache.flush()
+        self._prepare(())
+        means = self._history.end_epoch()
         self.epoch_id += 1
         self.epoch2batch.append(self.batch_id)
-        means = {name: total / self._epoch_counts[name] for name, total in self._epoch_sums.items()}
-        self._epoch_sums.clear()
-        self._epoch_counts.clear()
 
         now = time.perf_counter()
         if not self.silent:
@@ -138,55 +121,18 @@ class Meter:
 
     def close(self) -> None:
         """Store the last values and finish the cache. `records` stays readable."""
-        self._store()
-        self._cache.close()
+        self._history.close()
         self._closed = True
 
-    def _check_open(self) -> None:
+    def _prepare(self, names: Iterable[str]) -> None:
+        """Get ready to record. The first call settles which names are plain arrays."""
         if self._closed:
             raise ValueError("this Meter is closed")
-
-    def _store(self, ends_epoch: bool = False) -> None:
-        """Move the held values to the cache. Nothing else in the meter waits for a device."""
-        if not self._held and not ends_epoch:
-            return
-        columns: dict[str, list[float]] = defaultdict(list)
-        for values in self._held:
-            for name, value in values.items():
-                columns[name].append(float(value))
-        counters = {
-            "batch_id": np.arange(self.batch_id - len(self._held), self.batch_id),
-            "epoch_end": np.array([self.batch_id] if ends_epoch else [], dtype=np.int64),
-        }
-        if self._regular is None:
-            self._regular = self._declare(columns)
-        batch = {name: np.array(columns.get(name, []), np.float64) for name in (*self._regular, *columns)}
-        self._cache.append({**batch, _OWN: counters})
-        self._held, self._num_held = [], 0
-        for name, column in columns.items():
-            self._epoch_sums[name] += sum(column)
-            self._epoch_counts[name] += len(column)
-
-    def _stored(self) -> dict[str, Any]:
-        fields = self._cache.view().fields
-        return {name: field for name, field in fields.items() if not name.startswith(f"{_OWN}/")}
-
-    def _declare(self, names: Iterable[str]) -> list[str]:
-        """Reopen the cache, now that the regular names are known, and return them.
-
-        Each name is a field of its own length. Only an optional field may join a cache later, and it reads
-        as ragged, so the names that are there from the start are declared as plain arrays.
-        """
-        if self._cache.num_batches:
-            names = [name for name, field in self._stored().items() if isinstance(field, LazyArray)]
-        fields = {f"{_OWN}/batch_id": Field(), **(self._options.get("fields") or {})}
-        fields.setdefault("*", Field(per_sample=False, optional=True))
-        for name in (*names, f"{_OWN}/epoch_end"):
-            fields.setdefault(name, Field(per_sample=False))
-        self._cache.close()
-        options: dict[str, Any] = self._options | {"fields": fields, "mode": "a"}
-        self._cache = SpillCache(self._path, **options)
-        return list(names)
+        if not self._begun:
+            self._history.declare(names)
+            # At exit the newest finalizer runs first, so this one comes before the cache's own.
+            weakref.finalize(self, self._history.rescue)
+            self._begun = True
 
     def _report(self, now: float) -> None:
         # At warning level, as in torchdrug, so that it shows where logging was never set up.
@@ -203,7 +149,7 @@ class Meter:
 
 def _scalar(name: str, value: Any) -> float | torch.Tensor:
     """A copy of one value, made without waiting for its device."""
-    if name == _OWN or str(name).startswith(f"{_OWN}/"):
+    if name == OWN or str(name).startswith(f"{OWN}/"):
         raise ValueError(f"{name!r} is where the meter keeps its counters: give the record another name")
     if isinstance(value, torch.Tensor | np.ndarray):
         if np.prod(value.shape) != 1:

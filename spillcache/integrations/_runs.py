@@ -27,18 +27,6 @@ def check_options(options: Mapping[str, Any]) -> None:
     SpillCache(None, **options).close()
 
 
-def open_part(path: Path, ranks: Ranks, options: Mapping[str, Any]) -> SpillCache:
-    """Open this rank's part of the cache at `path`. All ranks must call it."""
-    if ranks.world_size > 1:
-        if options.get("mode") == "w":
-            options = {**options, "mode": "x"}
-            ranks.barrier()  # A slower rank may still be reading the cache that is about to go.
-            if ranks.rank == 0:
-                remove(path)
-        ranks.barrier()
-    return SpillCache(path, rank=ranks.rank, world_size=ranks.world_size, **options)
-
-
 class Runs:
     """A new cache for each run, at `root/0`, `root/1` and so on, or temporary ones if there is no root.
 
@@ -71,11 +59,19 @@ class Runs:
         return self.root / str(self._number)
 
     def start(self, ranks: Ranks, **overrides: Any) -> SpillCache:
-        """Open the next run's cache. A temporary one belongs to this process alone."""
+        """Open the next run's cache. All ranks must call it. A temporary one is this process's alone."""
         self._number += 1
         if self.root is None:
             return SpillCache(None, **self.options | overrides)
-        return open_part(self.path, ranks, self.options | overrides)
+        options = self.options | overrides
+        if ranks.world_size > 1:
+            if options.get("mode") == "w":
+                options["mode"] = "x"
+                ranks.barrier()  # A slower rank may still be reading the cache that is about to go.
+                if ranks.rank == 0:
+                    remove(self.path)
+            ranks.barrier()
+        return SpillCache(self.path, rank=ranks.rank, world_size=ranks.world_size, **options)
 
     def reopen(self, ranks: Ranks) -> SpillCache:
         """Go on with this rank's part of the latest run, after it was closed."""

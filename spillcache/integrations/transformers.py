@@ -10,13 +10,15 @@ import os
 import warnings
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch
 
 import spillcache
-from spillcache import CacheView, Field, RaggedArray, SpillCache
+from spillcache import CacheView, RaggedArray, SchemaError, SpillCache
+from spillcache._batch.options import Rules
 from spillcache._extras import require
 from spillcache.integrations._runs import Ranks, Runs
 from spillcache.integrations._sample_order import FILLER, SampleOrder
@@ -103,6 +105,7 @@ class SpillTrainerMixin(_Base):
                 stack.enter_context(_swapped(args, "include_for_metrics", []))
             # With batch_eval_metrics, the loop keeps its batches only if the description is "Prediction".
             output: Any = loop(dataloader, f"{description} (spilled)", *rest)
+            run.close()  # Inside the block, so that a failed commit still releases the path.
 
         results = run.read()
         predictions, label_ids = results.get("predictions"), results.get("label_ids")
@@ -151,6 +154,10 @@ class _Run:
             self._store(batch, index)
         return (loss, logits, labels) if trainer.args.batch_eval_metrics else (loss, None, None)
 
+    def close(self) -> None:
+        if self._cache is not None:
+            self._cache.close()
+
     def read(self) -> dict[str, Any]:
         """All ranks' results, under the names of `EvalPrediction`'s arguments. All ranks must call it."""
         if self._cache is None:
@@ -183,7 +190,16 @@ class _Run:
         def trim(_: str, leaf: Any) -> Any:
             return leaf[: len(real)] if _num_rows(leaf) == len(index) else leaf
 
-        self._cache.append(_map_leaves(trim, batch, sequence=tuple), index=real)
+        try:
+            self._cache.append(_map_leaves(trim, batch, sequence=tuple), index=real)
+        except SchemaError as error:
+            if "in index" in str(error):
+                error.add_note(
+                    "The index has one entry for each sample that the loader drew. If the collator drops or "
+                    "adds samples, pass spill_options={'fields': {'*': Field(per_sample=False)}}, which "
+                    "keeps the loader's order."
+                )
+            raise
 
     def _gather(self, batch: dict[str, Any], index: torch.Tensor) -> tuple[dict[str, Any], torch.Tensor]:
         """Join all ranks' batches, since they have no folder in common to write their parts to."""
@@ -199,11 +215,13 @@ class _Run:
 
     def _open(self, first: dict[str, Any], size: int) -> SpillCache:
         """Start the cache. The first batch shows which outputs do not have one row for each sample."""
-        fields = dict(self._runs.options.get("fields") or {})
+        given = Rules(None, (), self._runs.options.get("fields"))
+        fields = dict(given.fields)
 
         def note(path: str, leaf: Any) -> str:
-            if _num_rows(leaf) not in (None, size):
-                fields.setdefault(path, Field(per_sample=False))
+            field = given.at(tuple(path.split("/"))).field
+            if field.batch_dim == 0 and _num_rows(leaf) not in (None, size):
+                fields[path] = replace(field, per_sample=False)
             return path
 
         self._paths = _map_leaves(note, first)

@@ -1,5 +1,6 @@
 """`cache_preds` behaves as c3dm's does."""
 
+import errno
 import re
 import time
 
@@ -9,6 +10,7 @@ from torch import nn
 
 import spillcache
 from spillcache.compat import cache_preds
+from tests.integrations.full_disk import files_limited_to
 from tests.support import SLACK_GB, assert_same_bits, assert_same_rows, peak_growth_gb
 
 
@@ -77,6 +79,16 @@ def test_lists_of_tensors_are_joined_end_to_end():
     assert_same_rows(cache_preds(Model(), batches)["mesh"], meshes[0] + meshes[1])
 
 
+def test_a_list_of_strings_in_each_sample_is_joined_by_position():
+    samples = [{"image": torch.ones(3), "names": [f"a{i}", f"b{i}"]} for i in range(3)]
+    loader = torch.utils.data.DataLoader(samples, batch_size=2)
+    first, second = cache_preds(Model(), loader)["names"]
+    assert (list(first), list(second)) == (["a0", "a1", "a2"], ["b0", "b1", "b2"])
+    assert (
+        list(map(tuple, cache_preds(Model(), loader, cat=False)[0]["names"])) == next(iter(loader))["names"]
+    )
+
+
 def test_without_cat_there_is_a_dict_for_each_batch(loader):
     preds, batches = cache_preds(Model(), loader, cat=False), in_ram(loader)
     assert len(preds) == 3
@@ -136,6 +148,22 @@ def test_path_and_options_reach_the_cache(loader, path):
     assert stored.attrs == {"epoch": 3}
     assert_same_bits(stored["shape"], torch.cat([batch["shape"] for batch in in_ram(loader)]).half())
     assert len(stored["points"]) == 30
+
+
+def test_fields_with_options_need_not_agree_on_rows_and_parents_pass_them_on(loader):
+    fields = dict.fromkeys(["shape", "points", "camera"], spillcache.Field(dtype="float16"))
+    preds, batches = cache_preds(Model(), loader, fields=fields), in_ram(loader)
+    assert_same_bits(preds["points"][:], torch.cat([batch["points"] for batch in batches]).half())
+    assert_same_bits(preds["camera"]["R"][:], torch.cat([batch["camera"]["R"] for batch in batches]).half())
+    assert preds["image"][:].dtype == torch.float32
+
+
+def test_a_failed_last_commit_releases_the_path(path):
+    batches = [{"image": torch.rand(10_000, 3)}]
+    with pytest.raises(spillcache.WriteError) as kept, files_limited_to(20_000):
+        cache_preds(Model(), batches, path=path)
+    assert_same_bits(cache_preds(Model(), batches, path=path, mode="w")["image"][:], batches[0]["image"])
+    assert kept.value.errno == errno.EFBIG  # Its traceback, and so the first cache, is alive until here.
 
 
 def test_the_progress_bar_shows_the_size(capsys):

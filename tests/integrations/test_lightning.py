@@ -11,7 +11,7 @@ from torch.utils.data import DataLoader, DistributedSampler, IterableDataset
 import spillcache
 from spillcache.integrations.lightning import SpillWriter
 from tests.integrations.ranks import run_on_two_ranks
-from tests.support import assert_same_bits
+from tests.support import assert_same_bits, files_in
 
 pytestmark = [
     pytest.mark.filterwarnings("ignore:.*does not have many workers"),
@@ -82,11 +82,13 @@ def test_several_loaders_and_no_stale_indices_for_an_iterable_one(pl, path):
         DataLoader(Stream(X + 100), batch_size=4),
         DataLoader(list((X + 200).split(4)), batch_size=None),
         DataLoader(X + 300, batch_size=5),
+        DataLoader(X, batch_size=4, sampler=range(10, -1, -1)),
     ]
     predict(pl, [SpillWriter(path)], loaders)
     assert_holds(path / "0", [outputs(X[:8])])
-    for number, batches in list(enumerate(predict(pl, [], loaders, returns=True)))[1:]:
+    for number, batches in list(enumerate(predict(pl, [], loaders, returns=True)))[1:4]:
         assert_holds(path / str(number), batches)
+    assert_holds(path / "4", [outputs(X)])
 
 
 def test_named_loaders_are_numbered_and_two_writers_coexist(pl, tmp_path):
@@ -150,6 +152,67 @@ def test_workers_out_of_order_warn_and_give_no_index(path):
     assert_holds(path, [outputs(X)])
 
 
+def test_bad_options_fail_in_the_constructor(path):
+    with pytest.raises(ValueError, match="cannot take mode='a'"):
+        SpillWriter(path, mode="a")
+    with pytest.raises(TypeError, match="index must be True or False, got 'id'"):
+        SpillWriter(path, index="id")
+
+
+@pytest.mark.parametrize(("before", "after"), [(1, 2), (2, 1), (3, 2)])
+def test_another_number_of_loaders_is_refused_or_replaces_everything(path, before, after):
+    def run(x, count, **options):  # A tuple's fields are named "0" and "1", like the caches of two loaders.
+        loaders = [DataLoader(x, batch_size=4)] * count
+        predict(lightning.pytorch, [SpillWriter(path, **options)], loaders, lambda x: (x, x + 1))
+
+    run(-X, before)
+    files = files_in(path)
+    with pytest.raises(spillcache.CacheExistsError, match="mode='w'"):
+        run(X, after)
+    assert files_in(path) == files
+
+    run(X, after, mode="w")
+    if after == 1:
+        assert_same_bits(spillcache.open(path)["0"], X)
+    else:
+        assert sorted(os.listdir(path)) == ["0", "1"]
+        assert_same_bits(spillcache.open(path / "1")["0"], X)
+
+
+@pytest.mark.parametrize("name", ["notes.txt", "0/notes.txt"])
+def test_mode_w_leaves_other_files_alone(path, name):
+    (path / name).parent.mkdir(parents=True)
+    (path / name).write_text("mine")
+    with pytest.raises(spillcache.CacheExistsError, match="not a cache"):
+        predict(lightning.pytorch, [SpillWriter(path, mode="w")], DataLoader(X, batch_size=4))
+    assert files_in(path) == {path / name: 4}
+
+
+@pytest.mark.parametrize(
+    "loader",
+    [
+        pytest.param(DataLoader(X, 4, collate_fn=lambda rows: torch.stack(rows[1:])), id="collate drops"),
+        pytest.param(DataLoader({"a": X[0], "b": X[1]}, 2, sampler=["b", "a"]), id="string keys"),
+        pytest.param(DataLoader(X, 2, sampler=[(0, slice(2)), (1, slice(2))]), id="tuple keys"),
+    ],
+)
+def test_a_loader_whose_keys_are_no_index_needs_index_false(path, loader):
+    pl = lightning.pytorch
+    with pytest.raises(spillcache.SchemaError, match=r"SpillWriter\(path, index=False\)"):
+        predict(pl, [SpillWriter(path)], loader)
+    predict(pl, [SpillWriter(path, index=False, mode="w")], loader)
+    assert_holds(path, predict(pl, [], loader, returns=True))
+
+
+def test_repeated_samples_warn_and_index_false_keeps_them(path):
+    loader = DataLoader(X, batch_size=4, sampler=[2, 2, 0, 0, 1, 1])
+    with pytest.warns(UserWarning, match="3 repeated samples.*index=False"):
+        predict(lightning.pytorch, [SpillWriter(path)], loader)
+    assert_holds(path, [outputs(X[:3])])
+    predict(lightning.pytorch, [SpillWriter(path, index=False, mode="w")], loader)
+    assert_holds(path, [outputs(X[loader.sampler])])
+
+
 def test_two_processes(tmp_path):
     run_on_two_ranks(__name__, tmp_path)
     for pl in PACKAGES:
@@ -162,7 +225,9 @@ def on_each_rank(folder):
     rank = int(os.environ["RANK"])
     for pl in PACKAGES:
         path = folder / pl.__name__
-        for x in -X, X:  # The second run replaces the first.
+        predict(pl, [SpillWriter(path)], DataLoader(X, batch_size=2), strategy="ddp", devices=2)
+        assert_holds(path, [outputs(X)])
+        for x in -X, X:  # Each run replaces the one before.
             loaders = [
                 DataLoader(x, batch_size=2),
                 DataLoader(x, batch_size=2, sampler=DistributedSampler(x, 2, rank)),  # Shuffles and pads.
@@ -170,5 +235,7 @@ def on_each_rank(folder):
             ]
             predict(pl, [SpillWriter(path, mode="w")], loaders, strategy="ddp", devices=2)
             for number in "012":
-                print(number, spillcache.open(path/number)["y"][:], spillcache.open(path/number).index, file=__import__("sys").stderr)
                 assert_holds(path / number, [outputs(x)])
+            assert sorted(os.listdir(path)) == ["0", "1", "2"]
+        with pytest.raises(spillcache.CacheExistsError):  # On both ranks, so that neither is left waiting.
+            predict(pl, [SpillWriter(path)], loaders[0], strategy="ddp", devices=2)

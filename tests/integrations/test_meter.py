@@ -1,11 +1,14 @@
 """`Meter` behaves as torchdrug's does, and keeps its history in a cache."""
 
+import time
+
 import numpy as np
 import pytest
 import torch
 
 import spillcache
 from spillcache.compat import Meter
+from tests.support import assert_same_bits, run_python
 
 
 class Logger:
@@ -182,6 +185,82 @@ def test_each_epoch_is_committed_and_close_stores_the_rest(path):
     assert history(spillcache.open(path)) == history(meter.records) == {"loss": [1, 2]}
     with pytest.raises(ValueError, match="closed"):
         meter.update({"loss": 3})
+
+
+@pytest.mark.parametrize("crashed_before", [False, True])
+def test_only_close_finishes_a_history(path, crashed_before):
+    if crashed_before:
+        meter = Meter(silent=True, path=path)
+        meter.update({"loss": 0})
+        meter.step()
+        del meter
+    meter = Meter(logger=Logger(), path=path, mode="a")
+    meter.update({"loss": 1})
+    with pytest.raises(spillcache.IncompleteCacheError):
+        spillcache.open(path)
+    meter.close()
+    assert history(spillcache.open(path)) == {"loss": [0, 1] if crashed_before else [1]}
+
+
+def test_a_dropped_meter_keeps_the_values_that_it_held(path):
+    meter = Meter(silent=True, path=path)
+    for step in range(5):
+        meter.update({"loss": torch.tensor(float(step)).as_subclass(OnDevice)})
+    del meter
+    stored = spillcache.open(path, partial=True)
+    assert (stored.complete, history(stored)) == (False, {"loss": list(range(5))})
+
+
+def test_an_exit_without_close_keeps_the_values_that_were_held(path):
+    program = """
+        import sys
+        from spillcache.compat import Meter
+
+        meter = Meter(silent=True, path=sys.argv[1])
+        for epoch in meter(2):
+            for step in range(150):
+                meter.update({"loss": step})
+            sys.exit()
+    """
+    run_python(program, path)
+    stored = spillcache.open(path, partial=True)
+    assert (stored.complete, history(stored)) == (False, {"loss": list(range(150))})
+
+
+def test_a_silent_meter_checkpoints_what_needs_no_wait(path):
+    meter = Meter(log_interval=2, silent=True, path=path, checkpoint_s=0)
+    while not spillcache.open(path, partial=True).num_samples:
+        assert meter.batch_id < 1000
+        meter.update({"loss": 1})
+        time.sleep(0.01)
+
+    reads = OnDevice.reads
+    for _ in range(10):
+        meter.update({"loss": torch.ones(()).as_subclass(OnDevice)})
+    assert OnDevice.reads == reads
+    meter.close()
+
+
+@pytest.mark.parametrize("patterns", [["loss", "late"], ["l*"], ["*"]])
+def test_names_with_options_may_still_come_and_go(path, patterns):
+    fields = dict.fromkeys(patterns, spillcache.Field(dtype="float32"))
+    for records in [{"loss": 1}, {}, {"late": 2}], [{"late": 3}, {"loss": 4}]:
+        meter = Meter(log_interval=1, logger=Logger(), path=path, mode="a", fields=fields)
+        for record in records:
+            meter.update(record)
+        meter.close()
+    assert_same_bits(spillcache.open(path)["loss"], np.float32([1, 4]))
+    assert_same_bits(meter.records["late"], np.float32([2, 3]))
+
+
+def test_a_relative_path_is_of_the_folder_that_the_meter_was_made_in(tmp_path, monkeypatch):
+    (tmp_path / "elsewhere").mkdir()
+    monkeypatch.chdir(tmp_path)
+    meter = Meter(silent=True, path="history")
+    monkeypatch.chdir("elsewhere")
+    meter.update({"loss": 1})
+    meter.close()
+    assert history(spillcache.open(tmp_path / "history")) == {"loss": [1]}
 
 
 def test_mode_a_goes_on_from_a_stored_history(path):

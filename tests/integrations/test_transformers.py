@@ -1,5 +1,6 @@
 """`SpillTrainerMixin` gives what the Hugging Face `Trainer` gives, lazily and in data-set order."""
 
+import errno
 import gc
 import weakref
 
@@ -14,6 +15,7 @@ from transformers import Seq2SeqTrainer, Seq2SeqTrainingArguments, Trainer, Trai
 
 import spillcache
 from spillcache.integrations.transformers import SpillTrainerMixin
+from tests.integrations.full_disk import files_limited_to
 from tests.integrations.ranks import run_on_two_ranks
 from tests.support import assert_same_bits
 
@@ -305,6 +307,34 @@ def test_a_failure_leaves_the_cache_unfinished_and_the_trainer_usable(tmp_path, 
     assert_same_output(trainer.predict(data), build(Trainer, tmp_path).predict(data))
 
 
+def test_a_failed_last_commit_releases_the_path(tmp_path, path):
+    model = Tagger(lambda logits: {"noise": torch.rand(len(logits), 5000)})
+    trainer = build(SpillTrainer, tmp_path, model, spill_path=path)
+    with pytest.raises(spillcache.WriteError) as kept, files_limited_to(20_000):
+        trainer.predict(make_data())
+    again = build(SpillTrainer, tmp_path, model, spill_path=path, spill_options={"mode": "w"})
+    assert again.predict(make_data()).predictions[1].shape == (len(LENGTHS), 5000)
+    assert kept.value.errno == errno.EFBIG  # Its traceback, and so the first cache, is alive until here.
+
+
+def test_a_collator_that_drops_samples_is_told_what_to_pass(tmp_path):
+    options = {"data_collator": lambda samples: collate([s for s in samples if len(s["labels"]) != 7])}
+    ours, theirs = pair(tmp_path, **options)
+    with pytest.raises(spillcache.SchemaError, match=r"collator.*'\*': Field\(per_sample=False\)"):
+        ours.predict(make_data())
+    fields = {"*": spillcache.Field(per_sample=False)}
+    ours = build(SpillTrainer, tmp_path, spill_options={"fields": fields}, **options)
+    assert_same_output(ours.predict(make_data()), theirs.predict(make_data()))
+
+
+@pytest.mark.parametrize("pattern", ["predictions/2", "predictions", "predictions/*"])
+def test_options_apply_to_an_output_that_is_not_per_sample(tmp_path, pattern):
+    options = {"fields": {pattern: spillcache.Field(dtype="float16")}}
+    ours = build(SpillTrainer, tmp_path, Tagger(unbatched_extras), spill_options=options)
+    expected = build(Trainer, tmp_path, Tagger(unbatched_extras)).predict(make_data()).predictions[2]
+    assert_same_bits(ours.predict(make_data()).predictions[2], expected.astype(np.float16))
+
+
 def test_a_finished_evaluation_is_freed_without_the_garbage_collector(tmp_path):
     trainer = build(SpillTrainer, tmp_path)
     gc.collect()
@@ -368,7 +398,9 @@ def on_each_rank(folder):
             assert_same_output(ours.predict(data[:1]), theirs.predict(data[:1]))
             assert scores(ours.evaluate(data)) == pytest.approx(scores(theirs.evaluate(data)))
         # To dispatch batches from rank 0, the default for a stream, they must all have one width.
-        even = [{key: value[:2] for key, value in sample.items()} for sample in data if len(sample["labels"]) > 1]
+        even = [
+            {key: value[:2] for key, value in sample.items()} for sample in data if len(sample["labels"]) > 1
+        ]
         for dispatch, samples in (True, even[:11]), (False, data):
             settings = {"accelerator_config": {"dispatch_batches": dispatch}}
             ours = build(SpillTrainer, folder, settings=settings, **options)
