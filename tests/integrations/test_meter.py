@@ -194,7 +194,7 @@ def test_only_close_finishes_a_history(path, crashed_before):
         meter.update({"loss": 0})
         meter.step()
         del meter
-    meter = Meter(logger=Logger(), path=path, mode="a")
+    meter = Meter(log_interval=1, logger=Logger(), path=path, mode="a")
     meter.update({"loss": 1})
     with pytest.raises(spillcache.IncompleteCacheError):
         spillcache.open(path)
