@@ -57,7 +57,7 @@ def main() -> None:
         dist.init_process_group("nccl" if on_gpu else "gloo")
 
     dataset = NoiseImages(args.samples)
-    sampler = DistributedSampler(dataset, num_replicas=world_size, rank=rank)
+    sampler = DistributedSampler(dataset, num_replicas=world_size, rank=rank, shuffle=False)
     spillcache.predict(
         load_model().to(device),
         DataLoader(dataset, batch_size=args.batch_size, sampler=sampler),

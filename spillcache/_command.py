@@ -2,8 +2,10 @@
 
 import argparse
 import contextlib
+import io
 import json
 import os
+import signal
 import sys
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -29,15 +31,19 @@ _EXIT_CODES = """exit status:
 
 def main(argv: Sequence[str] | None = None) -> int:
     arguments = _parser().parse_args(argv)
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that a merge cleans up after itself
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # a pipe on Windows is not UTF-8
     try:
-        status: int = arguments.run(arguments)
-        sys.stdout.flush()
+        with contextlib.redirect_stdout(io.StringIO()) as printed:
+            status: int = arguments.run(arguments)
+        try:
+            print(printed.getvalue(), end="", flush=True)
+        except BrokenPipeError:  # the reader, such as `head`, has had enough; the verdict stands
+            os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return status
     except KeyboardInterrupt:
         return _INTERRUPTED
-    except BrokenPipeError:  # the reader, such as `head`, has had enough
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-        return _OK
     except (spillcache.SpillCacheError, OSError, ValueError, ImportError, MemoryError) as error:
         print(f"spillcache: {' '.join(str(error).split())}", file=sys.stderr)
         return _STATUS_OF.get(type(error), _MISTAKE)

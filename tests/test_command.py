@@ -211,12 +211,12 @@ def test_a_mistake_is_one_line(finished, tmp_path, args, complaint):
     assert not places["new"].exists()
 
 
-def test_a_reader_that_has_had_enough_causes_no_error(finished):
+def test_a_reader_that_has_had_enough_causes_no_error_and_changes_no_verdict(damaged):
     reading, writing = os.pipe()
     os.close(reading)
     with open(writing, "wb") as pipe:
-        done = subprocess.run([*COMMAND, "info", finished], stdout=pipe, stderr=subprocess.PIPE, timeout=60)
-    assert (done.returncode, done.stderr) == (OK, b"")
+        done = subprocess.run([*COMMAND, "verify", damaged], stdout=pipe, stderr=subprocess.PIPE, timeout=60)
+    assert (done.returncode, done.stderr) == (DAMAGED, b"")
 
 
 def on_a_terminal(*args):

@@ -8,6 +8,7 @@ from pathlib import Path
 
 from spillcache._base import checks
 
+HARMLESS_NBYTES = 64_000_000  # too little to ask the system about
 _CGROUP_ROOT = Path("/sys/fs/cgroup")
 _OWN_CGROUPS = Path("/proc/self/cgroup")
 _LOCAL_RANK_COUNTS = (
@@ -46,7 +47,7 @@ def free_memory() -> int:
 
 def require_memory(nbytes: int, what: str) -> None:
     """Refuse at once a result that would bring on the out-of-memory killer."""
-    if nbytes > 64_000_000 and nbytes > (free := free_memory()):
+    if nbytes > HARMLESS_NBYTES and nbytes > (free := free_memory()):
         raise MemoryError(
             f"{what} needs {nbytes / 1e9:,.2f} GB, and {free / 1e9:,.2f} GB is free. Stream it instead: "
             "use iter_batches(), map(), a reduction such as mean(), or a smaller slice."

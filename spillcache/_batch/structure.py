@@ -22,7 +22,9 @@ def members(value: Any) -> Mapping[Any, Any] | None:
         return dict(zip(keys, value, strict=False)) if keys else None
     if dataclasses.is_dataclass(value) and not isinstance(value, type | Rows):
         return {field.name: getattr(value, field.name, None) for field in dataclasses.fields(value)}
-    if isinstance(value, getattr(sys.modules.get("pandas"), "DataFrame", ())):  # its __array__ mixes dtypes
+    if (pandas := sys.modules.get("pandas")) and isinstance(
+        value, pandas.DataFrame
+    ):  # its __array__ mixes dtypes
         return dict(value.items())
     return None
 

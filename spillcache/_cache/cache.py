@@ -9,7 +9,7 @@ from types import TracebackType
 from typing import Any, Self
 
 from spillcache._base import checks, machine
-from spillcache._base.errors import SchemaError
+from spillcache._base.errors import SchemaError, StaleCacheError
 from spillcache._base.threads import MAX_THREADS, usable_cores
 from spillcache._batch import arrays
 from spillcache._batch.flatten import Flattener
@@ -272,9 +272,14 @@ class SpillCache:
         stats = self.stats()
         state = "failed" if self._writer.fatal else "closed" if self._writer.ended else "open"
         facts = [state, f"{display.size(stats.ram_gb * 1e9)} of {display.size(stats.budget_gb * 1e9)} in RAM"]
-        found = display.of_excerpt(
-            Excerpt(self._snapshot(VIEW_NBYTES)), "SpillCache", state=self._writer.ended
-        )
+        try:
+            found = display.of_excerpt(
+                Excerpt(self._snapshot(VIEW_NBYTES)), "SpillCache", state=self._writer.ended
+            )
+        except StaleCacheError:
+            found = display.Description(
+                "SpillCache", self._writer.folder.root, ["replaced or removed"], [], {}
+            )
         return found._replace(
             title="(temporary)" if self._writer.temporary else found.title, facts=facts + found.facts
         )

@@ -137,7 +137,7 @@ def _order(excerpts: Sequence[Excerpt], joined: Joined) -> Order:
     if len(shared := index[1:][index[1:] == index[:-1]]):
         raise SchemaError(
             f"expected each index in one source only, got {len(shared):,} repeated, such as {shared[0]}. "
-            "Leave the repeats out with view.take(...)."
+            "Leave the repeats out with view.take(...). To join different data sets, give them no index."
         )
     return Order(compact(rows), compact(index))
 
@@ -154,11 +154,9 @@ def _commit(excerpts: Sequence[Excerpt], joined: Joined, order: Order) -> Commit
             f"the sources come from different runs: one has fingerprint {fingerprints[0]!r}, and another "
             f"{others[0]!r}. Merge only caches that have one fingerprint, or none."
         )
-    attrs = {key: value for excerpt in excerpts for key, value in excerpt.snapshot.attrs.items()}
-    attrs |= {key: value for excerpt in reversed(excerpts) for key, value in excerpt.snapshot.attrs.items()}
     unmoved = isinstance(order.rows, range) and order.rows == range(joined.sample_edges[-1])
     return dataclasses.replace(
-        new_commit(attrs, next(iter(fingerprints), None), None, 0, 1),
+        new_commit(listing.joined_attrs(commits), next(iter(fingerprints), None), None, 0, 1),
         provenance=_provenance(joined.parts),
         reordered=not unmoved or any(part.samples_only or part.commit.reordered for part in joined.parts),
     )
@@ -192,7 +190,8 @@ def _destination(dest: Location, options: Mapping[str, Any] | None) -> Iterator[
             yield Folder(local_path(dest, "dest")), "x"
     except CacheExistsError as error:
         raise CacheExistsError(
-            f"{os.fspath(dest)} is in use, and merge never writes over anything. Choose a new path."
+            f"{os.fspath(dest)} is in use, and merge never writes over anything. Choose a new path. "
+            "If an earlier merge to it was killed, call spillcache.remove(dest)."
         ) from error
     except OSError as error:
         if isinstance(error, SpillCacheError) and not isinstance(error, WriteError):

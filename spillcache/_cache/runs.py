@@ -3,10 +3,13 @@
 import contextlib
 from typing import Any, Self
 
+from spillcache._base.errors import StaleCacheError
 from spillcache._cache.cache import SpillCache, remove
 from spillcache._part import listing
 from spillcache._storage.local import Folder
 from spillcache._storage.store import Location, local_path
+
+STATISTICS = "_statistics"  # in a provenance
 
 
 def stored_provenance(path: Location) -> dict[str, Any]:
@@ -15,11 +18,21 @@ def stored_provenance(path: Location) -> dict[str, Any]:
     return {key: value for commit in commits for key, value in (commit.provenance or {}).items()}
 
 
-def require_provenance(path: Location, provenance: dict[str, Any]) -> None:
+def require_provenance(path: Location, provenance: dict[str, Any], rank: int) -> None:
     """Refuse to continue a cache that was made from something else, before anything is written to it."""
     folder = Folder(local_path(path))
-    for commit in listing.read_commits(folder):
+    commits = listing.read_commits(folder)
+    for commit in commits:
         listing.check_provenance(provenance, commit, folder.root)
+    # Ranks may have had statistics of their own, and may all be resumed from one rank's checkpoint.
+    statistics = {
+        c.rank: c.provenance[STATISTICS] for c in commits if c.provenance and STATISTICS in c.provenance
+    }
+    if rank in statistics and provenance.get(STATISTICS) not in statistics.values():
+        raise StaleCacheError(
+            f"{folder.root} was made with other weights: the model's running statistics have changed. "
+            "Use another path, or start again with mode='w' or spillcache.remove(path)."
+        )
 
 
 class Run:

@@ -79,7 +79,7 @@ def _shards(reader: ColumnReader, total: int, report: Report) -> Iterator[str]:
 
 def _documents(store: Store, commit: Commit) -> Iterator[str]:
     def check(item: tuple[str, metadata.Document]) -> str | None:
-        if is_described(store, *item):
+        if is_described(store, *item, any_attributes=True):  # users may add their own
             return None
         name = metadata.file_name(item[0])
         return (

@@ -29,8 +29,7 @@ class Resources:
 
     def __init__(self, budget: int, *, remote: bool) -> None:
         self.budget = budget
-        self.cores = threads.usable_cores()
-        useful = threads.MAX_THREADS if remote else self.cores
+        useful = threads.MAX_THREADS if remote else threads.usable_cores()
         self.width = max(1, min(useful, 2 + budget // (8 * _TASK_NBYTES)))
         self.chunks: Recent[tuple[int, int], np.ndarray] = Recent(max(budget // 4, 2 * _TASK_NBYTES))
         self.number = next(_numbers)

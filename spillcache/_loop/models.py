@@ -12,6 +12,7 @@ from spillcache._batch import arrays
 
 MODES = ("eval", "dropout", "keep")
 _DROPPING = ("DropPath", "StochasticDepth", "TransformerEncoder", "TransformerEncoderLayer")
+_STATISTICS = ("running_mean", "running_var", "num_batches_tracked")
 # The attribute in which each kind of wrapper keeps the model.
 _WRAPPERS = {
     "DataParallel": "module",
@@ -64,19 +65,23 @@ def _drops_out(module: Any) -> bool:
     return named or any("dropout" in name and isinstance(rate, float) for name, rate in vars(module).items())
 
 
-def weights_digest(model: Any) -> str | None:
-    """Sharded and offloaded weights count by name and shape alone, since gathering them is a collective."""
+def weights_digests(model: Any) -> tuple[str | None, str | None]:
+    """Of the weights, and of running statistics, which differ between ranks after training under DDP.
+
+    Sharded and offloaded weights count by name and shape alone, since gathering them is a collective.
+    """
     root = _module_of(model)
     if root is None:
-        return None
+        return None, None
     flat_shards = any("FullyShardedDataParallel" in _class_names(module) for module in root.modules())
-    digest = hashlib.blake2b(digest_size=8)
+    weights, statistics = hashlib.blake2b(digest_size=8), hashlib.blake2b(digest_size=8)
     for name, tensor in _state(root, ""):
+        digest = statistics if name.rpartition(".")[2] in _STATISTICS else weights
         if not flat_shards:
             digest.update(f"{name} {_summary(tensor)};".encode())
         elif "_flat_param" not in name:  # even the shapes differ between ranks
             digest.update(f"{name};".encode())
-    return digest.hexdigest()
+    return weights.hexdigest(), statistics.hexdigest()
 
 
 def _state(module: Any, prefix: str) -> Iterator[tuple[str, Any]]:

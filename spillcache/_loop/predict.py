@@ -87,11 +87,11 @@ def predict(
         step, model = caller(model, inputs), models.without_collectives(model)
     with models.in_mode(model, model_mode):
         if path is not None:
-            # A model that is left to train changes its buffers, so its weights are taken before it runs.
+            # A model that is left to train changes its statistics, so its weights are taken before it runs.
             if model_mode == "keep" or (resuming and "weights" in runs.stored_provenance(path)):
-                provenance["weights"] = models.weights_digest(model)
+                provenance |= _weights(model)
             if resuming:
-                runs.require_provenance(path, provenance)
+                runs.require_provenance(path, provenance, cache_options.get("rank", 0))
         with runs.Run(SpillCache(path, **cache_options)) as run:
             run.record(provenance)
             if feed.has_more(run):
@@ -102,7 +102,7 @@ def predict(
                         outputs = _with_kept(step(model, to_device(batch, device)), extras)
                         if path is not None and "weights" not in run.provenance:
                             # Only now: a GPU has its first batch to work on, and lazy modules have weights.
-                            run.record({"weights": models.weights_digest(model)})
+                            run.record(_weights(model))
                         run.cache.append(outputs, index=indices)
                         del batch, extras, outputs  # or the device would hold two batches' outputs at once
                         feed.stored(run)
@@ -111,6 +111,10 @@ def predict(
                 if count == max_batches and count != feed.num_batches:
                     run.leave_unfinished()
     return None if cache_options.get("world_size", 1) > 1 else run.cache.view()
+
+
+def _weights(model: Any) -> dict[str, Any]:
+    return dict(zip(("weights", runs.STATISTICS), models.weights_digests(model), strict=True))
 
 
 def _listed(keys: Any) -> list[Any]:

@@ -18,13 +18,13 @@ from spillcache._storage.local import Folder
 from spillcache._storage.store import Store, read_whole
 
 
-def is_described(store: Store, directory: str, expected: metadata.Document) -> bool:
-    """Whether a directory's `zarr.json` is as expected. Users may give a group attributes of their own."""
+def is_described(store: Store, directory: str, expected: metadata.Document, *, any_attributes: bool) -> bool:
+    """Whether a directory's `zarr.json` is as expected, but perhaps for a group's attributes."""
     try:
         found = json.loads(read_whole(store, metadata.file_name(directory), record_file.MAX_NBYTES))
     except (FileNotFoundError, IsADirectoryError, ValueError, RecursionError):
         return False
-    if expected["node_type"] == "group" and isinstance(found, dict):
+    if any_attributes and expected["node_type"] == "group" and isinstance(found, dict):
         found["attributes"] = expected["attributes"]
     return bool(found == expected)
 
@@ -34,11 +34,16 @@ class Committer:
         self.last = last
         self._folder = folder
         self._described: dict[str, metadata.Document] = {}
+        self._inherited: list[
+            str
+        ] = []  # directories described by a writer that may have died before its sync
 
     def publish_data(self, columns: Iterable[tuple[Column, int]]) -> None:
         for column, rows in columns:
             if rows > column.committed_rows:
                 column.publish(rows)
+        while self._inherited:
+            self._folder.distrust(self._inherited.pop())
         self._folder.sync()
 
     def record(self, commit: Commit) -> None:
@@ -57,11 +62,12 @@ class Committer:
 
     def _describe(self, commit: Commit) -> None:
         documents = metadata.documents(commit)
-        for directory in metadata.shared(commit):
-            if directory not in self._described and is_described(
-                self._folder, directory, documents[directory]
-            ):
+        for directory in documents.keys() - self._described.keys():
+            shared = directory in metadata.shared(commit)
+            if is_described(self._folder, directory, documents[directory], any_attributes=shared):
                 self._described[directory] = documents[directory]
+                if directory != names.STATE:  # that one is synced with every record
+                    self._inherited.append(directory)
         self._write_documents(commit.rank, documents, "group")
         self._move_dense_prefixes(commit)
         self._write_documents(commit.rank, documents, "array")

@@ -115,5 +115,13 @@ def check_provenance(provenance: dict[str, Any], commit: Commit, where: str) -> 
             )
 
 
+def joined_attrs(commits: Sequence[Commit]) -> dict[str, Any]:
+    """Every part's attrs. The first that has a key decides its value."""
+    joined: dict[str, Any] = {}
+    for commit in commits:
+        joined |= {key: value for key, value in commit.attrs.items() if key not in joined}
+    return joined
+
+
 def same_json(first: Any, second: Any) -> bool:
     return json.dumps(first, sort_keys=True) == json.dumps(second, sort_keys=True)  # True is not 1

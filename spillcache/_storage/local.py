@@ -153,6 +153,10 @@ class Folder:
             self.discard(name)
         self._unsynced.add(os.path.dirname(path))
 
+    def distrust(self, directory: str) -> None:
+        """Have the next `sync` cover a directory that someone else has changed."""
+        self._unsynced.add(self.locate(directory))
+
     def sync(self) -> None:
         """Make every earlier publish, move and delete durable."""
         for directory in sorted(self._unsynced):

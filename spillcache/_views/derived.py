@@ -17,8 +17,8 @@ from spillcache._base.selections import (
     outer_key,
     shape_of,
 )
+from spillcache._views.boxes import unbroken
 from spillcache._views.rectangular import token_cuts
-from spillcache._views.runs import unbroken
 from spillcache._views.source import Locality, Request, Source, evaluate, heaviest
 
 _SMALL_ROW_NBYTES = 1 << 18
@@ -38,11 +38,13 @@ class Constant(Source):
 
 
 class _Function(Source):
+    lead: Source  # the stored source whose order of rows is followed
+
     def __init__(self, sources: Sequence[Source], aligned: Sequence[Source]) -> None:
         """`aligned` are those of the sources whose rows are this one's."""
         self._sources = sources
         self._first = next(source for source in sources if not isinstance(source, Constant))
-        leads = [getattr(source, "lead", source) for source in aligned]
+        leads = [source.lead if isinstance(source, _Function) else source for source in aligned]
         self.lead = heaviest(leads) if leads else Source()
         self.locality = self.lead.locality
         self.splittable = all(source.splittable for source in sources)
@@ -138,7 +140,7 @@ class Mapped(_Function):
 
 
 class Unrolled(_Function):
-    """A dense source with its first two axes joined. As in `Joined`, its rows are called tokens."""
+    """A dense source with its first two axes joined. As in `EndToEnd`, its rows are called tokens."""
 
     def __init__(self, source: Source) -> None:
         super().__init__([source], [])

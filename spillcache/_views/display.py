@@ -18,13 +18,13 @@ _HEADINGS = ("field", "dtype", "shape", "size", "on disk", "ratio", "")
 _NUMERIC = range(3, 6)
 # Colours are inherited or translucent, so that any notebook theme suits them.
 _STYLE = """<style>
-.spillcache{font-size:13px;line-height:1.5}
+.spillcache{font-size:13px;line-height:1.5;overflow-wrap:anywhere}
 .spillcache table{border-collapse:collapse;margin:4px 0;color:inherit;font-size:inherit;table-layout:auto}
-.spillcache table tr{background:none}
-.spillcache table :is(th,td){padding:2px 14px 2px 0;text-align:left;white-space:pre;border:0}
+.spillcache table tr{background:none!important}
+.spillcache table :is(th,td){padding:2px 14px 2px 0;text-align:left!important;white-space:pre;border:0}
 .spillcache table td{font-family:ui-monospace,monospace;border-top:1px solid #8884}
 .spillcache table th,.spillcache .note{opacity:.7;font-weight:normal}
-.spillcache table .number{text-align:right}
+.spillcache table .number{text-align:right!important}
 </style>"""
 
 
@@ -77,9 +77,8 @@ def field_facts(field: FieldReader, rows: int) -> dict[str, Any]:
         "per": field.type.scope,
         "optional": field.type.optional,
         "nbytes": round(rows * field.row_nbytes),
-        "stored_nbytes": sum(r.rows * r.grid.row_size * r.grid.dtype.itemsize for r in field.columns),
         "disk_nbytes": sum(reader.column.disk_nbytes for reader in field.columns),
-        "all_on_disk": all(reader.on_disk for reader in field.columns),
+        "like_disk": all(reader.on_disk for reader in field.columns) and rows >= 0.9 * field.rows,
     }
 
 
@@ -138,7 +137,9 @@ def _table(fields: list[dict[str, Any]]) -> list[tuple[str, ...]]:
 def _cells(field: dict[str, Any]) -> tuple[str, ...]:
     shape = ", ".join("?" if length is None else str(length) for length in field["shape"])
     disk = field.get("disk_nbytes", 0)
-    ratio = f"{field['stored_nbytes'] / disk:.2f}x" if disk and field["all_on_disk"] else ""
+    # A small field is mostly the index of its shard, which says nothing of how its data compresses.
+    telling = disk and field["like_disk"] and field["nbytes"] >= 100_000
+    ratio = f"{field['nbytes'] / disk:.2f}x" if telling else ""
     notes = [
         {BATCH: "per batch", OWN: "not per sample"}.get(field.get("per", "")),
         field.get("optional") and "optional",

@@ -246,7 +246,10 @@ class LazyArray:
         return self._reduce("argmax", axis, out, keepdims, True)
 
     def topk(self, k: int, axis: int = -1, largest: bool = True) -> tuple[np.ndarray, np.ndarray]:
-        """The `k` largest or smallest along an axis, best first, and their positions. NaN is largest."""
+        """The `k` largest or smallest along an axis, best first, and their positions.
+
+        NaN counts as the largest. Equal values come in no set order.
+        """
         return reductions.topk(self._source, k, axis, largest)
 
     def histogram(self, bins: Any, range: tuple[float, float] | None = None) -> tuple[np.ndarray, np.ndarray]:
@@ -341,7 +344,12 @@ def _operand(value: Any) -> Any:
 
 
 def _call_in_form(function: Callable[..., Any], form: Form, *blocks: np.ndarray) -> np.ndarray:
-    return as_numpy(function(*map(form, blocks)))
+    if not form.tensors:
+        return as_numpy(function(*blocks))
+    import torch
+
+    with torch.no_grad():  # the caller's own does not reach the reading threads
+        return as_numpy(function(*map(form, blocks)))
 
 
 def _keeps_rows(lazy: LazyArray, left: Any, right: Any) -> bool:

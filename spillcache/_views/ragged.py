@@ -10,7 +10,7 @@ from spillcache._base.selections import as_key
 from spillcache._views import display, indexing, keys, passes, tiling
 from spillcache._views.forms import NUMPY, Form
 from spillcache._views.lazy import LazyArray
-from spillcache._views.rectangular import Joined, Padded, Row
+from spillcache._views.rectangular import EndToEnd, Padded, Row
 from spillcache._views.stored import Listed
 
 
@@ -26,7 +26,7 @@ class RaggedArray:
     def __init__(self, source: Listed, form: Form = NUMPY) -> None:
         self._source = source
         self._form = form
-        self._joined: Joined | None = None
+        self._joined: EndToEnd | None = None
 
     def __reduce__(self) -> tuple[Any, ...]:
         return RaggedArray, (self._source, self._form)
@@ -53,6 +53,12 @@ class RaggedArray:
             f"field {self._source.field.path!r} is ragged, so it is not one array. Use its .padded(value) or "
             ".joined, or [:] for a list of its rows."
         )
+
+    def __eq__(self, other: object) -> Any:
+        """Python would answer False, where a dense field gives a mask."""
+        return self.__array__()
+
+    __hash__ = object.__hash__
 
     def __getitem__(self, key: Any) -> Any:
         first, *inner = key if isinstance(key, tuple) and key else (key,)
@@ -97,7 +103,7 @@ class RaggedArray:
     @property
     def joined(self) -> LazyArray:
         """The rows joined along their first axis, such as tokens by hidden size. The others must agree."""
-        self._joined = self._joined or Joined(self._arrays("joined"))
+        self._joined = self._joined or EndToEnd(self._arrays("joined"))
         return LazyArray(self._joined, self._form)
 
     def padded(self, value: Any, side: str = "right") -> LazyArray:

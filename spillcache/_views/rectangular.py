@@ -23,8 +23,8 @@ from spillcache._base.selections import (
     shifted,
 )
 from spillcache._format import dtypes
+from spillcache._views.boxes import RUN_OVERHEAD_NBYTES, box_runs, planning_nbytes, unbroken
 from spillcache._views.forms import as_numpy
-from spillcache._views.runs import RUN_OVERHEAD_NBYTES, box_runs, planning_nbytes, unbroken
 from spillcache._views.source import Locality, Source
 from spillcache._views.stored import Listed
 
@@ -107,7 +107,7 @@ class Padded(_OverRows):
         return self._fill(out, Runs(*map(np.concatenate, zip(*found, strict=True)))) if found else out
 
 
-class Joined(_OverRows):
+class EndToEnd(_OverRows):
     """The rows end to end along their first axis, each entry of which is called a token here."""
 
     def __init__(self, rows: Listed) -> None:
@@ -130,7 +130,7 @@ class Joined(_OverRows):
         self.locality = Locality(token_nbytes, max(1, rows.field.chunk_nbytes // max(token_nbytes, 1)))
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Joined, (self._rows,)
+        return EndToEnd, (self._rows,)
 
     def nbytes(self, index: Index, exact: bool) -> float:
         in_runs = unbroken(index[0]) and isinstance(self._rows.order.rows, range)

@@ -10,6 +10,7 @@ import numpy as np
 from spillcache._base.selections import Selection, as_array, compose
 from spillcache._format import record_file, tree
 from spillcache._format.record import SAMPLE
+from spillcache._part import listing
 from spillcache._part.reader import Joined, Part
 from spillcache._storage.store import Store
 from spillcache._views.order import Order, by_index
@@ -43,11 +44,7 @@ class Snapshot:
 
     @property
     def attrs(self) -> dict[str, Any]:
-        """Every part's, with the lowest rank's winning."""
-        merged: dict[str, Any] = {}
-        for commit in self.commits:
-            merged |= {key: value for key, value in commit.attrs.items() if key not in merged}
-        return merged
+        return listing.joined_attrs(self.commits)
 
     def shortfall(self) -> str | None:
         """What keeps the cache from being finished, if anything."""

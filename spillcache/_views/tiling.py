@@ -93,12 +93,11 @@ class Tiling:
 def load(source: Source, index: Index) -> np.ndarray:
     """The values at `index`, in new memory. Rows are read in stored order."""
     shape = shape_of(index)
-    nbytes = (
-        source.nbytes(index, False) / 2
-        if source.dtype == object
-        else math.prod(shape) * source.dtype.itemsize
-    )
-    machine.require_memory(int(nbytes), "loading this array")
+    nbytes = math.prod(shape) * source.dtype.itemsize
+    if source.dtype == object and source.nbytes(index, False) > machine.HARMLESS_NBYTES:
+        machine.require_memory(nbytes, "loading this array")
+        nbytes = int(sum(source.nbytes((page, *index[1:]), True) for page in _pages(source, index[0])) / 2)
+    machine.require_memory(nbytes, "loading this array")
     out = np.empty(shape, source.dtype)
     if not out.size:
         return out
@@ -120,6 +119,10 @@ def load(source: Source, index: Index) -> np.ndarray:
 
 def load_rows(source: Source, rows: Selection) -> np.ndarray:
     return load(source, (rows, *everything(source.shape[1:])))
+
+
+def _pages(source: Source, rows: Selection) -> Iterator[Selection]:
+    return (compose(rows, places) for places in source.visit(rows, PAGE_ROWS))
 
 
 def _sorted(places: Selection) -> Selection:

@@ -73,11 +73,15 @@ class _Branch(Mapping[Key, Any]):
     __eq__, __hash__ = object.__eq__, object.__hash__
 
     def __getitem__(self, key: Key) -> Any:
+        if not isinstance(key, str | numbers.Integral):
+            raise KeyError(
+                f"a view's keys are field paths, got {key!r:.100}. For some samples, use view.take(rows)."
+            )
         if key in self._node:
             return self._value(self._node[key], (*self._keys, key))
-        if isinstance(key, str | numbers.Integral) and (found := _descend(self._node, str(key), self._keys)):
+        if found := _descend(self._node, str(key), self._keys):
             return self._value(*found)
-        hint = " For one sample, use view.samples[i]." if isinstance(key, numbers.Integral | slice) else ""
+        hint = " For one sample, use view.samples[i]." if isinstance(key, numbers.Integral) else ""
         known = [path for _, path in tree.leaves(self._node)]
         raise KeyError(f"there is no {key!r} here. The fields are: {checks.listing(known)}.{hint}")
 

@@ -82,8 +82,6 @@ def cache_preds(
 def _joined_alone(given: Mapping[str, Field] | None) -> dict[str, Field]:
     """The caller's options, changed so that no field has to agree with another on its row count."""
     fields = {path: replace(field, per_sample=False) for path, field in Rules(None, (), given).fields.items()}
-    for path in sorted(fields, key=len, reverse=True):  # Children follow their nearest parent, and not "*".
-        fields.setdefault(f"{path}/*", replace(fields[path], rows=None))
     fields.setdefault("*", Field(per_sample=False))
     return fields
 

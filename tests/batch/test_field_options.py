@@ -179,3 +179,23 @@ class TestLayout:
         raw, packed = (sum(files_in(path / name).values()) for name in ("raw", "packed"))
         assert packed < zeros.nbytes / 20
         assert raw >= zeros.nbytes
+
+
+def test_an_exact_parent_wins_over_a_glob_that_also_matches_it(store):
+    fields = {
+        "layers": Field(dtype="float16"),
+        "layers/1*": Field(dtype="float32"),
+        "*": Field(compression="small"),
+    }
+    view = store({"layers": (np.ones((2, 3)), np.ones((2, 3))), "x": np.ones(2)}, fields=fields)
+    assert [field.dtype for field in view.fields.values()] == ["float16", "float32", "float64"]
+
+
+def test_options_for_a_path_that_is_not_there_warn(store):
+    with pytest.warns(UserWarning, match="'logit'.*'logits'"):
+        store({"logits": np.ones(2)}, fields={"logit": Field(dtype="float16")})
+
+
+def test_samples_count_even_if_all_their_values_are_missing(store):
+    view = store({"a": [None, None]}, {"a": ["x", None]}, fields={"a": Field(optional=True)})
+    assert view["a"][:] == [None, None, "x", None]

@@ -2,6 +2,7 @@
 
 import ml_dtypes
 import numpy as np
+import pandas
 import pytest
 
 from spillcache import LazyArray, RaggedArray, SpillCache
@@ -210,3 +211,16 @@ def test_a_squeezed_last_batch_is_one_row(store):
 
 def test_a_squeezed_bare_batch_is_one_row(store):
     assert_same_bits(store(X[:, 0], X[2, 0])["output"], X[[0, 1, 2, 3, 2], 0])
+
+
+def test_a_data_frame_keeps_its_columns_and_their_dtypes(store):
+    view = store(pandas.DataFrame({"id": [2**60 + 1, 2], "p": [0.5, 0.25], "name": ["a", "b"]}))
+    assert {key: field[:].tolist() for key, field in view.items()} == {
+        "id": [2**60 + 1, 2],
+        "p": [0.5, 0.25],
+        "name": ["a", "b"],
+    }
+
+
+def test_python_integers_beside_unsigned_ones_stay_integers(store):
+    assert_same_bits(store([np.uint64(2**63 + 1), 4])["output"], np.array([2**63 + 1, 4], np.uint64))

@@ -192,3 +192,11 @@ def test_samples_and_batches_are_sequences(store, member):
     for position in (5, -6):
         with pytest.raises(IndexError):
             sequence[position]
+
+
+def test_a_batch_comes_back_as_an_array_or_a_list_as_it_was_appended(store):
+    arrays = [np.ones((2, 3)), np.ones((1, 5))]
+    view = store(*({"padded": array, "listed": Rows(list(array))} for array in arrays))
+    for batch, array in zip(view.batches, arrays, strict=True):
+        assert (type(batch["padded"]), type(batch["listed"])) == (np.ndarray, list)
+        assert_same_bits(batch["padded"], array)

@@ -1,5 +1,9 @@
 """What `flush`, checkpoints, `close`, `with` and the end of the process each leave on disk."""
 
+import contextlib
+import itertools
+import shutil
+import sys
 import time
 
 import numpy as np
@@ -116,3 +120,56 @@ def test_writing_and_reading_arrays_never_imports_torch(path):
         path,
     )
     assert imported.strip() == "False"
+
+
+def interrupt(call, number):
+    """Raise Ctrl-C at the `number`th place in `call` where Python could. False if there are fewer."""
+    places = itertools.count(1)
+
+    def profile(frame, event, _):
+        if (
+            event in ("call", "c_return")
+            and "spillcache" in frame.f_code.co_filename
+            and next(places) == number
+        ):
+            sys.setprofile(None)
+            raise KeyboardInterrupt
+
+    sys.setprofile(profile)
+    try:
+        call()
+    except KeyboardInterrupt:
+        return True
+    finally:
+        sys.setprofile(None)
+    return False
+
+
+@pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")  # Ctrl-C in a finalizer
+def test_going_on_after_ctrl_c_anywhere_in_close_loses_nothing(tmp_path):
+    rows = np.arange(100_000).reshape(-1, 100)
+    for number in itertools.count(1):
+        cache = SpillCache(tmp_path / str(number), budget_gb=0.002)
+        cache.append(rows)
+        if not interrupt(cache.close, number):
+            break
+        with contextlib.suppress(ValueError):  # it got as far as closing
+            cache.append(rows)
+        cache.close()
+        assert_same_bits(
+            spillcache.open(tmp_path / str(number))["output"], np.tile(rows, (cache.num_batches, 1))
+        )
+        shutil.rmtree(tmp_path / str(number))
+    assert number > 20
+
+
+def test_a_writer_whose_folder_was_deleted_leaves_its_successor_alone(path):
+    old = SpillCache(path)
+    old.append(np.zeros(2))
+    shutil.rmtree(path)
+    with SpillCache(path) as new:
+        new.append(np.ones(5))
+    with pytest.raises(spillcache.WriteError, match="deleted or moved"):
+        old.close()
+    assert_same_bits(spillcache.open(path)["output"], np.ones(5))
+    assert spillcache.verify(path) == []

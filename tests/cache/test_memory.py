@@ -162,3 +162,25 @@ def test_turning_ragged_after_millions_of_rows(path):
     appends = "for _ in range(10): cache.append(rows)", "cache.append(rows[:1, :1])"
     assert growth_gb(path, "rows = np.ones((1_000_000, 2), np.int32)", *appends) <= 0.016 + SLACK_GB
     assert [row.tolist() for row in spillcache.open(path)["output"][-2:]] == [[1, 1], [1]]
+
+
+@pytest.mark.parametrize(
+    ("setup", "batch"),
+    [
+        ("x = np.ones((1_000_000, 2), 'f4')", "Rows(x)"),
+        ("x, ones = np.ones((8_000_000, 1), 'f4'), np.ones(8_000_000, 'i1')", "Rows(x, lengths=ones)"),
+        ("x = np.ones((4000, 16_000), 'i1')", "Rows(x, mask=x)"),
+    ],
+    ids=["an array", "lengths", "a mask of integers"],
+)
+def test_millions_of_rows_in_one_batch(path, setup, batch):
+    assert growth_gb(path, setup, f"cache.append(spillcache.{batch})") <= 0.016 + SLACK_GB
+
+
+def test_rounding_hundreds_of_fields_holds_one_at_a_time(path):
+    work = """
+        fields = {"*": spillcache.Field(dtype="float32")}
+        with spillcache.SpillCache(sys.argv[1], budget_gb=0.016, fields=fields) as cache:
+            cache.append(dict.fromkeys(range(100), x))
+    """
+    assert peak_growth_gb("x = np.ones((500, 1000))", work, path) <= 0.016 + SLACK_GB

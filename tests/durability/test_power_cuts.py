@@ -81,7 +81,9 @@ class Judge:
         state = frozenset(cache.items())
         if (state, promise) in self._passed:
             return
-        # The library reads no zarr.json; test_damage.py shows that.
+        # Metadata without a record would make the folder one that no writer may touch.
+        assert f"/{forge.RECORD}" in cache or not any(name.endswith("zarr.json") for name in cache)
+        # Opening reads no zarr.json; test_damage.py shows that.
         own = frozenset(item for item in state if not item[0].endswith("zarr.json"))
         if own not in self.opened:
             self.opened[own] = self._open(files, cache)

@@ -111,3 +111,9 @@ def test_an_unknown_name_lists_the_close_ones(model, name, hint):
 def test_modules_are_not_names(model):
     with pytest.raises(TypeError, match="got a Linear"), spillcache.capture(model, [model.head]):
         pass
+
+
+def test_a_container_that_is_never_called_is_refused():
+    model = nn.ModuleDict({"layers": nn.ModuleList([nn.ReLU()])})
+    with pytest.raises(ValueError, match=r"layers\.0"), spillcache.capture(model, ["layers"]):
+        pass

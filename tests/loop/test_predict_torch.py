@@ -302,3 +302,43 @@ def test_the_progress_bar_shows_samples_time_and_gigabytes(capsys):
 def test_without_progress_nothing_is_printed(capsys):
     predict(nn.Identity(), pairs())
     assert capsys.readouterr() == ("", "")
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda: nn.TransformerEncoderLayer(8, 2, 16, dropout=0.5, batch_first=True),
+        lambda: nn.LSTM(8, 8, num_layers=2, dropout=0.5, batch_first=True),
+    ],
+    ids=["transformer", "LSTM"],
+)
+def test_dropout_reaches_layers_that_apply_it_themselves(make):
+    model, batches = make(), [torch.ones(2, 5, 8)]
+
+    def draw(mode):
+        return next(iter(predict(model, batches, model_mode=mode).fields.values()))[:].tolist()
+
+    assert draw("eval") == draw("eval")
+    assert draw("dropout") != draw("dropout")
+
+
+def test_a_module_that_does_more_in_train_is_switched_back():
+    class Merging(nn.Identity):
+        def train(self, mode=True):
+            self.merged = not mode
+            return super().train(mode)
+
+    model = Merging().train()
+    predict(model, [X])
+    assert not model.merged
+
+
+def test_what_is_kept_is_the_input_before_the_model_changed_it():
+    view = predict(nn.ReLU(inplace=True), [(-X,)], keep={"x": 0})
+    assert_same_bits(view["x"], -X)
+
+
+def test_a_run_that_fails_in_its_first_batch_can_simply_be_run_again(path):
+    with pytest.raises(ValueError, match="lables"):
+        predict(Scaler(), records(), path, keep=["lables"])
+    assert_same_bits(predict(Scaler(), records(), path, keep=["labels"])["labels"], Y)

@@ -227,3 +227,11 @@ def test_rows_larger_than_the_budget_merge_within_it(path, dest):
     work = "spillcache.merge(sys.argv[1], sys.argv[2], budget_gb=0.008)"
     assert peak_growth_gb("import zarr", work, path, dest) < 0.008 + SLACK_GB
     assert spillcache.open(dest)["x"].mean(axis=(1, 2)).tolist() == [0, 1]
+
+
+def test_a_cache_whose_samples_were_moved_takes_no_more_batches(tmp_path):
+    write(tmp_path / "source", [2, 1, 0], [0, 3])
+    spillcache.merge(tmp_path / "source", tmp_path / "merged")
+    with SpillCache(tmp_path / "merged", mode="a") as cache, pytest.raises(ValueError, match="merge the two"):
+        cache.append(batch([4]), index=[4])
+    assert_holds(spillcache.open(tmp_path / "merged"), range(4))

@@ -4,6 +4,7 @@ import itertools
 import pickle
 import sys
 import threading
+from pathlib import Path
 
 import numpy as np
 import obstore.store
@@ -249,3 +250,18 @@ def test_a_missing_client_names_the_extra_to_install(s3, monkeypatch):
         monkeypatch.setitem(sys.modules, name, None)
     with pytest.raises(ImportError, match=r"spillcache\[remote\]"):
         spillcache.open(PUBLISHED, storage_options=s3.options)
+
+
+@pytest.mark.parametrize("url", ["s3://bucket/run#1", "s3://bucket/run?1", Path("s3://bucket/run")])
+def test_a_url_that_would_mean_another_place_is_refused(s3, url):
+    with pytest.raises(ValueError, match="URL"):
+        spillcache.merge(
+            spillcache.open(PUBLISHED, storage_options=s3.options), url, storage_options=s3.options
+        )
+
+
+def test_an_http_endpoint_needs_no_further_option(s3):
+    options = {key: value for key, value in s3.options.items() if key != "client_options"}
+    assert_same_bits(spillcache.open(PUBLISHED, storage_options=options)["x"][0], X[0])
+    with pytest.raises(ValueError, match="storage_options"):
+        spillcache.open(PUBLISHED, storage_options=options | {"client_options": "x"})

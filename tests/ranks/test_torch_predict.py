@@ -334,3 +334,50 @@ def test_tensors_serve_as_index_and_as_the_question_to_pending(path):
         assert_same_bits(cache.pending(torch.arange(4)), np.array([1, 3]))
         assert cache.pending(DistributedSampler(range(6), 2, 0, shuffle=False)) == [4]
         assert list(cache.view()["output"]) == [0, 2]
+
+
+def test_ranks_may_differ_in_running_statistics_and_resume_from_either(path):
+    def normed(mean):
+        model = nn.BatchNorm1d(1)
+        model.running_mean += mean
+        return model
+
+    options = {**RESUME, "step": lambda model, batch: model(batch["x"])}
+    for rank in range(2):
+        predict(share(Numbers(), rank, 2), path, normed(rank), max_batches=1, **options)
+    with pytest.raises(StaleCacheError, match="statistics"):
+        predict(share(Numbers(), 1, 2), path, normed(7), **options)
+    for rank in range(2):
+        predict(share(Numbers(), rank, 2), path, normed(0), **options)
+    assert spillcache.open(path).num_samples == 23
+
+
+def test_a_finished_cache_takes_the_samples_of_another_sampler(path):
+    predict(DataLoader(Numbers(), 2, sampler=[0, 1, 2]), path, **RESUME)
+    view = predict(DataLoader(Numbers(), 2, sampler=[2, 5, 6]), path, **RESUME)
+    assert view.index.tolist() == [0, 1, 2, 5, 6]
+
+
+def test_a_loader_that_hides_its_order_warns(path):
+    class Prefetching(DataLoader):
+        def __iter__(self):
+            return iter(list(super().__iter__()))
+
+    with pytest.warns(UserWarning, match="not in data-set order"):
+        assert predict(Prefetching(Numbers(), 4, shuffle=True), path).index is None
+
+
+def test_merge_refuses_other_weights_and_remembers_its_own(tmp_path):
+    changed = Triple()
+    changed.bias += 1
+    for name, rows, model in (
+        ("a", range(10), None),
+        ("b", range(10, 23), None),
+        ("c", range(10, 23), changed),
+    ):
+        predict(DataLoader(Numbers(), 4, sampler=rows), tmp_path / name, model, **RESUME)
+    with pytest.raises(StaleCacheError, match="weights"):
+        spillcache.merge([tmp_path / "a", tmp_path / "c"], tmp_path / "merged")
+    spillcache.merge([tmp_path / "a", tmp_path / "b"], tmp_path / "merged")
+    with pytest.raises(StaleCacheError, match="weights"):
+        predict(DataLoader(Numbers(), 4), tmp_path / "merged", changed, **RESUME)

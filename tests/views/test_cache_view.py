@@ -223,3 +223,9 @@ def test_open_refuses_a_bad_budget(path, budget_gb):
     store(path, {"x": LOGITS})
     with pytest.raises((TypeError, ValueError), match="budget_gb"):
         spillcache.open(path, budget_gb=budget_gb)
+
+
+@pytest.mark.parametrize("key", [[1, 2], slice(1, 3), np.ones(3, bool)])
+def test_choosing_samples_by_key_points_to_take(key):
+    with pytest.raises(KeyError, match="take"):
+        in_ram({"x": np.arange(3)})[key]

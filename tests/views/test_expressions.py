@@ -276,3 +276,34 @@ def test_an_error_in_the_function_reaches_the_caller_and_the_view_lives_on(score
     with pytest.raises(LookupError, match="a five"):
         view["label"].map(refuse_fives).sum()
     assert view["label"].sum() == data["label"].sum()
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda x: np.where(x > 0, x, 0),
+        lambda x: np.clip(x, -1, None),
+        lambda x: np.round(x, decimals=1),
+        np.nan_to_num,
+    ],
+)
+def test_elementwise_functions_that_are_not_ufuncs_are_lazy_too(function):
+    x = noise(9, 4)
+    lazy = function(in_ram({"x": x})["x"])
+    assert isinstance(lazy, LazyArray)
+    assert_same_bits(lazy, function(x))
+
+
+def test_strings_cast_to_str_stay_whole():
+    ids = ["0", "37", "a longer one"]
+    assert in_ram({"id": ids})["id"].astype(str)[:].tolist() == ids
+
+
+def test_map_takes_an_ndarray_of_several_axes():
+    x = noise(9, 4)
+    assert_same_bits(in_ram({"x": x})["x"].map(np.add, x), x + x)
+
+
+def test_what_only_an_ndarray_has_says_to_load_first():
+    with pytest.raises(AttributeError, match=r"a\[:\]\.reshape"):
+        in_ram({"x": noise(9, 4)})["x"].reshape(-1)

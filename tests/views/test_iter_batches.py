@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import spillcache
-from tests.support import assert_same_bits, assert_same_rows
+from tests.support import assert_same_bits, assert_same_rows, run_python
 from tests.views.caches import noise, store
 
 COUNT = 3000
@@ -100,3 +100,17 @@ def test_passes_over_one_view_can_be_interleaved(view):
     for start, batches in zip(range(0, COUNT, 500), zip(*passes, strict=True), strict=True):
         assert_same_rows(batches, [DATA["x"][start : start + 500]] * 6)
         assert view["id"].sum() == DATA["id"].sum()
+
+
+def test_passes_that_are_dropped_half_way_never_hang(path):
+    store(path, {"x": [np.ones(n % 50 + 1, "f4") for n in range(50_000)]}, 5000)
+    code = """
+        import sys, spillcache
+        view = spillcache.open(sys.argv[1], budget_gb=0.01)
+        for _ in range(60):
+            cycle = [view.iter_batches(32)]  # only the garbage collector frees it, on any thread
+            cycle.append(cycle)
+            rows = len(next(cycle[0])["x"])
+        print(rows)
+    """
+    assert run_python(code, path, timeout=60) == "32\n"

@@ -179,3 +179,17 @@ def test_many_fields_read_under_a_low_limit_on_open_files(path):
         print(sum(view.samples[1].values()), sum(field.max() for field in view.values()))
     """
     assert run_python(code, path).split() == [str(sum(range(300)))] * 2
+
+
+def test_a_lazy_mask_of_millions_of_rows(path):
+    store(path, {"x": np.arange(12_000_000, dtype=np.int8)}, 1_000_000)
+    assert_within_budget(path, "x[x != 0]")
+
+
+def test_the_top_rows_of_every_column(path):
+    x = noise(3000, 2000)
+    view = store(path, {"x": x}, 1000, view_gb=BUDGET_GB)
+    assert_within_budget(path, "x.topk(1000, axis=0)")
+    values, rows = view["x"].topk(1000, axis=0)
+    np.testing.assert_array_equal(values, np.sort(x, axis=0)[:-1001:-1])
+    np.testing.assert_array_equal(values, np.take_along_axis(x, rows, 0))

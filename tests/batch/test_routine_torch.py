@@ -1,0 +1,62 @@
+"""After several equal batches, one that differs in any way is still seen for what it is."""
+
+import numpy as np
+import pytest
+import torch
+
+from spillcache import Field, SchemaError, SpillCache
+from tests.support import assert_same_tree
+
+X = torch.arange(16.0).reshape(4, 4)
+USUAL = {"x": X, "pair": (X.numpy(), None), "inner": {"y": torch.arange(4)}}
+
+
+def outcome(last, equal_before, index=None, **options):
+    """What is read back of `last`, or its error. One earlier batch is too few to set a routine."""
+    with SpillCache(**options) as cache:
+        for _ in range(equal_before):
+            cache.append(USUAL)
+        try:
+            cache.append(last, index=index)
+        except SchemaError as error:
+            return str(error).replace(f"batch {equal_before}", "")
+    return cache.view().batches[-1], cache.num_samples - 4 * equal_before
+
+
+@pytest.mark.parametrize(
+    "changes",
+    [
+        {"x": -X},
+        {"x": X.T},
+        {"x": X.numpy().astype(">f4")},
+        {"x": X.clone().requires_grad_()},
+        {"x": X.double()},
+        {"x": X.bfloat16()},
+        {"x": X.to_sparse()},
+        {"x": X.to("meta")},
+        {"x": X[:, :2]},
+        {"x": X[:3]},
+        {"x": np.ma.masked_less(X.numpy(), 3)},
+        {"x": None},
+        {"new": X},
+        {"pair": (X, X)},
+        {"pair": (X,)},
+        {"inner": {"z": torch.arange(4)}},
+        {"inner": X},
+    ],
+    ids=lambda changes: next(iter(changes)),
+)
+@pytest.mark.parametrize("field", [Field(), Field(batch_dim=1), Field(dtype="float16")])
+def test_it_is_stored_or_refused_as_without_them(changes, field):
+    assert_same_tree(*(outcome(USUAL | changes, count, fields={"x": field}) for count in (4, 1)))
+
+
+def test_an_index_is_still_checked():
+    assert "expected no index" in outcome(USUAL, 4, index=range(4))
+    with SpillCache() as cache:
+        for start in 8, 4, 0:
+            cache.append(USUAL, index=range(start, start + 4))
+        for index in None, range(3):
+            with pytest.raises(SchemaError, match="index"):
+                cache.append(USUAL, index=index)
+    assert cache.view().index.tolist() == list(range(12))
