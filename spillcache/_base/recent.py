@@ -1,6 +1,5 @@
 """A least-recently-used map, bounded by weight, for values that can always be made again."""
 
-import contextlib
 import threading
 from collections import OrderedDict
 from collections.abc import Callable
@@ -23,8 +22,10 @@ class Recent(Generic[K, V]):
         item = self._items.get(key)
         if item is None:
             return None
-        with contextlib.suppress(KeyError):  # another thread has just evicted it
+        try:
             self._items.move_to_end(key)
+        except KeyError:  # another thread has just evicted it
+            return None
         return item[0]
 
     def put(self, key: K, value: V, weight: int) -> None:

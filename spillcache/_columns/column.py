@@ -136,7 +136,7 @@ class Column:
         try:
             source = self.open_draft(number) or self._published(number)
             for chunk, stored in zip(chunks, source.fetch(chunks, grid), strict=True):
-                codec.decode(stored, self._codec is not None, whole.reshape(-1).view(np.uint8))
+                codec.decode(stored, self._codec is not None, grid.chunk_nbytes, whole)
                 window = grid.window(block.data, block.start, chunk)
                 window[...] = whole[*map(slice, window.shape)]
         except FormatError as error:

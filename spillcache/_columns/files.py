@@ -33,9 +33,11 @@ class OpenShard(NamedTuple):
 
     def fetch(self, chunks: Sequence[int], grid: Grid) -> Iterator[bytes]:
         """The stored form of these chunks, which are numbered as in the column."""
-        ranges = [self.entries[chunk % grid.shard_chunks].tolist() for chunk in chunks]
-        if any(length > grid.chunk_nbytes + codec.MAX_OVERHEAD for _, length in ranges):
-            raise FormatError("its index lacks a chunk, or gives one an impossible size")
+        ranges = []
+        for chunk in chunks:
+            ranges.append(self.entries[chunk % grid.shard_chunks].tolist())
+            if ranges[-1][1] > grid.chunk_nbytes + codec.MAX_OVERHEAD:
+                raise FormatError("its index lacks a chunk, or gives one an impossible size")
         return self.file.read(ranges)
 
 

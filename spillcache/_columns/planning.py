@@ -9,6 +9,7 @@ import numpy as np
 from spillcache._base.selections import (
     Index,
     Selection,
+    as_key,
     ascending,
     by_cell,
     expand_runs,
@@ -22,16 +23,24 @@ _SHORT_RUN = 128
 
 
 class Copy(NamedTuple):
+    """What to do with a chunk's elements from `start` to `stop`."""
+
     chunk: int
-    start: int  # it needs only the chunk's elements from `start` to `stop`
+    start: int
     stop: int
-    run: Callable[[np.ndarray], None]  # given the flat chunk
-    whole: np.ndarray | None = None  # memory that the chunk can be decoded straight into, instead of `run`
+    # Contiguous memory that they can be decoded straight into, or a function that is given the flat chunk.
+    target: np.ndarray | Callable[[np.ndarray], None]
     edge: bool = False  # the next read of a scan will probably want the rest of this chunk
+
+    def run(self, chunk: np.ndarray) -> None:
+        if isinstance(self.target, np.ndarray):
+            self.target[...] = chunk[self.start : self.stop].reshape(self.target.shape)
+        else:
+            self.target(chunk)
 
 
 def plan_index(grid: Grid, rows: Selection, inner: Index, out: np.ndarray, at: Selection) -> Iterator[Copy]:
-    """Copy ascending `rows`, and `inner` within each, to the rows `at` of `out`."""
+    """Copy ascending `rows`, and `inner` within each, to the rows `at` of `out`, which is contiguous."""
     boxes = _boxes(grid, inner) if grid.band_chunks > 1 else [(0, inner, tuple(map(range, map(len, inner))))]
     entire = grid.band_chunks == 1 and all(
         isinstance(selection, range) and selection == range(length)
@@ -40,19 +49,25 @@ def plan_index(grid: Grid, rows: Selection, inner: Index, out: np.ndarray, at: S
     row_size = grid.chunk_size // grid.chunk_rows
     scanning = len(rows) > 1 and rows[-1] - rows[0] < 2 * len(rows)
     for band, within, part in by_cell(rows, grid.chunk_rows):
-        target = at[part]
         start, stop = int(within[0]) * row_size, (int(within[-1]) + 1) * row_size
         edge = scanning and stop - start < grid.chunk_size and (part.start == 0 or part.stop == len(rows))
-        all_rows = isinstance(within, range) and len(within) == grid.chunk_rows
+        put = at[part]
+        if entire:
+            if len(put) == 1:
+                yield Copy(band, start, stop, out[put[0], ...], edge)
+            elif isinstance(within, range) and isinstance(put, range) and within.step == put.step == 1:
+                yield Copy(band, start, stop, out[put.start : put.stop], edge)
+            else:
+                yield Copy(band, start, stop, _copier(out, as_key(put), grid, as_key(within)), edge)
+            continue
+        all_rows = isinstance(within, range) and len(within) == grid.chunk_rows and isinstance(put, range)
         for number, source, places in boxes:
-            whole = None
-            if all_rows and isinstance(target, range) and (entire or _fills(source, places, grid)):
-                whole = out[outer_key((target, *places))]
-                whole = whole if whole.flags.c_contiguous else None
-            keys = ((within,), (target,)) if entire else ((within, *source), (target, *places))
-            span = (start, stop) if grid.chunk_rows > 1 or entire else _span(source, grid)
-            run = _copier(out, outer_key(keys[1]), grid, outer_key(keys[0]))
-            yield Copy(band * grid.band_chunks + number, *span, run, whole, edge)
+            chunk, key = band * grid.band_chunks + number, outer_key((put, *places))
+            if all_rows and _fills(source, places, grid) and out[key].flags.c_contiguous:
+                yield Copy(chunk, 0, grid.chunk_size, out[key])
+            else:
+                span = (start, stop) if grid.chunk_rows > 1 else _span(source, grid)
+                yield Copy(chunk, *span, _copier(out, key, grid, outer_key((within, *source))), edge)
 
 
 def _boxes(grid: Grid, inner: Index) -> list[tuple[int, Index, Index]]:
@@ -106,10 +121,11 @@ def plan_runs(
     lasts = np.maximum.reduceat(offsets + counts, edges[:-1]).tolist()
     groups = zip(chunks[edges[:-1]].tolist(), firsts, lasts, itertools.pairwise(edges.tolist()), strict=True)
     for chunk, start, stop, (a, b) in groups:
-        partial = stop - start < grid.chunk_size
-        whole = None if partial or b - a > 1 else out[targets[a] : targets[a] + stop]
-        edge = partial and len(chunks) > 1 and (a == 0 or b == len(chunks))
-        yield Copy(chunk, start, stop, _run_copier(out, targets[a:b], offsets[a:b], counts[a:b]), whole, edge)
+        edge = stop - start < grid.chunk_size and len(chunks) > 1 and (a == 0 or b == len(chunks))
+        if b - a == 1:
+            yield Copy(chunk, start, stop, out[targets[a] : targets[a] + stop - start], edge)
+        else:
+            yield Copy(chunk, start, stop, _run_copier(out, targets[a:b], offsets[a:b], counts[a:b]), edge)
 
 
 def _run_copier(

@@ -52,7 +52,7 @@ class ColumnReader:
         self._writer = writer
         self._number = next(_numbers)
         self._task_chunks = max(1, _TASK_NBYTES // self.grid.chunk_nbytes)
-        self._last_partial = -1
+        self._last_chunk = -1
 
     @property
     def on_disk(self) -> bool:
@@ -62,6 +62,15 @@ class ColumnReader:
         """Copy ascending `rows`, and `inner` within each, to the rows `at` of `out`."""
         if out.size:
             self._execute(plan_index(self.grid, rows, inner, out, at))
+
+    def read_row(self, row: int, out: np.ndarray) -> None:
+        """One whole row. Planning it as any other read would take as long as reading it."""
+        grid = self.grid
+        if grid.band_chunks > 1 or not grid.row_size:
+            self.read(range(row, row + 1), everything(grid.row_shape), out[None], range(1))
+        else:
+            chunk, within = divmod(row, grid.chunk_rows)
+            self._perform([Copy(chunk, within * grid.row_size, (within + 1) * grid.row_size, out)])
 
     def take(self, rows: Selection) -> np.ndarray:
         """These ascending rows, whole."""
@@ -144,30 +153,27 @@ class ColumnReader:
         grid, kept = self.grid, self._resources.chunks
         missing = []
         for copy in copies:
-            chunk = None if copy.whole is not None else kept.get((self._number, copy.chunk))
+            chunk = kept.get((self._number, copy.chunk))
             if chunk is None:
                 missing.append(copy)
             else:
                 copy.run(chunk)
-        compressed, itemsize = self.column.codec is not None, grid.dtype.itemsize
-        scratch = None
+        compressed, nbytes, itemsize = self.column.codec is not None, grid.chunk_nbytes, grid.dtype.itemsize
         for copy, stored in zip(missing, shard.fetch([copy.chunk for copy in missing], grid), strict=True):
-            if copy.whole is not None:
-                codec.decode(stored, compressed, copy.whole.reshape(-1).view(np.uint8))
-                continue
-            if scratch is None:
-                scratch = np.empty(grid.chunk_size, grid.dtype)
-            if copy.edge or copy.chunk == self._last_partial:
-                codec.decode(stored, compressed, scratch.view(np.uint8))
-                copy.run(scratch)
-                kept.put((self._number, copy.chunk), scratch, scratch.nbytes + 256)
-                scratch = None
+            number, start, stop, target, edge = copy
+            partial = stop - start < grid.chunk_size
+            if partial and (edge or number == self._last_chunk):  # small steps are going through it
+                chunk = np.empty(grid.chunk_size, grid.dtype)
+                codec.decode(stored, compressed, nbytes, chunk)
+                kept.put((self._number, number), chunk, nbytes + 256)
+                copy.run(chunk)
+            elif isinstance(target, np.ndarray):
+                codec.decode(stored, compressed, nbytes, target, start * itemsize)
             else:
-                codec.decode(
-                    stored, compressed, scratch.view(np.uint8), copy.start * itemsize, copy.stop * itemsize
-                )
-                copy.run(scratch)
-                self._last_partial = copy.chunk if copy.stop - copy.start < grid.chunk_size else -1
+                chunk = np.empty(grid.chunk_size, grid.dtype)
+                codec.decode(stored, compressed, nbytes, chunk[start:stop], start * itemsize)
+                target(chunk)
+            self._last_chunk = number
 
 
 def _ignore(_: np.ndarray) -> None:

@@ -73,34 +73,33 @@ def encode(codec: Codec | None, chunk: np.ndarray, out: np.ndarray) -> int:
     return nbytes + _CRC_NBYTES
 
 
-def decode(stored: bytes, compressed: bool, out: np.ndarray, start: int = 0, stop: int | None = None) -> None:
-    """Fill `out`, the bytes of one chunk. Only `out[start:stop]` is certain to be filled."""
-    if len(stored) < _CRC_NBYTES or google_crc32c.value(stored) != _CRC_RESIDUE:
-        raise FormatError("a chunk fails its checksum")
-    nbytes = len(out)
-    stop = nbytes if stop is None else stop
+def decode(stored: bytes, compressed: bool, nbytes: int, out: np.ndarray, start: int = 0) -> None:
+    """Fill `out`, which is contiguous, from byte `start` on of a chunk of `nbytes`."""
     frame_nbytes = len(stored) - _CRC_NBYTES
+    if frame_nbytes < 0 or google_crc32c.value(stored) != _CRC_RESIDUE:
+        raise FormatError("a chunk fails its checksum")
     if not compressed:
         if frame_nbytes != nbytes:
             raise FormatError(f"a chunk holds {frame_nbytes} bytes, not {nbytes}")
-        out[start:stop] = np.frombuffer(stored, np.uint8, stop - start, start)
+        out[...] = np.ndarray(out.shape, out.dtype, stored, start)
         return
     header = _HEADER.unpack_from(stored) if frame_nbytes >= _HEADER.size else None
-    if header is None or (header[4], header[6]) != (nbytes, frame_nbytes):
+    if header is None or header[4] != nbytes or header[6] != frame_nbytes:
         raise FormatError("a chunk's Blosc header gives the wrong sizes")
-    if stop - start < nbytes and (part := _inner_blocks(stored, header, start, stop)):
-        stored, start, stop = part
-        out = out[start:stop]
     try:
-        blosc.decompress(stored, out)
+        if out.nbytes == nbytes:
+            blosc.decompress(stored, out)
+        else:
+            frame, first = _inner_blocks(stored, header, start, start + out.nbytes) or (stored, 0)
+            out[...] = np.ndarray(out.shape, out.dtype, blosc.decompress(frame), start - first)
     except (RuntimeError, ValueError) as error:
         raise FormatError(f"a chunk does not decode ({error})") from None
 
 
 def _inner_blocks(
     stored: bytes, header: tuple[int, ...], start: int, stop: int
-) -> tuple[bytes, int, int] | None:
-    """A smaller frame of only the blocks that cover `[start, stop)`, and the bytes that it decodes to.
+) -> tuple[bytes, int] | None:
+    """A smaller frame of only the blocks that cover `[start, stop)`, and the byte that it decodes from.
 
     Blosc compresses each block on its own, and lists their offsets after the header. A frame that is
     laid out in any other way gives `None`, and is decoded whole.
@@ -120,4 +119,4 @@ def _inner_blocks(
     shift = _HEADER.size + 4 * (last - first) - offsets[first]
     table = struct.pack(f"<{last - first}I", *[offset + shift for offset in offsets[first:last]])
     head = _HEADER.pack(*header[:4], stop - start, blocksize, offsets[last] + shift)
-    return b"".join((head, table, memoryview(stored)[offsets[first] : offsets[last]])), start, stop
+    return b"".join((head, table, memoryview(stored)[offsets[first] : offsets[last]])), start

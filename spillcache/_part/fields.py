@@ -104,6 +104,14 @@ class FieldReader:
             assert column
             column.read(local, inner, out, compact(at[part]))
 
+    def dense_row(self, row: int) -> np.ndarray:
+        number = bisect.bisect_right(self._edges, row) - 1
+        column = self._segments[number].values
+        assert column
+        out = np.empty(column.grid.row_shape, self.stored_dtype)
+        column.read_row(row - self._edges[number], out)
+        return out
+
     def layout(self, rows: Selection) -> tuple[np.ndarray, np.ndarray]:
         """Where each row starts in the flat sequence, and its shape: -1s if it is missing."""
         starts = np.empty(len(rows), np.int64)

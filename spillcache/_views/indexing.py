@@ -11,10 +11,13 @@ from spillcache._base.selections import Index, Selection, compact, compose, cuts
 from spillcache._views import keys, reductions, tiling
 from spillcache._views.derived import Elementwise
 from spillcache._views.source import Source
-from spillcache._views.stored import PAGE_ROWS
+from spillcache._views.stored import PAGE_ROWS, Dense
 
 
 def read(source: Source, key: Any) -> Any:
+    one_row = type(key) is int or isinstance(key, np.integer)
+    if one_row and isinstance(source, Dense) and source.field.row_nbytes <= machine.HARMLESS_NBYTES:
+        return source.row(keys.position(int(key), source.shape[0]))
     axes, basic_shape, points_shape, points_axis, scalar = keys.parse(key, source.shape)
     index = [range(axis, axis + 1) if isinstance(axis, int) else axis for axis in axes]
     if points_shape is None:

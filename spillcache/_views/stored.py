@@ -46,6 +46,10 @@ class Dense(FieldSource):
         self.read(index, out, range(len(out)))
         return out
 
+    def row(self, position: int) -> Any:
+        """`self[position]`."""
+        return self.field.dense_row(int(self.order.rows[position])).view(self.dtype)[()]
+
     def read(self, index: Index, out: np.ndarray, at: Selection) -> None:
         """Put the values at `index` straight into the rows `at` of `out`."""
         rows, places = ascending(compose(self.order.rows, index[0]))
