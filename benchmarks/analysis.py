@@ -79,7 +79,7 @@ def _pass(path: Path, shuffle: bool, checksum: int, folder: Path) -> Measures:
     warm_up(folder)
     view = spillcache.open(path)
     with Meter() as meter:
-        seen = sum(_checksum(batch["output"]) for batch in view.iter_batches(256, shuffle=shuffle, seed=0))
+        seen = sum(_checksum(batch) for batch in view.iter_batches(256, shuffle=shuffle, seed=0))
     np.testing.assert_equal(seen, checksum)
     return {"seconds": meter.seconds, "peak RSS MB": meter.rss_mb}
 

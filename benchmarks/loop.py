@@ -31,12 +31,15 @@ class Producer:
     """
 
     def __init__(self, mb_per_s: float, batch_rows: int = 2048) -> None:
-        self.batch_rows, self.calls = batch_rows, 100
+        self.mb_per_s, self.batch_rows, self.calls = mb_per_s, batch_rows, 100
         for _ in range(3):
-            batches = iter(self)
-            wanted_s = next(batches).nbytes / 1e6 / mb_per_s
-            took_s = statistics.median(timed(next, batches)[0] for _ in range(9))
-            self.calls = round(self.calls * wanted_s / took_s)
+            self.tune(iter(self))
+
+    def tune(self, batches: Iterator[Any]) -> None:
+        """Sets the work to give the wanted rate. A shared machine's speed drifts by half within minutes."""
+        wanted_s = next(batches).nbytes / 1e6 / self.mb_per_s
+        took_s = statistics.median(timed(next, batches)[0] for _ in range(9))
+        self.calls = round(self.calls * wanted_s / took_s)
 
     def __iter__(self) -> Iterator[np.ndarray]:
         return self.over(itertools.cycle(Outputs("hidden", 0.4, self.batch_rows)))
@@ -50,10 +53,21 @@ class Producer:
             yield batch.copy()
 
 
-def _steady(device: str) -> Iterator[Any]:
-    import torch
+class _Steady:
+    def __init__(self, device: str) -> None:
+        import torch
 
-    return (torch.from_numpy(batch).to(device) for batch in Producer(200))
+        self._producer = Producer(200)
+        self._batches = (torch.from_numpy(batch).to(device) for batch in self._producer)
+
+    def __iter__(self) -> Iterator[Any]:
+        return self
+
+    def __next__(self) -> Any:
+        return next(self._batches)
+
+    def tune(self) -> None:
+        self._producer.tune(self)
 
 
 def _encoder(device: str) -> Iterator[Any]:
@@ -110,6 +124,8 @@ def _pairs(source: Callable[[str], Iterator[Any]], pool: str, run: Run, folder: 
         for order in itertools.islice(
             itertools.cycle(itertools.permutations(samples)), PAIRS_PER_REPEAT * run.repeats
         ):
+            if isinstance(batches, _Steady):
+                batches.tune()
             seconds = {name: stretch(sinks[name], steps) for name in order}
             kept.clear()
             for name, row in samples.items():
@@ -289,7 +305,7 @@ def checkpoints(run: Run) -> Table:
 PARTS = {
     "encoder": partial(overhead, "A loop over MiniLM, keeping hidden states", _encoder, "hidden"),
     "language-model": partial(overhead, "A loop over distilgpt2, keeping logits", _language_model, "logits"),
-    "producer": partial(overhead, "A loop that makes 200 MB/s on one core", _steady, "hidden"),
+    "producer": partial(overhead, "A loop that makes 200 MB/s on one core", _Steady, "hidden"),
     "append": inside_append,
     "small": small_batches,
     "under-budget": under_budget,

@@ -37,7 +37,7 @@ COLD, SCAN, TAKE, ROW = "cold scan MB/s", "warm scan MB/s", "256 rows ms", "one 
 
 def _store(kind: type[stores.Store], data: str, gb: float, layout: Layout, folder: Path) -> Measures:
     rehearsal = kind(folder / "rehearsal", layout)  # imports, plug-ins and thread pools are not measured
-    rehearsal.write(Outputs(data, 1e-9))
+    rehearsal.write(Outputs(data, 0.002))
     rehearsal.open()(0)
 
     store, outputs = kind(folder / "store", layout), Outputs(data, gb)

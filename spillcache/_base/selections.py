@@ -82,7 +82,7 @@ def ascending(selection: Selection) -> tuple[Selection, Selection]:
         return (selection, places) if selection.step > 0 else (selection[::-1], places[::-1])
     if (selection[1:] >= selection[:-1]).all():
         return selection, places
-    order = np.argsort(selection, kind="stable")
+    order = np.argsort(selection)
     return selection[order], order
 
 

@@ -312,5 +312,5 @@ def new_commit(attrs: Any, fingerprint: Any, num_samples: Any, rank: Any, world_
 
 def thread_count(threads: int | None, world_size: int = 1) -> int:
     if threads is None:
-        return usable_cores(world_size) + 1  # one is always waiting for the disk
+        return usable_cores(world_size) + 2  # some are always waiting for the disk
     return min(checks.integer("threads", threads, least=1), MAX_THREADS)

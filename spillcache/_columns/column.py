@@ -164,8 +164,7 @@ class Column:
             if not block.clean:
                 encoded = self._encode(block, block.chunks)
                 draft = self._drafts[block.chunks.start // self.grid.shard_chunks]
-                with draft.lock:
-                    draft.add(encoded)
+                with draft.add(encoded):
                     block.clean = True
         for number in list(self._drafts):
             end = (number + 1) * self.grid.shard_rows
@@ -188,7 +187,7 @@ class Column:
         draft = self._drafts.get(number)
         if draft is None:
             return
-        with draft.lock:  # while it is held, no block of this shard turns clean, so none is evicted
+        with draft.still():  # while it is held, no block of this shard turns clean, so none is evicted
             if draft.published_rows >= rows:
                 return
             part, limit = self._files.part, self.grid.chunks_for(rows)

@@ -1,8 +1,9 @@
 """A shard that is still being written."""
 
+import contextlib
 import itertools
 import threading
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 import numpy as np
@@ -33,11 +34,11 @@ class Draft:
     """Chunks are added to a working file in any order. Publishing renames that file into place.
 
     The next chunk then starts a new working file, as a copy, so a published file is never changed.
-    Every method needs `lock`.
+    `publish` needs `still`.
     """
 
     def __init__(self, folder: Folder, name: str, working_prefix: str, chunks: int) -> None:
-        self.lock = threading.Lock()
+        self.lock = threading.Condition()  # only workers take it
         self.name = name
         self.working: str | None = None
         self.index = shard.empty_index(chunks)
@@ -47,6 +48,7 @@ class Draft:
         self._folder = folder
         self._working_prefix = working_prefix
         self._versions = 0
+        self._writing = 0
 
     @property
     def nbytes(self) -> int:
@@ -59,15 +61,34 @@ class Draft:
         self.published_nbytes = int(index[index[:, 0] != shard.ABSENT].sum(axis=1).max(initial=0))
         self.published_rows = rows
 
-    def add(self, encoded: Encoded) -> None:
-        nbytes, offset = sum(encoded.lengths), self.end
+    @contextlib.contextmanager
+    def add(self, encoded: Encoded) -> Iterator[None]:
+        """Write them, and give the caller `lock` once they are in the index. Several may write at once."""
+        nbytes = sum(encoded.lengths)
         aligned = nbytes >= _LEAST_ALIGNED_NBYTES
         if aligned:
             encoded.memory[nbytes : round_up(nbytes, ALIGNMENT)] = 0
-            nbytes, offset = round_up(nbytes, ALIGNMENT), round_up(offset, ALIGNMENT)
-        self._folder.write(self._open(), offset, encoded.memory[:nbytes], aligned=aligned)
-        encoded.enter(self.index, offset)
-        self.end = offset + nbytes
+            nbytes = round_up(nbytes, ALIGNMENT)
+        with self.lock:
+            working, offset = self._open(), round_up(self.end, ALIGNMENT if aligned else 1)
+            self.end = offset + nbytes
+            self._writing += 1
+        try:
+            self._folder.write(working, offset, encoded.memory[:nbytes], aligned=aligned)
+            with self.lock:
+                encoded.enter(self.index, offset)
+                yield
+        finally:
+            with self.lock:
+                self._writing -= 1
+                self.lock.notify_all()
+
+    @contextlib.contextmanager
+    def still(self) -> Iterator[None]:
+        """Hold `lock`, with no write under way."""
+        with self.lock:
+            self.lock.wait_for(lambda: not self._writing)
+            yield
 
     def publish(self, stamp: shard.Stamp, unwritten: Iterable[Encoded]) -> None:
         """Replace the shard's file with the chunks added so far, and those of blocks still in RAM.

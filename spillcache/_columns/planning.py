@@ -47,10 +47,10 @@ def plan_index(grid: Grid, rows: Selection, inner: Index, out: np.ndarray, at: S
         for selection, length in zip(inner, grid.row_shape, strict=True)
     )
     row_size = grid.chunk_size // grid.chunk_rows
-    scanning = len(rows) > 1 and rows[-1] - rows[0] < 2 * len(rows)
+    scanning = rows[-1] - rows[0] < 2 * (len(rows) - 1)  # it takes more than every other row
     for band, within, part in by_cell(rows, grid.chunk_rows):
         start, stop = int(within[0]) * row_size, (int(within[-1]) + 1) * row_size
-        edge = scanning and stop - start < grid.chunk_size and (part.start == 0 or part.stop == len(rows))
+        edge = scanning and len(within) < grid.chunk_rows
         put = at[part]
         if entire:
             if len(put) == 1:

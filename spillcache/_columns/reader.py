@@ -1,9 +1,11 @@
 """Reading the first rows of a column, from a writer's RAM, its working files or the published shards."""
 
 import contextlib
+import functools
 import itertools
+import operator
 import weakref
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 
 import numpy as np
 
@@ -16,6 +18,8 @@ from spillcache._columns.planning import Copy, plan_index, plan_runs
 from spillcache._format import FormatError, codec
 from spillcache._format.record import ColumnRecord
 from spillcache._storage.store import ReplacedError
+
+Task = Callable[[], None]
 
 # A thread takes this much at a time. In an object store, it is also the most that one request fetches.
 _TASK_NBYTES = 2 << 20
@@ -34,6 +38,12 @@ class Resources:
         self.chunks: Recent[tuple[int, int], np.ndarray] = Recent(max(budget // 4, 2 * _TASK_NBYTES))
         self.number = next(_numbers)
         weakref.finalize(self, _close_shards, self.number)
+
+    def run(self, tasks: Iterable[Task], chunk_nbytes: int) -> None:
+        width = self.width
+        if chunk_nbytes > _TASK_NBYTES:  # each thread holds a chunk twice: stored, and decoded
+            width = min(width, self.budget // (4 * chunk_nbytes))
+        threads.run_all(operator.call, tasks, max(width, 1))
 
 
 def _close_shards(number: int) -> None:
@@ -59,9 +69,11 @@ class ColumnReader:
         return self._writer is None or self.rows <= self._writer.committed_rows
 
     def read(self, rows: Selection, inner: Index, out: np.ndarray, at: Selection) -> None:
-        """Copy ascending `rows`, and `inner` within each, to the rows `at` of `out`."""
-        if out.size:
-            self._execute(plan_index(self.grid, rows, inner, out, at))
+        self.run(self.plan(rows, inner, out, at))
+
+    def plan(self, rows: Selection, inner: Index, out: np.ndarray, at: Selection) -> Iterator[Task]:
+        """The tasks that copy ascending `rows`, and `inner` within each, to the rows `at` of `out`."""
+        return self._tasks(plan_index(self.grid, rows, inner, out, at) if out.size else ())
 
     def read_row(self, row: int, out: np.ndarray) -> None:
         """One whole row. Planning it as any other read would take as long as reading it."""
@@ -78,27 +90,25 @@ class ColumnReader:
         self.read(rows, everything(self.grid.row_shape), out, range(len(rows)))
         return out
 
-    def read_runs(self, starts: np.ndarray, lengths: np.ndarray, out: np.ndarray, at: np.ndarray) -> None:
-        """Copy non-empty runs of consecutive positions to the offsets `at` of flat `out`."""
-        if len(starts):
-            self._execute(plan_runs(self.grid, starts, lengths, out, at))
+    def plan_runs(
+        self, starts: np.ndarray, lengths: np.ndarray, out: np.ndarray, at: np.ndarray
+    ) -> Iterator[Task]:
+        """The tasks that copy non-empty runs of consecutive positions to the offsets `at` of flat `out`."""
+        return self._tasks(plan_runs(self.grid, starts, lengths, out, at))
 
     def check(self, chunks: range) -> None:
         """Decode chunks of one shard, only to see that they can be."""
-        self._execute(Copy(chunk, 0, self.grid.chunk_size, _ignore) for chunk in chunks)
+        self.run(self._tasks(Copy(chunk, 0, self.grid.chunk_size, _ignore) for chunk in chunks))
 
-    def _execute(self, copies: Iterable[Copy]) -> None:
-        width = self._resources.width
-        if self.grid.chunk_nbytes > _TASK_NBYTES:  # each thread holds a chunk twice: stored, and decoded
-            width = min(width, self._resources.budget // (4 * self.grid.chunk_nbytes))
-        threads.run_all(self._perform, self._tasks(copies), max(width, 1))
+    def run(self, tasks: Iterable[Task]) -> None:
+        self._resources.run(tasks, self.grid.chunk_nbytes)
 
-    def _tasks(self, copies: Iterable[Copy]) -> Iterator[list[Copy]]:
+    def _tasks(self, copies: Iterable[Copy]) -> Iterator[Task]:
         shard_chunks = self.grid.shard_chunks
         for number, group in itertools.groupby(copies, lambda copy: copy.chunk // shard_chunks):
             for run in self._runs(number, group):
-                while task := list(itertools.islice(run, self._task_chunks)):
-                    yield task
+                while some := list(itertools.islice(run, self._task_chunks)):
+                    yield functools.partial(self._perform, some)
 
     def _runs(self, number: int, group: Iterator[Copy]) -> Iterator[Iterator[Copy]]:
         """A shard's copies. In an object store they are parted at gaps, to be fetched at the same time."""
@@ -161,8 +171,9 @@ class ColumnReader:
         compressed, nbytes, itemsize = self.column.codec is not None, grid.chunk_nbytes, grid.dtype.itemsize
         for copy, stored in zip(missing, shard.fetch([copy.chunk for copy in missing], grid), strict=True):
             number, start, stop, target, edge = copy
-            partial = stop - start < grid.chunk_size
-            if partial and (edge or number == self._last_chunk):  # small steps are going through it
+            if edge or (
+                number == self._last_chunk and stop - start < grid.chunk_size
+            ):  # it will be wanted again
                 chunk = np.empty(grid.chunk_size, grid.dtype)
                 codec.decode(stored, compressed, nbytes, chunk)
                 kept.put((self._number, number), chunk, nbytes + 256)

@@ -53,8 +53,8 @@ def plan(wishes: Sequence[Wish], existing: Sequence[Size], budget: int, threads:
     """Size new columns so that all open blocks take about a quarter of the budget."""
     unclaimed = budget // 2 - sum(size.block_nbytes for size in existing)
     share = min(budget // (4 * (len(existing) + len(wishes))), unclaimed // (2 * max(len(wishes), 1)))
-    share = min(share, budget // (12 * thread_count(budget, threads)))
-    block_nbytes = max(PAGE_NBYTES, _power_of_two(min(share, budget // 48, _MAX_BLOCK_NBYTES)))
+    share = min(share, budget // max(30, 7 * thread_count(budget, threads)))  # each encodes into as much
+    block_nbytes = max(PAGE_NBYTES, _power_of_two(min(share, _MAX_BLOCK_NBYTES)))
     sizes = []
     for dtype, row_shape, chunk_shape, grid, chunk_nbytes in wishes:
         grid = grid or Grid.choose(dtype, row_shape, min(block_nbytes, chunk_nbytes), chunk_shape)

@@ -10,6 +10,7 @@ from collections import deque
 from collections.abc import Callable
 from queue import SimpleQueue
 
+_JOBS_PER_THREAD = 4
 _this_thread = threading.local()
 
 
@@ -46,16 +47,18 @@ class Workers:
                 return
             self._threads.append(thread)
 
-    def wake(self) -> None:
-        """Have the waiting jobs run."""
+    def wake(self, *, hurry: bool = False) -> None:
+        """Have the waiting jobs run: on few threads while they keep up, so that the model keeps its cores."""
         if waiting := len(self.jobs):
-            self.start(waiting + self._running)
-            for _ in range(min(waiting, self.count) - self._alarms.qsize()):
+            running = self._running
+            wanted = min(waiting + running if hurry else 1 + waiting // _JOBS_PER_THREAD, self.count)
+            self.start(wanted)
+            for _ in range(wanted - running - self._alarms.qsize()):
                 self._alarms.put(True)
 
     def wait(self) -> None:
         """Return once a job may have ended. There must be one waiting or running."""
-        self.wake()
+        self.wake(hurry=True)
         self._progress.get()
 
     def drain(self) -> None:

@@ -68,7 +68,7 @@ def encode(codec: Codec | None, chunk: np.ndarray, out: np.ndarray) -> int:
     """Put the stored form of a flat chunk at the start of `out`, and return its length."""
     payload = chunk.view(np.uint8) if codec is None else np.frombuffer(codec.compress(chunk), np.uint8)
     nbytes = len(payload)
-    out.data[:nbytes] = payload.data  # unlike NumPy's copy, this does not hand the GIL over and back
+    out[:nbytes] = payload
     struct.pack_into("<I", out.data, nbytes, google_crc32c.value(payload))
     return nbytes + _CRC_NBYTES
 
@@ -96,9 +96,7 @@ def decode(stored: bytes, compressed: bool, nbytes: int, out: np.ndarray, start:
         raise FormatError(f"a chunk does not decode ({error})") from None
 
 
-def _inner_blocks(
-    stored: bytes, header: tuple[int, ...], start: int, stop: int
-) -> tuple[bytes, int] | None:
+def _inner_blocks(stored: bytes, header: tuple[int, ...], start: int, stop: int) -> tuple[bytes, int] | None:
     """A smaller frame of only the blocks that cover `[start, stop)`, and the byte that it decodes from.
 
     Blosc compresses each block on its own, and lists their offsets after the header. A frame that is

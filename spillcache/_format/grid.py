@@ -69,6 +69,8 @@ class Grid:
 
     def start(self, chunk: int) -> int:
         """The position of a chunk's first element."""
+        if self.band_chunks == 1:
+            return chunk * self.chunk_rows * self.row_size
         position, *inner = self.origin(chunk)
         for coordinate, length in zip(inner, self.row_shape, strict=True):
             position = position * length + coordinate

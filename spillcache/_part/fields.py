@@ -23,7 +23,7 @@ from spillcache._base.selections import (
     edges_of,
     shifted,
 )
-from spillcache._columns.reader import ColumnReader, Resources
+from spillcache._columns.reader import ColumnReader, Resources, Task
 from spillcache._format import dtypes
 from spillcache._format.record import DENSE, OFFSETS, SHAPES, VALUES, FieldType
 from spillcache._format.record_file import MAX_COUNT
@@ -85,6 +85,7 @@ class FieldReader:
         self.dtype_name = kind.dtype or "float64"  # as NumPy has it for an empty list
         self.stored_dtype = dtypes.stored(self.dtype_name)
         self.columns = [r for s in segments for r in (s.values, s.offsets, s.shapes) if r]
+        self._largest_chunk_nbytes = max((reader.grid.chunk_nbytes for reader in self.columns), default=0)
         # A part with no rows has no say in the shape, unless no part has any.
         deciding = self._segments or [segment for segment in segments if segment.values][:1]
         grids = [s.values.grid if s.values and not s.shapes else None for s in deciding]
@@ -99,15 +100,15 @@ class FieldReader:
 
     def read_dense(self, rows: Selection, inner: Index, out: np.ndarray, at: Selection) -> None:
         """Copy ascending `rows`, and `inner` within each, to the rows `at` of `out`."""
-        for number, local, part in self._split(rows):
-            column = self._segments[number].values
-            assert column
-            column.read(local, inner, out, compact(at[part]))
+        plans = (
+            self._values(number).plan(local, inner, out, compact(at[part]))
+            for number, local, part in self._split(rows)
+        )
+        self.resources.run(itertools.chain.from_iterable(plans), self._largest_chunk_nbytes)
 
     def dense_row(self, row: int) -> np.ndarray:
         number = bisect.bisect_right(self._edges, row) - 1
-        column = self._segments[number].values
-        assert column
+        column = self._values(number)
         out = np.empty(column.grid.row_shape, self.stored_dtype)
         column.read_row(row - self._edges[number], out)
         return out
@@ -144,16 +145,22 @@ class FieldReader:
         fresh = (starts[1:] != starts[:-1] + lengths[:-1]) | (numbers[1:] != numbers[:-1])
         fresh |= at[1:] != at[:-1] + lengths[:-1]
         heads = np.flatnonzero(np.concatenate([[True], fresh]))
-        starts, at, numbers, lengths = (
-            starts[heads],
-            at[heads],
-            numbers[heads],
-            np.add.reduceat(lengths, heads),
-        )
-        for number in np.unique(numbers).tolist():
-            column, own = self._segments[number].values, numbers == number
-            assert column
-            column.read_runs(starts[own] - self._flat_edges[number], lengths[own], out, at[own])
+        starts, at, numbers = starts[heads], at[heads], numbers[heads]
+        lengths = np.add.reduceat(lengths, heads)
+
+        def plan(number: int) -> Iterator[Task]:
+            own = numbers == number
+            return self._values(number).plan_runs(
+                starts[own] - self._flat_edges[number], lengths[own], out, at[own]
+            )
+
+        plans = map(plan, np.flatnonzero(np.bincount(numbers)).tolist())
+        self.resources.run(itertools.chain.from_iterable(plans), self._largest_chunk_nbytes)
+
+    def _values(self, segment: int) -> ColumnReader:
+        column = self._segments[segment].values
+        assert column
+        return column
 
     def _split(self, rows: Selection) -> Iterator[tuple[int, Selection, slice]]:
         """For each segment that ascending `rows` reach: its number, its own rows, and which those are."""

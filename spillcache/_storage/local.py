@@ -180,6 +180,8 @@ class _OpenFile:
             close(self._fd)  # type: ignore[operator]
 
     def read(self, ranges: Sequence[Sequence[int]]) -> Iterator[bytes]:
+        if len(ranges) >= 4 and hasattr(os, "RWF_NOWAIT"):
+            self._read_ahead(ranges)
         for offset, length in ranges:
             length = min(length, self._nbytes - offset)
             try:
@@ -188,6 +190,20 @@ class _OpenFile:
                 if error.errno == errno.ESTALE:  # NFS forgets a file that another node replaced
                     raise ReplacedError from error
                 raise
+
+    def _read_ahead(self, ranges: Sequence[Sequence[int]]) -> None:
+        """In a scan, have the disk fetch what comes next while this is decoded.
+
+        The kernel's own read-ahead is small, and loses track of threads that take turns.
+        """
+        start, stop = ranges[0][0], min(sum(ranges[-1]), self._nbytes)
+        if 0 < stop - start < 1.1 * sum(length for _, length in ranges):
+            ahead = min(start + 4 * (stop - start), self._nbytes)
+            with contextlib.suppress(OSError):
+                try:
+                    os.preadv(self._fd, [bytearray(1)], ahead - 1, os.RWF_NOWAIT)
+                except BlockingIOError:  # only then: the advice slows a read from the page cache by a tenth
+                    os.posix_fadvise(self._fd, start, ahead - start, os.POSIX_FADV_WILLNEED)
 
     def replaced(self) -> bool:
         try:

@@ -38,6 +38,8 @@ class Runs(NamedTuple):
 
 
 class _OverRows(Source):
+    direct = True
+
     def __init__(self, rows: Listed) -> None:
         self.dtype = rows.row_dtype
         self.resources = rows.resources

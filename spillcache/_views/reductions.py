@@ -16,7 +16,7 @@ from spillcache._format import dtypes
 from spillcache._views.derived import Constant, Elementwise
 from spillcache._views.reducers import Fold, Histogram, Mean, Position, Reducer, Spread, Summary, Top
 from spillcache._views.source import Source
-from spillcache._views.tiling import Tiling
+from spillcache._views.tiling import Tiling, allowance
 
 FOLDS = {"sum": np.add, "min": np.minimum, "max": np.maximum, "any": np.logical_or, "all": np.logical_and}
 _ACCUMULATING = ("sum", "mean", "std", "var")
@@ -159,9 +159,9 @@ def _one_pass(
 ) -> Iterator[tuple[Index, Summary]]:
     kept = [axis for axis in range(len(source.shape)) if axis not in reducer.axes]
     # A tile's summary is as large as the tile unless the tile is long on a reduced axis.
-    shrinks = math.prod(
-        source.shape[axis] for axis in reducer.axes if axis or math.prod(source.shape[1:]) < 1 << 14
-    )
+    row_nbytes = math.prod(source.shape[1:]) * source.dtype.itemsize
+    extents = (min(source.shape[0], allowance(source.resources) // (2 * row_nbytes) or 1), *source.shape[1:])
+    shrinks = math.prod(extents[axis] for axis in reducer.axes)
     work_nbytes = reducer.work_nbytes + _SUMMARY_NBYTES * reducer.length // max(shrinks, 4 * reducer.length)
     grid = Tiling(source, index, work_nbytes, [where] if where else [])
     layout = np.argsort([*kept, *reducer.axes]).tolist()

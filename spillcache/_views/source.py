@@ -38,6 +38,7 @@ class Source:
     splittable = True  # part of a row costs less than all of it
     uneven = False  # rows differ in size, so `nbytes` is only a guess unless it is told to be exact
     fresh = True  # `compute` gives memory that nothing else refers to
+    direct = False  # `compute` reads in parallel straight into its result, so tiles would only add a copy
     mutates = False  # `compute` may change its inputs
 
     @property

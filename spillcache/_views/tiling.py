@@ -18,6 +18,7 @@ from spillcache._base.selections import (
     shape_of,
     tile_shape,
 )
+from spillcache._columns.reader import Resources
 from spillcache._views.source import Request, Source, evaluate, footprint
 from spillcache._views.stored import PAGE_ROWS, Dense
 
@@ -25,6 +26,11 @@ from spillcache._views.stored import PAGE_ROWS, Dense
 LEAST_TILE_NBYTES, TILE_NBYTES = 1 << 20, 1 << 22
 SCATTERED_ROW_NBYTES = 64  # for the positions of a row that is not read in stored order
 _TRIAL_ROWS = 256
+
+
+def allowance(resources: Resources) -> int:
+    """The bytes that one tile may take."""
+    return min(max(resources.budget // (8 * resources.width), LEAST_TILE_NBYTES), TILE_NBYTES)
 
 
 class Tiling:
@@ -36,7 +42,7 @@ class Tiling:
         """`work_nbytes` is what the caller needs for each element. `extra` are read along with `source`."""
         self._sources, self._index = [source, *extra], index
         budget, width = source.resources.budget, source.resources.width
-        self._allowance = min(max(budget // (8 * width), LEAST_TILE_NBYTES), TILE_NBYTES)
+        self._allowance = allowance(source.resources)
         trial = (index[0][:_TRIAL_ROWS], *index[1:])
         row_shape = shape_of(index[1:])
         row_nbytes = footprint(self._requests(trial)) / len(trial[0]) + work_nbytes * math.prod(row_shape)
@@ -98,6 +104,8 @@ def load(source: Source, index: Index) -> np.ndarray:
         machine.require_memory(nbytes, "loading this array")
         nbytes = int(sum(source.nbytes((page, *index[1:]), True) for page in _pages(source, index[0])) / 2)
     machine.require_memory(nbytes, "loading this array")
+    if source.direct and all(shape) and source.nbytes(index, False) <= nbytes + 2 * TILE_NBYTES:
+        return source.compute(index, [])
     out = np.empty(shape, source.dtype)
     if not out.size:
         return out
