@@ -1,5 +1,6 @@
 """Reading a finished cache: reductions against Dask, shuffled passes, and the time to a first row."""
 
+import compileall
 import subprocess
 import sys
 from functools import partial
@@ -119,6 +120,7 @@ def _launch(code: str, path: Path, expected: float, _: Path) -> Measures:
 def first_row(run: Run) -> Table:
     code = "import sys, spillcache; print(float(spillcache.open(sys.argv[1])['output'][-1][0]))"
     small, large = "spillcache", "spillcache, ten times the rows"
+    compileall.compile_dir(Path(spillcache.__file__).parent, quiet=1)  # as pip does, but not for a checkout
     with run.scratch() as folder:
         jobs = {"importing NumPy alone": partial(_launch, "import numpy; print(0)", folder, 0)}
         for name, gb in ((small, run.gb / 10), (large, run.gb)):

@@ -82,8 +82,12 @@ def ascending(selection: Selection) -> tuple[Selection, Selection]:
         return (selection, places) if selection.step > 0 else (selection[::-1], places[::-1])
     if (selection[1:] >= selection[:-1]).all():
         return selection, places
-    order = np.argsort(selection)
-    return selection[order], order
+    bits = len(selection).bit_length()
+    if int(selection.max()).bit_length() + bits > 63:
+        order = np.argsort(selection)
+        return selection[order], order
+    packed = np.sort(selection << bits | as_array(places))  # several times as fast as argsort
+    return packed >> bits, packed & ((1 << bits) - 1)
 
 
 def sorting(selection: Selection) -> Selection:

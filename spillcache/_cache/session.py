@@ -47,6 +47,7 @@ class Session:
                     self.staging.drain()
                     self.writer.close(finished=finished)
                     self.staging.release()
+                self.writer.unlock()  # if Ctrl-C stopped an earlier call just short of it
 
     def abandon(self) -> Exception | None:
         """Commit what can be committed, and end unfinished. What went wrong is returned, and not raised."""

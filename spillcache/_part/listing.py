@@ -78,7 +78,8 @@ def no_commit(store: Store) -> Exception:
             f"{store.root} has no commit: its writer is starting, or it was being removed."
         )
     found = "it holds other files" if store.names("") else "nothing is there"
-    return CacheNotFoundError(f"there is no cache at {store.root}: {found}. Check the path.")
+    fix = "Check the path, and that the bucket exists." if store.remote else "Check the path."
+    return CacheNotFoundError(f"there is no cache at {store.root}: {found}. {fix}")
 
 
 def ranks_with_data(store: Store) -> set[int]:

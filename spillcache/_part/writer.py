@@ -75,7 +75,7 @@ class PartWriter:
             try:
                 self._begin(Builder(folder, self._claim.start, self.spiller, compression, threads))
             except BaseException:
-                self._release()
+                self.unlock()
                 raise
 
     def _begin(self, builder: Builder) -> None:
@@ -224,7 +224,7 @@ class PartWriter:
                 column.end(release=release)
             self.spiller.stop(self._state.layout.columns)
         finally:
-            self._release()
+            self.unlock()
 
     def write_out(self) -> None:
         """Commit a temporary cache that has ended, so that other processes can read it."""
@@ -309,7 +309,7 @@ class PartWriter:
             self.end()
         return error
 
-    def _release(self) -> None:
+    def unlock(self) -> None:
         if self._claim.lock:
             self._claim.lock.release()
 
