@@ -6,6 +6,9 @@ BIN := $(VENV)/bin
 NO_TORCH := .venv-no-torch
 INSTALL := -m pip install --quiet
 
+# The tests start hundreds of interpreters, and each would compile the package again.
+unexport PYTHONDONTWRITEBYTECODE
+
 .PHONY: demo test lint test-no-torch soak bench
 
 demo: $(VENV)/.package

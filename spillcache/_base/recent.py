@@ -10,12 +10,13 @@ V = TypeVar("V")
 
 
 class Recent(Generic[K, V]):
-    """No method ever waits, so all are safe in a finalizer and after a fork. A contended change is lost."""
+    """No method ever waits, so all are safe in a finalizer and after a fork. A contended `put` is lost."""
 
     def __init__(self, capacity: int) -> None:
         self._capacity = capacity
         self._weight = 0
         self._items: OrderedDict[K, tuple[V, int]] = OrderedDict()
+        self._unwanted: list[Callable[[K], bool]] = []
         self._changing = threading.Lock()
 
     def get(self, key: K) -> V | None:
@@ -37,11 +38,18 @@ class Recent(Generic[K, V]):
                     self._weight -= self._items.popitem(last=False)[1][1]
             finally:
                 self._changing.release()
+        self._sweep()
 
     def discard(self, unwanted: Callable[[K], bool]) -> None:
-        if self._changing.acquire(blocking=False):
+        self._unwanted.append(unwanted)
+        self._sweep()
+
+    def _sweep(self) -> None:
+        """Make the discards that are due. If another thread is at a change, it makes them when it is done."""
+        while self._unwanted and self._changing.acquire(blocking=False):
             try:
-                for key in filter(unwanted, list(self._items)):
-                    self._weight -= self._items.pop(key)[1]
+                while self._unwanted:
+                    for key in filter(self._unwanted.pop(), list(self._items)):
+                        self._weight -= self._items.pop(key)[1]
             finally:
                 self._changing.release()

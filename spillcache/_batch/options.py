@@ -61,6 +61,9 @@ def _name(dtype: Any) -> str:
     return np.dtype(dtype).name if scalar_type else str(dtype).removeprefix("torch.")
 
 
+_PLAIN = Field()
+
+
 @dataclass(frozen=True, eq=False)
 class Rows:
     """Marks data as one row per sample, where each row may have a shape of its own.
@@ -119,11 +122,13 @@ class Rules:
         return rule
 
     def _rule(self, keys: Keys) -> Rule:
-        path = names.field_path(keys)
         parent = self.at(keys[:-1]) if len(keys) > 1 else None
-        inherited = replace(parent.field, rows=None) if parent else Field()
+        path = f"{parent.path}/{keys[-1]}" if parent else names.field_path(keys)
+        inherited = parent.field if parent else _PLAIN
+        if inherited.rows is not None:
+            inherited = replace(inherited, rows=None)
         # An exact path wins over a glob that matches it, for its children too.
-        named = {names.field_path(keys[:depth]) for depth in range(1, len(keys))} & self.fields.keys()
+        named = [above for above in self.fields if path.startswith(f"{above}/")]
         globbed = (
             field
             for pattern, field in self.fields.items()

@@ -22,9 +22,8 @@ def members(value: Any) -> Mapping[Any, Any] | None:
         return dict(zip(keys, value, strict=False)) if keys else None
     if dataclasses.is_dataclass(value) and not isinstance(value, type | Rows):
         return {field.name: getattr(value, field.name, None) for field in dataclasses.fields(value)}
-    if (pandas := sys.modules.get("pandas")) and isinstance(
-        value, pandas.DataFrame
-    ):  # its __array__ mixes dtypes
+    pandas = sys.modules.get("pandas")
+    if pandas and isinstance(value, pandas.DataFrame):  # its __array__ would mix the dtypes
         return dict(value.items())
     return None
 

@@ -1,7 +1,6 @@
 """`SpillCache` and `remove`."""
 
 import functools
-import os
 import weakref
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
@@ -10,15 +9,13 @@ from typing import Any, Self
 
 from spillcache._base import checks, machine
 from spillcache._base.errors import SchemaError, StaleCacheError
-from spillcache._base.threads import MAX_THREADS, usable_cores
 from spillcache._batch import arrays
 from spillcache._batch.flatten import Flattener
 from spillcache._batch.index import as_indices
 from spillcache._batch.options import Field, Rules
+from spillcache._cache.arguments import VIEW_NBYTES, new_commit, writing_threads
 from spillcache._cache.session import Session
 from spillcache._format import codec
-from spillcache._format.record import Commit
-from spillcache._format.record_file import MAX_COUNT, MAX_WORLD_SIZE
 from spillcache._part import claim
 from spillcache._part.reader import Part
 from spillcache._part.schema import Batch
@@ -29,8 +26,6 @@ from spillcache._storage.temporary import TemporaryFolder
 from spillcache._views import display
 from spillcache._views.snapshot import Excerpt, Snapshot
 from spillcache._views.view import CacheView
-
-VIEW_NBYTES = 250_000_000
 
 
 @dataclass(frozen=True)
@@ -109,7 +104,7 @@ class SpillCache:
             wanted,
             budget=machine.budget_nbytes(budget_gb, world_size),
             compression=checks.one_of("compression", compression, codec.COMPRESSIONS),
-            threads=thread_count(threads, world_size),
+            threads=writing_threads(threads, world_size),
             checkpoint_s=None if checkpoint_s is None else checks.seconds("checkpoint_s", checkpoint_s),
         )
         self._session = Session(self._writer)
@@ -288,29 +283,3 @@ class SpillCache:
 def remove(path: Location) -> None:
     """Delete a local cache, if there is one. It refuses one with a live writer, and any other folder."""
     claim.remove(Folder(local_path(path)))
-
-
-def new_commit(attrs: Any, fingerprint: Any, num_samples: Any, rank: Any, world_size: Any) -> Commit:
-    """The record of an empty part, from a caller's arguments."""
-    world_size = checks.integer("world_size", world_size, least=1, most=MAX_WORLD_SIZE)
-    if checks.integer("rank", rank, least=0) >= world_size:
-        raise ValueError(f"rank must be less than world_size={world_size}, got {rank}")
-    if attrs is not None and not isinstance(attrs, Mapping):
-        raise TypeError(f"attrs must be a dict, got {attrs!r:.100}")
-    if num_samples is not None:
-        num_samples = checks.integer("num_samples", num_samples, least=0, most=MAX_COUNT)
-    return Commit(
-        id=os.urandom(16).hex(),
-        rank=int(rank),
-        world_size=world_size,
-        at_root=world_size == 1,
-        attrs=checks.plain_json("attrs", dict(attrs or {})),
-        fingerprint=checks.plain_json("fingerprint", fingerprint),
-        expected_samples=num_samples,
-    )
-
-
-def thread_count(threads: int | None, world_size: int = 1) -> int:
-    if threads is None:
-        return usable_cores(world_size) + 2  # some are always waiting for the disk
-    return min(checks.integer("threads", threads, least=1), MAX_THREADS)

@@ -17,7 +17,7 @@ from spillcache._base.errors import (
     WriteError,
 )
 from spillcache._base.selections import Selection, as_array, compact, cuts, shifted
-from spillcache._cache.cache import VIEW_NBYTES, new_commit, thread_count
+from spillcache._cache.arguments import VIEW_NBYTES, new_commit, writing_threads
 from spillcache._cache.verify import Report
 from spillcache._format import codec, names
 from spillcache._format.record import OWN, SAMPLE, Commit
@@ -82,7 +82,7 @@ def merge_reporting(
     with _destination(dest, storage_options) as (folder, mode):
         share = max(budget // 3, _LEAST_WRITER_NBYTES)
         writer = PartWriter(
-            folder, mode, wanted, budget=share, compression=compression, threads=thread_count(None)
+            folder, mode, wanted, budget=share, compression=compression, threads=writing_threads(None)
         )
         try:
             # Scratch files lie beside the result, whose disk is known to be meant for this much data.

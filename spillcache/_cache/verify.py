@@ -6,7 +6,7 @@ from typing import Any
 from spillcache._base import threads
 from spillcache._base.errors import CorruptCacheError, SchemaError, StaleCacheError
 from spillcache._base.selections import cuts
-from spillcache._cache.cache import VIEW_NBYTES
+from spillcache._cache.arguments import VIEW_NBYTES
 from spillcache._columns.reader import ColumnReader, Resources
 from spillcache._format import metadata
 from spillcache._format.record import Commit

@@ -78,6 +78,12 @@ class Draft:
             with self.lock:
                 encoded.enter(self.index, offset)
                 yield
+        except BaseException:
+            with self.lock:
+                if self._writing == 1:  # or each retry on a full disk would leave a hole for commits to copy
+                    entries = self.index[self.index[:, 0] != shard.ABSENT]
+                    self.end = int(entries.sum(axis=1).max(initial=self._header_nbytes))
+            raise
         finally:
             with self.lock:
                 self._writing -= 1

@@ -12,9 +12,10 @@ import numpy as np
 from spillcache._base import threads
 from spillcache._base.recent import Recent
 from spillcache._base.selections import Index, Selection, everything
+from spillcache._columns import planning
 from spillcache._columns.column import Column
 from spillcache._columns.files import ColumnFiles, OpenShard
-from spillcache._columns.planning import Copy, plan_index, plan_runs
+from spillcache._columns.planning import Copy
 from spillcache._format import FormatError, codec
 from spillcache._format.record import ColumnRecord
 from spillcache._storage.store import ReplacedError
@@ -73,7 +74,7 @@ class ColumnReader:
 
     def plan(self, rows: Selection, inner: Index, out: np.ndarray, at: Selection) -> Iterator[Task]:
         """The tasks that copy ascending `rows`, and `inner` within each, to the rows `at` of `out`."""
-        return self._tasks(plan_index(self.grid, rows, inner, out, at) if out.size else ())
+        return self._tasks(planning.plan_index(self.grid, rows, inner, out, at) if out.size else ())
 
     def read_row(self, row: int, out: np.ndarray) -> None:
         """One whole row. Planning it as any other read would take as long as reading it."""
@@ -94,7 +95,7 @@ class ColumnReader:
         self, starts: np.ndarray, lengths: np.ndarray, out: np.ndarray, at: np.ndarray
     ) -> Iterator[Task]:
         """The tasks that copy non-empty runs of consecutive positions to the offsets `at` of flat `out`."""
-        return self._tasks(plan_runs(self.grid, starts, lengths, out, at))
+        return self._tasks(planning.plan_runs(self.grid, starts, lengths, out, at))
 
     def check(self, chunks: range) -> None:
         """Decode chunks of one shard, only to see that they can be."""
@@ -171,9 +172,8 @@ class ColumnReader:
         compressed, nbytes, itemsize = self.column.codec is not None, grid.chunk_nbytes, grid.dtype.itemsize
         for copy, stored in zip(missing, shard.fetch([copy.chunk for copy in missing], grid), strict=True):
             number, start, stop, target, edge = copy
-            if edge or (
-                number == self._last_chunk and stop - start < grid.chunk_size
-            ):  # it will be wanted again
+            partial = stop - start < grid.chunk_size
+            if edge or (partial and number == self._last_chunk):  # it will be wanted again
                 chunk = np.empty(grid.chunk_size, grid.dtype)
                 codec.decode(stored, compressed, nbytes, chunk)
                 kept.put((self._number, number), chunk, nbytes + 256)

@@ -24,10 +24,12 @@ from spillcache._base.selections import edges_of
 from spillcache._batch.index import as_indices
 from spillcache._cache.runs import Run
 from spillcache._loop import inputs
+from spillcache._loop.samples import cut, outline, size_of
 
 Item = tuple[Any, np.ndarray | None]
 # Notes in a run's provenance: that some batch's samples could not be told apart, and how the run began.
 _IRREGULAR, _FIRST = "_irregular", "_first"
+_RECUT = "_recut"  # it was resumed with other batches, so their count means nothing
 
 
 class Feed:
@@ -64,7 +66,7 @@ class Feed:
             skip = self._after_batches if run.provenance.get(_IRREGULAR) else self._after_samples
             batches = skip(run, batches)
         for batch in batches:
-            size = None if _dealt_by_workers(self.loader) else inputs.size_of(batch)
+            size = None if _dealt_by_workers(self.loader) else size_of(batch)
             first = not run.cache.num_batches
             regular = size is not None and (first or not run.provenance.get(_IRREGULAR))
             self._expected = run.cache.num_samples + size if size is not None and regular else None
@@ -78,23 +80,37 @@ class Feed:
             run.record({_IRREGULAR: irregular})
 
     def _after_samples(self, run: Run, batches: Iterator[Any]) -> Iterator[Any]:
-        samples = run.cache.num_samples
-        while samples > 0 and (batch := next(batches, None)) is not None:
-            size = inputs.size_of(batch)
+        samples, first = run.cache.num_samples, run.provenance.get(_FIRST)
+        while samples > 0:
+            if (batch := next(batches, None)) is None:
+                raise _too_short(f"{samples:,} samples")
+            if first and samples == run.cache.num_samples and (found := self._outline(batch)) != first:
+                if found["first batch"][0] != first["first batch"][0]:  # a value for each sample, not a row
+                    raise _other_batches(f"{found}, where it began with {first}")
+                run.record({_RECUT: True})
+            size = size_of(batch)
             if size is None:
                 raise _other_batches("a batch whose samples cannot be counted")
             if size > samples:
-                yield inputs.cut(batch, np.arange(samples, size))
+                yield cut(batch, np.arange(samples, size))
             samples -= size
         yield from batches
 
     def _after_batches(self, run: Run, batches: Iterator[Any]) -> Iterator[Any]:
+        if run.provenance.get(_RECUT):
+            raise ValueError(
+                "this run has had two batch sizes, and outputs without a row for each input, so its place in "
+                "the loader is unknown. Start again, with a key of the batch as index."
+            )
         found, first = self._outline(next(batches, None)), run.provenance.get(_FIRST)
         if found != first:
             raise _other_batches(f"{found}, where it began with {first}")
         if None in found["first batch"] and found["batches"] is None and found["batch_size"] is None:
             raise _other_batches("batches that show no size to compare")
-        return itertools.islice(batches, run.cache.num_batches - 1, None)
+        skipped = 1 + sum(1 for _ in itertools.islice(batches, run.cache.num_batches - 1))
+        if skipped < run.cache.num_batches:
+            raise _too_short(f"{run.cache.num_batches - skipped:,} batches")
+        return batches
 
     def _outline(self, first: Any) -> dict[str, Any]:
         loader = self.loader
@@ -102,7 +118,7 @@ class Feed:
             "batch_size": loader.batch_size if isinstance(loader, DataLoader) else None,
             "batches": _length(loader),
             "workers": _dealt_by_workers(loader),
-            "first batch": inputs.outline(first),
+            "first batch": outline(first),
         }
 
 
@@ -117,11 +133,11 @@ class KeyFeed(Feed):
         for batch in self.loader:
             given = inputs.pick(batch, self.indexed_by, "index")
             index = as_indices(given, None, f"index={self.indexed_by!r}")
-            if inputs.size_of(batch) != len(index) and not run.provenance.get(_IRREGULAR):
+            if size_of(batch) != len(index) and not run.provenance.get(_IRREGULAR):
                 run.record({_IRREGULAR: True})
             wanted = np.flatnonzero(np.isin(index, run.cache.pending(index)))
             if 0 < len(wanted) < len(index) and not run.provenance.get(_IRREGULAR):
-                yield inputs.cut(batch, wanted), index[wanted]
+                yield cut(batch, wanted), index[wanted]
             elif len(wanted) or not len(index):
                 yield batch, index  # if it cannot be cut, reading drops the repeats
 
@@ -243,6 +259,12 @@ def _dealt_by_workers(loader: Any) -> int:
     """How many workers take turns at an iterable data set, if several. Batch size then sets the order."""
     dealt = isinstance(loader, DataLoader) and isinstance(loader.dataset, IterableDataset)
     return loader.num_workers if dealt and loader.num_workers > 1 else 0
+
+
+def _too_short(by: str) -> ValueError:
+    return ValueError(
+        f"the loader ended {by} short of what is stored. To resume, it must give all the data again."
+    )
 
 
 def _other_batches(got: str) -> ValueError:

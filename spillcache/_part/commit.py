@@ -34,9 +34,8 @@ class Committer:
         self.last = last
         self._folder = folder
         self._described: dict[str, metadata.Document] = {}
-        self._inherited: list[
-            str
-        ] = []  # directories described by a writer that may have died before its sync
+        # Directories that an earlier writer described. It may have died before its sync.
+        self._inherited: list[str] = []
 
     def publish_data(self, columns: Iterable[tuple[Column, int]]) -> None:
         for column, rows in columns:

@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import os
+import sys
 import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
@@ -68,8 +69,7 @@ class Bucket:
         self.root = url.rstrip("/")
         self._options = dict(options or {})
         self._client = _connect(self.root, self._options)
-        if not _client_pids:
-            _client_pids.add(os.getpid())
+        _claim_obstore()
 
     def __reduce__(self) -> tuple[object, ...]:
         return Bucket, (self.root, self._options)
@@ -158,5 +158,14 @@ class _Object:
         return False  # the next request will find out
 
 
+def _claim_obstore() -> None:
+    if "obstore" in sys.modules and not _client_pids:
+        _client_pids.add(os.getpid())
+
+
 def _gist(error: BaseException) -> str:
     return " ".join(str(error).partition("Debug source")[0].split())
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(before=_claim_obstore)  # the program may have used it by itself

@@ -296,6 +296,8 @@ class LazyArray:
 
     def __array_function__(self, function: Any, types: Any, args: Any, options: dict[str, Any]) -> Any:
         if len(args) in _ELEMENTWISE.get(function, ()) and all(map(np.isscalar, options.values())):
+            # Blocks are shared within an expression, so nan_to_num must not work in place.
+            options = {name: value for name, value in options.items() if name != "copy"}
             return self._apply(functools.partial(function, **options), *args)
         context = contextvars.copy_context()
         context.run(_copies.set, 3)

@@ -116,3 +116,21 @@ def test_a_read_only_folder_can_be_read_and_refuses_writers():
         _, errors = process.communicate("\n", timeout=60)
         assert process.returncode == 0, errors
         assert files_of(folder) == before
+
+
+def test_retries_leave_no_holes_in_the_shard(path):
+    code = """
+        import contextlib, resource, sys, numpy as np, spillcache
+        rows = np.ones((1000, 1000), "f4")
+        with spillcache.SpillCache(sys.argv[1], budget_gb=0.1, compression="none") as cache:
+            cache.append(np.vstack([rows, rows]))
+            resource.setrlimit(resource.RLIMIT_FSIZE, (1 << 20, -1))
+            for _ in range(20):
+                with contextlib.suppress(spillcache.WriteError):
+                    cache.flush()
+                    sys.exit("the limit did not bite")
+            resource.setrlimit(resource.RLIMIT_FSIZE, (-1, -1))
+    """
+    run_python(code, path)
+    assert (path / "output/c.0.0").stat().st_size < 9e6
+    assert spillcache.open(path)["output"].sum() == 2e6

@@ -69,3 +69,29 @@ def test_a_model_that_is_left_to_train_resumes_from_its_first_weights(path):
     batches = NUMBERS[:, None].split(4)
     predict(nn.BatchNorm1d(1), batches, path, model_mode="keep", max_batches=2)
     assert predict(nn.BatchNorm1d(1), batches, path, model_mode="keep").num_samples == 24
+
+
+def test_a_list_of_samples_with_one_channel_is_not_taken_for_one_sample(path):
+    clips = [torch.full((1, 5), n) for n in NUMBERS.tolist()]
+    options = {"step": lambda _, batch: means(batch), "index": None}
+    predict(None, DataLoader(clips, 1, collate_fn=list), path, max_batches=3, **options)
+    with pytest.raises(ValueError, match="batch size"):
+        predict(None, DataLoader(clips, 4, collate_fn=list), path, **options)
+
+
+def test_batches_of_two_sizes_are_never_counted(path):
+    def dropping(x):
+        return x[x != 9]
+
+    predict(dropping, NUMBERS.split(2), path, max_batches=2)
+    predict(dropping, NUMBERS.split(8), path, max_batches=2)
+    with pytest.raises(ValueError, match="two batch sizes"):
+        predict(dropping, NUMBERS.split(2), path)
+
+
+@pytest.mark.parametrize("model", [torch.clone, lambda x: x[:1]], ids=["samples", "batches"])
+def test_a_loader_that_ends_before_what_is_stored_does_not_finish_the_cache(path, model):
+    predict(model, iter(NUMBERS.split(4)), path, max_batches=4)
+    with pytest.raises(ValueError, match="short of"):
+        predict(model, iter(NUMBERS[:8].split(4)), path)
+    assert not spillcache.open(path, partial=True).complete

@@ -10,8 +10,9 @@ from pathlib import Path
 
 import spillcache
 
-CORE = ["spillcache", "spillcache.compat"]
-INTEGRATIONS = [f"spillcache.integrations.{name}" for name in ("catalyst", "lightning", "transformers")]
+CORE = ["spillcache"]
+INTEGRATIONS = ["spillcache.compat"]
+INTEGRATIONS += [f"spillcache.integrations.{name}" for name in ("catalyst", "lightning", "transformers")]
 # No caller depends on these, and Python adds some of them itself, differently in each release.
 _UNPINNED = re.compile(r"__(init|post_init|repr|str|setattr|delattr|replace|annotate_func)__")
 _MADE_BY_THE_LIBRARY = ("CacheView", "LazyArray", "RaggedArray", "Stats")

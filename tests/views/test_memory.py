@@ -149,7 +149,7 @@ def test_small_parts_of_such_an_array_still_read(too_large):
 def test_long_use_grows_neither_memory_nor_open_files_nor_threads(path):
     store(path, {"x": noise(600, 1000), "name": ["a"] * 600}, 100)
     code = """
-        import gc, sys, numpy as np, psutil, spillcache
+        import gc, sys, threading, numpy as np, psutil, spillcache
         gc.disable()
         kept, process = spillcache.open(sys.argv[1], budget_gb=0.002), psutil.Process()
 
@@ -158,6 +158,9 @@ def test_long_use_grows_neither_memory_nor_open_files_nor_threads(path):
                 for view in [kept, spillcache.open(sys.argv[1], budget_gb=0.002)]:
                     view["x"][i], view.samples[-i], view.take([i, 5])["x"].sum(), (view["x"] > i).any()
                     next(iter(view.iter_batches(8, shuffle=i % 2 == 0)))  # a pass that is abandoned
+            for thread in threading.enumerate():  # an abandoned pass ends once its last read has
+                if "ahead" in thread.name:
+                    thread.join()
             print(process.memory_info().rss, process.num_fds(), process.num_threads())
 
         use(10)
