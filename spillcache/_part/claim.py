@@ -59,6 +59,7 @@ def remove(folder: Folder) -> None:
     folder.make_directory(names.STATE)
     with _all_locked(folder):
         _clear(folder)
+    folder.sync()  # what marks the folder as a cache must outlast the rest
     folder.delete(names.HIDDEN)
     with contextlib.suppress(OSError):  # a link or a mount point stays, empty
         os.rmdir(folder.root)
