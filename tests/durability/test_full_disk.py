@@ -7,9 +7,10 @@ import sys
 import tempfile
 import textwrap
 
+import spillcache
 from tests.durability import writer
 from tests.durability.disk import files_of
-from tests.support import ROOT
+from tests.support import ROOT, run_python
 
 # A mount in a namespace of its own goes when its process does.
 ON_TMPFS = ["unshare", "-rm", "sh", "-c", 'mount -t tmpfs -o size=16m tmpfs "$0" && exec "$@"']

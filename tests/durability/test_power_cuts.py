@@ -214,7 +214,7 @@ def test_a_cache_that_was_being_deleted_is_whole_or_does_not_open(scratch, repla
         SpillCache(run.path, mode="w").close() if replace else spillcache.remove(run.path)
     folder, rng, outcomes = scratch(), random.Random(0), set()
     for at, (disk, _) in enumerate(replay(storage.journal)):
-        if at >= start - 1 and (SOAK or at % 4 == (start - 1) % 4):
+        if at >= start - 1:
             restore(folder, disk.after_power_cut(*at_random(disk.unsynced, rng)))
             try:
                 view = spillcache.open(folder / NAME)
