@@ -54,13 +54,12 @@ def claim(folder: Folder, mode: str, wanted: Commit) -> Claim:
 
 def remove(folder: Folder) -> None:
     _require_cache_or_nothing(folder, "If you mean to delete it, do so yourself.")
-    if not folder.names(""):
-        return
-    folder.make_directory(names.STATE)
-    with _all_locked(folder):
-        _clear(folder)
-    folder.sync()  # what marks the folder as a cache must outlast the rest
-    folder.delete(names.HIDDEN)
+    if folder.names(""):
+        folder.make_directory(names.STATE)
+        with _all_locked(folder):
+            _clear(folder)
+        folder.sync()  # what marks the folder as a cache must outlast the rest
+        folder.delete(names.HIDDEN)
     with contextlib.suppress(OSError):  # a link or a mount point stays, empty
         os.rmdir(folder.root)
 
