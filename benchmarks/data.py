@@ -3,6 +3,7 @@
 The pools that are timed hold 200 to 400 MB, so that repeating one does not serve it from a CPU cache.
 """
 
+import functools
 import importlib
 import os
 import pydoc
@@ -101,11 +102,13 @@ def prepare() -> None:
             isolated(_compute, name)
 
 
+@functools.cache
 def pool(name: str) -> np.ndarray:
-    """The distinct rows, already resident. bfloat16 comes as its bits, which every peer can store."""
-    rows = np.asarray(np.load(FOLDER / f"{name}.npy", mmap_mode="c"))
-    rows.reshape(-1).view(np.uint8)[::4096].max()  # touch each page now, not under a meter
-    return rows
+    """The distinct rows. bfloat16 comes as its bits, which every peer can store.
+
+    They are not mapped from the file: pages that the kernel dropped and fetched again would count as growth.
+    """
+    return np.load(FOLDER / f"{name}.npy")
 
 
 class Outputs:
