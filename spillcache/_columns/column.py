@@ -120,7 +120,7 @@ class Column:
 
     def _open_block(self) -> Block:
         grid, chunks = self.grid, self._next_chunks()
-        memory = self._spiller.allocate(mapped_nbytes(self.size.block_chunks * grid.chunk_nbytes))
+        memory = self._spiller.allocate(mapped_nbytes(len(chunks) * grid.chunk_nbytes))
         block = Block(memory, grid.dtype, chunks, grid.start(chunks.start), grid.start(chunks.stop))
         self._draft(chunks.start // grid.shard_chunks)
         if block.start < self._position:  # after a resume, or a rollback that went back past a spill

@@ -41,6 +41,16 @@ def test_a_large_budget_is_used_and_not_exceeded(path):
     assert 1.5 < logits_growth_gb(path, budget_gb=2, data_gb=2.4) <= 2 + SLACK_GB
 
 
+@pytest.mark.parametrize("row_shape", [(384,), (70_001,)], ids=["whole rows", "rows cut in two"])
+def test_the_short_block_that_ends_a_shard_wastes_none_of_the_budget(tmp_path, row_shape):
+    # Full blocks of these rows nearly fill their huge pages, so rounding up to those costs little.
+    batch = np.ones((2_500_000 // row_shape[0], *row_shape), np.float32)
+    with spillcache.SpillCache(budget_gb=1, threads=2, tmp_dir=tmp_path) as cache:
+        for _ in range(int(0.95e9 / batch.nbytes)):
+            cache.append(batch)
+        assert not cache.stats().spilled
+
+
 def test_a_budget_is_a_limit_and_not_an_allocation(path):
     assert growth_gb(path, LOGITS, "cache.append(logits)", budget_gb=8) <= SLACK_GB
 
