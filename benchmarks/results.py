@@ -56,13 +56,13 @@ def entry(table: Table, run: Run, seconds: float, facts: dict[str, Any]) -> dict
 
 
 def load(path: Path) -> Results:
-    return json.loads(path.read_text()) if path.exists() else {}
+    return json.loads(path.read_text("utf-8")) if path.exists() else {}
 
 
 def save(path: Path, results: Results) -> None:
     text = json.dumps(results, indent=1, ensure_ascii=False)
     text = re.sub(r"\[\n[-+\de.,\s]*\]", lambda numbers: json.dumps(json.loads(numbers[0])), text)  # one line
-    path.write_text(text + "\n")
+    path.write_text(text + "\n", "utf-8")
 
 
 def table(saved: dict[str, Any]) -> Table:
