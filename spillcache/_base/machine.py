@@ -6,6 +6,8 @@ import os
 from collections.abc import Iterator
 from pathlib import Path
 
+import psutil
+
 from spillcache._base import checks
 
 HARMLESS_NBYTES = 64_000_000  # too little to ask the system about
@@ -32,8 +34,6 @@ def budget_nbytes(budget_gb: object, world_size: int = 1) -> int:
 
 def free_memory() -> int:
     """Bytes that this process can still allocate."""
-    import psutil
-
     free: int = psutil.virtual_memory().available
     for folder in _cgroups("memory"):
         for limit_file, usage_file, droppable in _MEMORY_FILES:
@@ -73,8 +73,6 @@ def local_ranks(world_size: int) -> int:
 
 def memory_backed(path: str) -> bool:
     """Whether files written under `path` would occupy RAM."""
-    import psutil
-
     target = Path(path).resolve()
     mounts = {Path(mount.mountpoint): mount.fstype for mount in psutil.disk_partitions(all=True)}
     kind = next((mounts[folder] for folder in (target, *target.parents) if folder in mounts), None)

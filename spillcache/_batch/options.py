@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from spillcache._base import checks
-from spillcache._format import codec, names
+from spillcache._format import codec, dtypes, names
 from spillcache._format.names import Keys
 
 _CASTS = ("float16", "bfloat16", "float32")
@@ -43,6 +43,7 @@ class Field:
     def __post_init__(self) -> None:
         if self.dtype is not None:
             object.__setattr__(self, "dtype", checks.one_of("Field's dtype", _name(self.dtype), _CASTS))
+            dtypes.as_read(self.dtype)  # it may import, which Ctrl-C in an append must not cut short
         checks.integer("Field's batch_dim", self.batch_dim, least=0)
         for name in ("per_sample", "optional", *(() if self.rows is None else ("rows",))):
             if not isinstance(getattr(self, name), bool):

@@ -93,16 +93,30 @@ def test_a_kill_in_the_middle_of_a_spill(path):
     finish(path, 30)
 
 
+@pytest.mark.parametrize("field", ["None", "spillcache.Field(dtype='bfloat16')"], ids=["plain", "cast"])
+def test_an_open_writer_imports_nothing(path, field):
+    """Ctrl-C in the middle of an import can leave a module half made, or the import lock held."""
+    code = f"""
+        fields = {{"score": field}} if (field := {field}) else None
+        with writer.resume(path, fields=fields) as cache:
+            before = set(sys.modules)
+            for number in range(40):
+                cache.append(writer.batch(number) | {{"score": writer.batch(number)["x"] / 2}})
+            cache.flush()
+            assert cache.stats().spilled
+        assert set(sys.modules) == before, set(sys.modules) - before
+    """
+    with writer.started(code, path) as process:
+        assert process.wait(60) == 0, process.stderr.read()
+
+
 def test_a_writer_goes_on_after_ctrl_c_as_in_a_notebook(path):
     """A timer's signal lands anywhere in `append` and `flush`, far more often than a process can start."""
     code = """
         import random
         signal.signal(signal.SIGALRM, signal.default_int_handler)
-        with writer.resume(path) as cache:  # Python does not survive Ctrl-C in the middle of an import
-            writer.fill(cache, 40)
         rng, interrupts = random.Random(0), 0
         while interrupts < int(sys.argv[2]):
-            spillcache.remove(path)
             with writer.resume(path) as cache:
                 while cache.num_batches < 40:
                     batch, flush = writer.batch(cache.num_batches), rng.random() < 0.1
@@ -118,6 +132,7 @@ def test_a_writer_goes_on_after_ctrl_c_as_in_a_notebook(path):
                 writer.assert_unbroken(cache.view(), 40)
                 assert cache.stats().peak_ram_gb <= writer.OPTIONS["budget_gb"]
             writer.assert_unbroken(spillcache.open(path), 40)
+            spillcache.remove(path)
         print(interrupts)
     """
     with writer.started(code, path, 10_000 if SOAK else 150) as process:
