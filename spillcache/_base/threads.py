@@ -1,6 +1,6 @@
-"""The threads that read. One pool serves every view, and a forked child makes its own.
+"""The threads that read. All views share them, and a forked child makes its own.
 
-Work that is already on a pool thread runs its own subtasks in line, so the pool never waits for itself.
+Work that is already on a pool thread runs its own subtasks in line, so no pool ever waits for a pool.
 """
 
 import contextvars
@@ -54,7 +54,7 @@ def run_all(function: Callable[[T], object], items: Iterable[T], width: int) -> 
         finally:
             stopped = True
 
-    helpers = [_submit(_pool(), _as_pool_thread, work) for _ in first[1:]]
+    helpers = [_submit(_pool(width), _as_pool_thread, work) for _ in first[1:]]
     try:
         _as_pool_thread(work)
     finally:
@@ -69,7 +69,7 @@ def map_in_order(function: Callable[[T], R], items: Iterable[T], width: int) -> 
     if width < 2 or _busy():
         return map(function, items)
     calls = (functools.partial(_as_pool_thread, functools.partial(function, item)) for item in items)
-    return _results(_pool(), calls, width)
+    return _results(_pool(width), calls, width)
 
 
 def read_ahead(calls: Iterable[Callable[[], R]]) -> Iterator[R]:
@@ -118,8 +118,9 @@ def _as_pool_thread(call: Callable[[], R]) -> R:
 
 
 @functools.cache
-def _pool() -> ThreadPoolExecutor:
-    return ThreadPoolExecutor(MAX_THREADS, "spillcache-read")
+def _pool(width: int) -> ThreadPoolExecutor:
+    """A pool starts a thread whenever none is idle, so a larger one would fill up on a busy machine."""
+    return ThreadPoolExecutor(width, "spillcache-read")
 
 
 if hasattr(os, "register_at_fork"):

@@ -173,6 +173,19 @@ def test_long_use_grows_neither_memory_nor_open_files_nor_threads(path):
     assert more_threads <= 2
 
 
+def test_many_readers_at_once_share_the_threads_that_one_would_use(path):
+    store(path, {"x": noise(4000, 1000)}, 1000)
+    code = """
+        import sys, threading, spillcache
+        from concurrent.futures import ThreadPoolExecutor
+        x = spillcache.open(sys.argv[1], budget_gb=0.016)["x"]  # a budget that is worth two threads
+        with ThreadPoolExecutor(12) as readers:
+            assert set(readers.map(lambda _: len(x[:]), range(36))) == {4000}
+        print(threading.active_count() - 1)
+    """
+    assert int(run_python(code, path)) <= 2
+
+
 def test_many_fields_read_under_a_low_limit_on_open_files(path):
     store(path, {f"f{i}": np.full(3, i) for i in range(300)})
     code = """
