@@ -57,8 +57,8 @@ class Draft:
     def adopt(self, index: np.ndarray, chunks: int, rows: int) -> None:
         """Carry on from the first `chunks` chunks of the published file, which has this index."""
         self.index[:chunks] = index[:chunks]
-        self.end = int(self.index[:chunks].sum(axis=1).max(initial=self._header_nbytes))
-        self.published_nbytes = int(index[index[:, 0] != shard.ABSENT].sum(axis=1).max(initial=0))
+        self.end = shard.end_of(self.index)
+        self.published_nbytes = shard.end_of(index)
         self.published_rows = rows
 
     @contextlib.contextmanager
@@ -81,8 +81,7 @@ class Draft:
         except BaseException:
             with self.lock:
                 if self._writing == 1:  # or each retry on a full disk would leave a hole for commits to copy
-                    entries = self.index[self.index[:, 0] != shard.ABSENT]
-                    self.end = int(entries.sum(axis=1).max(initial=self._header_nbytes))
+                    self.end = shard.end_of(self.index)
             raise
         finally:
             with self.lock:

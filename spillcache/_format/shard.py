@@ -35,6 +35,11 @@ def empty_index(chunks: int) -> np.ndarray:
     return np.full((chunks, 2), ABSENT, "<u8")
 
 
+def end_of(index: np.ndarray) -> int:
+    """Where the last chunk ends in the file, or the header if there is none."""
+    return int(index[index[:, 0] != ABSENT].sum(axis=1).max(initial=header_nbytes(len(index))))
+
+
 def pack_header(index: np.ndarray, stamp: Stamp) -> bytes:
     entries = index.tobytes()
     index_crc = google_crc32c.value(entries)
