@@ -21,15 +21,59 @@ _ENVELOPE = re.compile(rb'\{"crc32c":"([0-9a-f]{8})","commit":(.*)\}\n', re.DOTA
 
 
 def pack(commit: Commit) -> bytes:
-    body = {"format": VERSION, **vars(commit), "tree": tree.to_json(commit.tree)}
-    text = json.dumps(body, separators=(",", ":"), default=_members).encode()
+    """Every key is spelled out here, so that no rename in the code can change what is stored."""
+    body = {
+        "format": VERSION,
+        "id": commit.id,
+        "rank": commit.rank,
+        "world_size": commit.world_size,
+        "at_root": commit.at_root,
+        "attrs": commit.attrs,
+        "fingerprint": commit.fingerprint,
+        "expected_samples": commit.expected_samples,
+        "provenance": commit.provenance,
+        "epoch": commit.epoch,
+        "closed": commit.closed,
+        "reordered": commit.reordered,
+        "num_samples": commit.num_samples,
+        "num_batches": commit.num_batches,
+        "tree": tree.to_json(commit.tree),
+        "fields": list(map(_field_json, commit.fields)),
+        "batches": commit.batches and _column_json(commit.batches),
+        "index": commit.index and _column_json(commit.index),
+    }
+    text = json.dumps(body, separators=(",", ":")).encode()
     return b'{"crc32c":"%08x","commit":%s}\n' % (google_crc32c.value(text), text)
 
 
-def _members(item: Any) -> dict[str, Any]:
-    if isinstance(item, FieldRecord):
-        return {**vars(item.type), "columns": item.columns}
-    return dict(vars(item))
+def _field_json(field: FieldRecord) -> dict[str, Any]:
+    kind = field.type
+    return {
+        "keys": kind.keys,
+        "scope": kind.scope,
+        "dtype": kind.dtype,
+        "row_ndim": kind.row_ndim,
+        "row_shape": kind.row_shape,
+        "optional": kind.optional,
+        "stacked": kind.stacked,
+        "columns": {role: _column_json(column) for role, column in field.columns.items()},
+    }
+
+
+def _column_json(column: ColumnRecord) -> dict[str, Any]:
+    how = column.codec
+    return {
+        "id": column.id,
+        "dtype": column.dtype,
+        "row_shape": column.row_shape,
+        "chunk_shape": column.chunk_shape,
+        "shard_rows": column.shard_rows,
+        "compression": column.compression,
+        "codec": how and [how.cname, how.clevel, how.shuffle, how.blocksize],
+        "rows": column.rows,
+        "disk_nbytes": column.disk_nbytes,
+        "epochs": column.epochs,
+    }
 
 
 def parse(data: bytes) -> Commit:
