@@ -23,12 +23,12 @@ from spillcache._batch.options import Field, Rows
 from spillcache._cache.cache import SpillCache, remove
 from spillcache._cache.merge import merge
 from spillcache._cache.verify import verify
-from spillcache._loop.capture import capture
-from spillcache._loop.predict import predict
-from spillcache._views.lazy import LazyArray
-from spillcache._views.opening import open
-from spillcache._views.ragged import RaggedArray
-from spillcache._views.view import CacheView
+from spillcache._predict.capture import capture
+from spillcache._predict.predict import predict
+from spillcache._views.cache_view import CacheView
+from spillcache._views.lazy_array import LazyArray
+from spillcache._views.open import open
+from spillcache._views.ragged_array import RaggedArray
 
 __version__ = "0.1.0"
 __all__ = [

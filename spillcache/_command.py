@@ -16,6 +16,7 @@ from spillcache._cache.verify import Report, verify_reporting
 from spillcache._format.codec import COMPRESSIONS
 from spillcache._storage.store import is_url
 from spillcache._views import display
+from spillcache._views.cache_view import subset_of
 
 _OK, _DAMAGED, _MISTAKE, _UNFINISHED, _INTERRUPTED = 0, 1, 2, 3, 130
 _STATUS_OF: dict[type, int] = {
@@ -108,7 +109,7 @@ def _verify(arguments: argparse.Namespace) -> int:
     shortfall = None
     if not problems:
         view = spillcache.open(arguments.path, partial=True, storage_options=options)
-        shortfall = view._excerpt.snapshot.shortfall()
+        shortfall = subset_of(view).snapshot.shortfall()
     if arguments.json:
         print(json.dumps({"path": arguments.path, "problems": problems, "unfinished": shortfall}, indent=2))
     elif problems:
@@ -131,7 +132,7 @@ def _merge(arguments: argparse.Namespace) -> int:
 
 
 def _show(view: spillcache.CacheView, as_json: bool) -> None:
-    snapshot, description = view._excerpt.snapshot, display.of_excerpt(view._excerpt)
+    snapshot, description = subset_of(view).snapshot, display.of_subset(subset_of(view))
     if not as_json:
         print(display.text(description, most=None))
         return
@@ -142,7 +143,7 @@ def _show(view: spillcache.CacheView, as_json: bool) -> None:
         "unfinished": snapshot.shortfall(),
         "num_samples": view.num_samples,
         "num_batches": view.num_batches,
-        "indexed": snapshot.joined.indexed,
+        "indexed": snapshot.indexed,
         "ranks": [commit.rank for commit in snapshot.commits],
         "fingerprint": next((c.fingerprint for c in snapshot.commits if c.fingerprint is not None), None),
         "attrs": view.attrs,

@@ -60,7 +60,7 @@ def plain_json(name: str, value: Any) -> Any:
     return json.loads(text)
 
 
-def listing(items: Iterable[Any], most: int = 30) -> str:
+def listed(items: Iterable[Any], most: int = 30) -> str:
     """`items` for an error message, cut short if there are many."""
     shown = [repr(item) for item in items]
     rest = f" and {len(shown) - most:,} more" if len(shown) > most else ""

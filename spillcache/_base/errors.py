@@ -8,6 +8,8 @@ class SpillCacheError(Exception):
 class SchemaError(SpillCacheError, ValueError):
     """A batch cannot be understood, or does not match the earlier ones. None of it was stored."""
 
+    _about_index = False
+
 
 class CacheExistsError(SpillCacheError, FileExistsError):
     """The path already holds a cache, or something else that must not be touched."""
@@ -32,9 +34,33 @@ class StaleCacheError(SpillCacheError, RuntimeError):
 class CorruptCacheError(SpillCacheError, OSError):
     """A file of the cache is missing, damaged or in an unknown format."""
 
+    _problem = ""
+
 
 class WriteError(SpillCacheError, OSError):
     """Storage refused a write. The message says what is safe, and `errno` is the system's."""
 
     def __str__(self) -> str:
         return str(self.args[-1]) if self.args else ""
+
+
+def damaged(problem: str, fix: str) -> CorruptCacheError:
+    error = CorruptCacheError(f"{problem} {fix}")
+    error._problem = problem
+    return error
+
+
+def problem_of(error: Exception) -> str:
+    """What is wrong, without the advice."""
+    return (isinstance(error, CorruptCacheError) and error._problem) or str(error)
+
+
+def index_refusal(message: str) -> SchemaError:
+    error = SchemaError(message)
+    error._about_index = True
+    return error
+
+
+def is_about_index(error: SchemaError) -> bool:
+    """Whether a batch was refused for its `index=`, which an adapter may have to explain."""
+    return error._about_index

@@ -1,26 +1,28 @@
 """Pure functions on selections: positions along one axis, as a range or as an array of int64.
 
-An index is one selection for each axis. It picks their outer product, and keeps every axis.
+A box is one selection for each axis. It picks their outer product, and keeps every axis.
 """
 
 import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, TypeVar, cast
 
 import numpy as np
 
 Shape = tuple[int, ...]
 Selection = range | np.ndarray
-Index = tuple[Selection, ...]
+Box = tuple[Selection, ...]
 S = TypeVar("S", bound=Selection)
 
+PAGE_ROWS = 1 << 15  # how many rows' shapes, offsets or indices are handled at a time
 
-def everything(shape: Shape) -> Index:
+
+def everything(shape: Shape) -> Box:
     return tuple(map(range, shape))
 
 
-def shape_of(index: Index) -> Shape:
-    return tuple(map(len, index))
+def shape_of(box: Box) -> Shape:
+    return tuple(map(len, box))
 
 
 def as_array(selection: Selection) -> np.ndarray:
@@ -42,11 +44,11 @@ def as_slice(positions: range) -> slice:
     return slice(positions.start, positions.stop if positions.stop >= 0 else None, positions.step)
 
 
-def outer_key(index: Index) -> tuple[Any, ...]:
-    """The NumPy key that picks `index`. NumPy would pair two arrays up, not cross them."""
-    if sum(not isinstance(selection, range) for selection in index) > 1:
-        return np.ix_(*map(as_array, index))
-    return tuple(map(as_key, index))
+def outer_key(box: Box) -> tuple[Any, ...]:
+    """The NumPy key that picks `box`. NumPy would pair two arrays up, not cross them."""
+    if sum(not isinstance(selection, range) for selection in box) > 1:
+        return np.ix_(*map(as_array, box))
+    return tuple(map(as_key, box))
 
 
 def compose(outer: Selection, inner: Selection) -> Selection:
@@ -157,8 +159,25 @@ def expand_runs(starts: np.ndarray, lengths: np.ndarray) -> np.ndarray:
     return positions
 
 
-def cuts(selection: S, step: int) -> Iterator[S]:
+def cuts(selection: S, step: int = PAGE_ROWS) -> Iterator[S]:
     return (cast(S, selection[start : start + step]) for start in range(0, len(selection), step))
+
+
+def fitted(selection: Selection, fits: Callable[[Selection], bool], unit: int = 1) -> Iterator[Selection]:
+    """The selection, halved at multiples of `unit` until each piece fits or is one unit."""
+    if len(selection) <= unit or fits(selection):
+        yield selection
+    else:
+        for half in cuts(selection, -(-len(selection) // (2 * unit)) * unit):
+            yield from fitted(half, fits, unit)
+
+
+def run_cuts(starts: np.ndarray, lengths: np.ndarray, step: int) -> Iterator[Selection]:
+    """The positions in these runs, at most `step` at a time."""
+    edges = edges_of(lengths)
+    for part in cuts(range(edges[-1]), step):
+        a, b = (np.clip(edge, part[0], part[-1] + 1) for edge in (edges[:-1], edges[1:]))
+        yield expand_runs(starts + a - edges[:-1], b - a)
 
 
 def tile_shape(shape: Shape, most: int) -> Shape:

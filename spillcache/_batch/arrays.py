@@ -122,3 +122,7 @@ def gather(array: Array, *positions: np.ndarray) -> Array:
     width = getattr(torch, f"int{8 * array.element_size()}", array.dtype)
     keys = tuple(torch.from_numpy(axis).to(array.device, non_blocking=True) for axis in positions)
     return array.resolve_conj().resolve_neg().view(width)[keys].view(array.dtype)
+
+
+def as_numpy(value: Any) -> np.ndarray:
+    return on_host(value) if is_tensor(value) else np.asarray(value)

@@ -9,19 +9,19 @@ from typing import Any
 
 import numpy as np
 
-from spillcache._base.checks import listing
+from spillcache._base.checks import listed
 from spillcache._base.errors import SchemaError
 from spillcache._batch import arrays, lists, options, structure
 from spillcache._batch.arrays import UnsuitableError
+from spillcache._batch.fast_path import FastPath
 from spillcache._batch.leaves import LeafMaker
 from spillcache._batch.options import Rows, Rule, Rules
-from spillcache._batch.routine import Routine
-from spillcache._format import names, tree
+from spillcache._format import field_types, names, tree
 from spillcache._format.names import Key, Keys
-from spillcache._format.record import SAMPLE
+from spillcache._format.record import Scope
 from spillcache._format.tree import Tree
-from spillcache._part import schema
-from spillcache._part.schema import Batch, Leaf, Tally
+from spillcache._write import schema
+from spillcache._write.schema import Batch, Leaf, Tally
 
 _MAX_NODES = 10 * names.MAX_FIELDS
 
@@ -38,18 +38,18 @@ class Flattener:
     def __init__(self, rules: Rules) -> None:
         self._rules = rules
         self._warned = False
-        self._routine: Routine | None = None
+        self._fast_path: FastPath | None = None
 
     def admit(self, outputs: Any, index: np.ndarray | None, before: Tally) -> tuple[Batch, bool]:
         """The batch to store, and whether any of it is on a GPU."""
-        if self._routine and (batch := self._routine.admit(outputs, index, before)):
+        if self._fast_path and (batch := self._fast_path.admit(outputs, index, before)):
             return batch, False
         walk = _Walk(
             self._rules, before, decide=index is not None, batch_size=None if index is None else len(index)
         )
         found = walk.root(outputs)
         if walk.undecided:  # only until the first batch has settled what its lists are
-            sizes = (leaf.rows for leaf in walk.leaves.values() if leaf.type.scope == SAMPLE)
+            sizes = (leaf.rows for leaf in walk.leaves.values() if leaf.type.scope == Scope.SAMPLE)
             walk = _Walk(self._rules, before, decide=True, batch_size=next(sizes, None))
             found = walk.root(outputs)
         if not before.num_batches:
@@ -63,7 +63,7 @@ class Flattener:
                 stacklevel=4,
             )
         batch = schema.admit(before, found, list(walk.leaves.values()), walk.empties, walk.counts, index)
-        self._routine = None if walk.on_gpu else Routine.of(outputs, found, before, batch, self._rules)
+        self._fast_path = None if walk.on_gpu else FastPath.of(outputs, found, before, batch, self._rules)
         return batch, walk.on_gpu
 
     def _check_first(self, walk: "_Walk", found: Tree) -> None:
@@ -74,14 +74,14 @@ class Flattener:
             if not (may_come or any(options.selects(pattern, path) for path in (*walk.leaves, *walk.nones))):
                 raise SchemaError(
                     f"batch 0: expected keys= entry {pattern!r} to match a field, got no match. "
-                    f"The paths in this batch are: {listing([*walk.leaves, *walk.passed_over], 100)}."
+                    f"The paths in this batch are: {listed([*walk.leaves, *walk.passed_over], 100)}."
                 )
         seen = [*walk.leaves, *walk.nones, *walk.passed_over]
         for path, field in rules.fields.items():
             matched = any(options.selects(path, other) or path.startswith(f"{other}/") for other in seen)
             if not (matched or field.optional or options.is_glob(path)):
                 warnings.warn(
-                    f"fields[{path!r}] matches nothing. The paths in batch 0 are: {listing(seen)}.",
+                    f"fields[{path!r}] matches nothing. The paths in batch 0 are: {listed(seen)}.",
                     stacklevel=5,
                 )
         if not (walk.leaves or walk.empties or any(field.optional for field in rules.fields.values())):
@@ -117,11 +117,11 @@ class _Walk:
         sizes = {
             leaf.rows
             for path, leaf in self.leaves.items()
-            if leaf.type.scope == SAMPLE and path not in self._squeezed
+            if leaf.type.scope == Scope.SAMPLE and path not in self._squeezed
         }
         if self._squeezed and 1 not in (*sizes, self._batch_size):
             path = self._squeezed[0]
-            expected = schema.describe(self._before.schema.fields[path])
+            expected = field_types.describe(self._before.schema.fields[path])
             fix = "If it is a squeezed batch of one, restore its batch axis with x[None]."
             raise schema.refusal(self._before.num_batches, path, expected, "one axis fewer", fix)
 

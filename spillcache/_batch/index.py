@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from spillcache._base.errors import SchemaError
+from spillcache._base.errors import SchemaError, index_refusal
 from spillcache._base.selections import as_array
 from spillcache._batch import arrays
 
@@ -15,7 +15,7 @@ def as_indices(value: Any, limit: int | None, what: str) -> np.ndarray:
     """A private int64 copy. `what` begins any error."""
 
     def refuse(expected: str, got: object, fix: str) -> SchemaError:
-        return SchemaError(f"{what}: expected {expected}, got {got}. {fix}")
+        return index_refusal(f"{what}: expected {expected}, got {got}. {fix}")
 
     position = "Pass each sample's position in the data set; store other ids as a field."
     try:

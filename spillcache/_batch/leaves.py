@@ -12,13 +12,12 @@ from spillcache._batch.arrays import Array, UnsuitableError
 from spillcache._batch.options import Rule
 from spillcache._format import dtypes
 from spillcache._format.names import Keys
-from spillcache._format.record import BATCH, OWN, SAMPLE, FieldType
+from spillcache._format.record import FieldType, Scope
 from spillcache._format.record_file import MAX_ROW_NDIM
-from spillcache._part.schema import Leaf
+from spillcache._write.schema import Leaf
 
 # On the host, copying a run of a masked batch by itself beats gathering it from this many elements up.
 _LONG_RUN = 2048
-_PAGE_ROWS = 1 << 16
 
 
 class LeafMaker:
@@ -30,7 +29,7 @@ class LeafMaker:
         self._keys = keys
         self._rule = rule
         self._known = known
-        self._scope = SAMPLE if rule.field.per_sample else OWN
+        self._scope = Scope.SAMPLE if rule.field.per_sample else Scope.OWN
 
     def array(self, value: Any) -> Leaf:
         array = self._array(value)
@@ -40,7 +39,7 @@ class LeafMaker:
         if self._is_one_row(shape):
             array, shape = array[None], (1, *shape)
         elif not shape:
-            self._scope, array, shape = BATCH, array[None], (1,)
+            self._scope, array, shape = Scope.BATCH, array[None], (1,)
         elif self._rule.field.batch_dim:
             array = arrays.batch_first(array, self._rule.field.batch_dim)
             shape = tuple(array.shape)
@@ -50,8 +49,8 @@ class LeafMaker:
     def lone(self, value: Any) -> Leaf:
         """A number or a string: one value for the batch, or a batch of one that was squeezed."""
         known = self._known
-        if not (known and known.scope != BATCH and (known.row_ndim == 0 or known.dtype in dtypes.TEXT)):
-            self._scope = BATCH
+        if not (known and known.scope != Scope.BATCH and (known.row_ndim == 0 or known.dtype in dtypes.TEXT)):
+            self._scope = Scope.BATCH
         return self.items([value])
 
     def items(self, items: Sequence[Any]) -> Leaf:
@@ -145,7 +144,7 @@ class LeafMaker:
             )
         if not kinds:  # only empty lists, which settle nothing that they need not
             known = self._known.row_ndim if self._known else None
-            if ndim == 1 and known is None and self._scope == SAMPLE and not self._optional:
+            if ndim == 1 and known is None and self._scope == Scope.SAMPLE and not self._optional:
                 return self._leaf(None, len(rows), 0, (), None)
             ndim = max(ndim, known or 0)
             return self._leaf(None, len(rows), 0, (), ndim, lists.list_shapes(rows, ndim))
@@ -178,7 +177,7 @@ class LeafMaker:
         known = self._known
         if (
             known is None
-            or known.scope == BATCH
+            or known.scope == Scope.BATCH
             or known.row_ndim != len(shape)
             or known.dtype in dtypes.TEXT
         ):
@@ -230,7 +229,7 @@ class LeafMaker:
 
 
 def _run_shapes(lengths: np.ndarray, rest: Shape) -> Iterator[np.ndarray]:
-    for page in cuts(lengths, _PAGE_ROWS):
+    for page in cuts(lengths):
         shapes = np.empty((len(page), 1 + len(rest)), np.int64)
         shapes[:, 0], shapes[:, 1:] = page, rest
         yield shapes

@@ -1,8 +1,9 @@
 """What counts as structure in a batch, and whether a list is structure or one entry per sample."""
 
+import copy
 import dataclasses
 import sys
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 from spillcache._batch import arrays, lists
@@ -81,17 +82,14 @@ def _leading_sizes(entries: Sequence[Any], batch_dim: int) -> Iterator[int]:
         if not pending:
             return
         value, depth = pending.pop()
-        inner = members(value)
         if depth > names.MAX_DEPTH:
             raise too_deep()
-        if inner is not None:
-            pending.extend((member, depth + 1) for member in inner.values())
-        elif isinstance(value, Rows):
+        if isinstance(value, Rows):
             yield len(next(x for x in (value.lengths, value.mask, value.items) if x is not None))
-        elif isinstance(value, list | tuple) and plainly_rows(value):
+        elif isinstance(value, list | tuple) and members(value) is None and plainly_rows(value):
             yield len(value)
-        elif isinstance(value, list | tuple):
-            pending.extend((member, depth + 1) for member in value)
+        elif (inner := children(value)) is not None:
+            pending.extend((member, depth + 1) for _, member in inner)
         elif len(shape := getattr(value, "shape", ())) > batch_dim:
             yield int(shape[batch_dim])
 
@@ -100,3 +98,46 @@ def too_deep() -> UnsuitableError:
     return UnsuitableError(
         f"at most {names.MAX_DEPTH} levels of nesting", "more, or a tree that contains itself"
     )
+
+
+def children(value: Any) -> Iterable[tuple[Any, Any]] | None:
+    """The keys or positions of any container, with its members. `None` for anything else."""
+    if (found := members(value)) is not None:
+        return found.items()
+    return enumerate(value) if isinstance(value, list | tuple) else None
+
+
+def map_leaves(
+    change: Callable[[str, Any], Any], value: Any, sequence: type | None = None, path: str = ""
+) -> Any:
+    """Plain dicts, lists and tuples, or only `sequence`s, with `change(path, leaf)` for each leaf."""
+    if not isinstance(value, Mapping | list | tuple):
+        return change(path, value)
+    items = value.items() if isinstance(value, Mapping) else enumerate(value)
+    prefix = f"{path}/" if path else ""
+    mapped = {key: map_leaves(change, member, sequence, f"{prefix}{key}") for key, member in items}
+    if isinstance(value, Mapping):
+        return mapped
+    return (sequence or (list if isinstance(value, list) else tuple))(mapped.values())
+
+
+def rebuilt(value: Any, change: Callable[[Any], Any]) -> Any:
+    """A container of the same type, with each member changed. Anything else is itself."""
+    if isinstance(value, Mapping):
+        changed = {key: change(member) for key, member in value.items()}
+        if not hasattr(value, "__setitem__") or hasattr(value, "batch_size"):
+            return changed if not hasattr(value, "apply") else value.apply(change, batch_size=[])
+        twin: Any = copy.copy(value)
+        for key, member in changed.items():
+            twin[key] = member
+        return twin
+    if isinstance(value, list | tuple):
+        return (
+            type(value)(*map(change, value)) if hasattr(value, "_fields") else type(value)(map(change, value))
+        )
+    if dataclasses.is_dataclass(value) and not isinstance(value, type):
+        twin = copy.copy(value)
+        for field in dataclasses.fields(value):
+            object.__setattr__(twin, field.name, change(getattr(value, field.name)))
+        return twin
+    return value

@@ -9,8 +9,6 @@ from spillcache._base.threads import MAX_THREADS, usable_cores
 from spillcache._format.record import Commit
 from spillcache._format.record_file import MAX_COUNT, MAX_WORLD_SIZE
 
-VIEW_NBYTES = 250_000_000
-
 
 def new_commit(attrs: Any, fingerprint: Any, num_samples: Any, rank: Any, world_size: Any) -> Commit:
     """The record of an empty part, from a caller's arguments."""

@@ -8,24 +8,25 @@ from types import TracebackType
 from typing import Any, Self
 
 from spillcache._base import checks, machine
+from spillcache._base.budget import VIEW_NBYTES
 from spillcache._base.errors import SchemaError, StaleCacheError
 from spillcache._batch import arrays
 from spillcache._batch.flatten import Flattener
 from spillcache._batch.index import as_indices
 from spillcache._batch.options import Field, Rules
-from spillcache._cache.arguments import VIEW_NBYTES, new_commit, writing_threads
+from spillcache._cache.arguments import new_commit, writing_threads
 from spillcache._cache.session import Session
 from spillcache._format import codec
-from spillcache._part import claim
-from spillcache._part.reader import Part
-from spillcache._part.schema import Batch
-from spillcache._part.writer import PartWriter
+from spillcache._read.parts import Part
+from spillcache._read.snapshot import Snapshot, Subset
 from spillcache._storage.local import Folder
 from spillcache._storage.store import Location, local_path
 from spillcache._storage.temporary import TemporaryFolder
 from spillcache._views import display
-from spillcache._views.snapshot import Excerpt, Snapshot
-from spillcache._views.view import CacheView
+from spillcache._views.cache_view import CacheView
+from spillcache._write import claim
+from spillcache._write.schema import Batch
+from spillcache._write.writer import PartWriter
 
 
 @dataclass(frozen=True)
@@ -111,11 +112,8 @@ class SpillCache:
         self._finalizer = weakref.finalize(self, self._session.finalize)
         # A lone process that continues the work of several ranks answers for their parts too.
         self._adopted = self._writer.others if world_size == 1 else ()
-        stated = (commit.expected_samples for commit in (self._writer.start, *self._writer.others))
-        self._expected = next((count for count in stated if count is not None), None)
         self._needs_index = any(commit.index for commit in self._adopted)
         self._merged = self._writer.start.reordered
-        self._found: Snapshot | None = None
 
     def __enter__(self) -> Self:
         return self
@@ -163,9 +161,9 @@ class SpillCache:
                 )
             before = session.staging.tally
             if index is not None:
-                index = as_indices(index, self._expected, f"batch {before.num_batches}, index")
+                index = as_indices(index, session.expected_samples, f"batch {before.num_batches}, index")
             batch, on_gpu = self._flattener.admit(outputs, index, before)
-            if index is None and (self._expected is not None or self._needs_index):
+            if index is None and (session.expected_samples is not None or self._needs_index):
                 self._check_unindexed(batch)
             session.staging.submit(batch, on_gpu)
 
@@ -178,8 +176,8 @@ class SpillCache:
         wanted = as_indices(
             indices if is_array or isinstance(indices, range) else list(indices), None, "pending"
         )
-        found = self._as_found()
-        if found and len(found.order.rows):
+        found = self._session.as_found()
+        if found and found.num_samples:
             if found.order.index is None:
                 raise ValueError(
                     "pending needs a cache that was written with index=. Without one, skip the first "
@@ -194,14 +192,14 @@ class SpillCache:
         Its budget defaults to the smaller of 0.25 GB and this cache's.
         """
         budget = (
-            min(VIEW_NBYTES, self._writer.spiller.budget)
+            min(VIEW_NBYTES, self._writer.pool.budget)
             if budget_gb is None
             else machine.budget_nbytes(budget_gb)
         )
         if self._session.staging.busy and not self._writer.ended:
             with self._session.turn():
                 self._session.staging.drain()
-        return CacheView(Excerpt(self._snapshot(budget)))
+        return CacheView(Subset(self._snapshot(budget)))
 
     def flush(self) -> None:
         """Commit: all that was appended is durable when this returns."""
@@ -219,16 +217,16 @@ class SpillCache:
 
     def stats(self) -> Stats:
         """A frozen dataclass of the sizes in RAM and on disk, and of the time spent waiting."""
-        spiller = self._writer.spiller
+        pool = self._writer.pool
         values_nbytes, disk_nbytes = self._writer.sizes()
         return Stats(
-            budget_gb=spiller.budget / 1e9,
-            ram_gb=spiller.held_nbytes / 1e9,
-            peak_ram_gb=spiller.peak_nbytes / 1e9,
+            budget_gb=pool.budget / 1e9,
+            ram_gb=pool.held_nbytes / 1e9,
+            peak_ram_gb=pool.peak_nbytes / 1e9,
             total_gb=(values_nbytes + self._session.staging.queued_nbytes) / 1e9,
             disk_gb=disk_nbytes / 1e9,
-            spilled=spiller.spilled,
-            wait_s=spiller.wait_s,
+            spilled=pool.spilled,
+            wait_s=pool.wait_s,
             gpu_wait_s=self._session.staging.wait_s,
         )
 
@@ -241,25 +239,15 @@ class SpillCache:
             parts, budget, functools.partial(self._session.make_shareable, own.commit.num_batches)
         )
 
-    def _as_found(self) -> Snapshot | None:
-        """Every rank's last commit from before this writer opened."""
-        commits = sorted(
-            filter(None, [self._writer.found, *self._writer.others]), key=lambda commit: commit.rank
-        )
-        if commits and self._found is None:
-            budget = min(VIEW_NBYTES, self._writer.spiller.budget) // 8
-            self._found = Snapshot([Part(self._writer.folder, commit) for commit in commits], budget)
-        return self._found
-
     def _check_unindexed(self, batch: Batch) -> None:
-        number = batch.after.num_batches - 1
+        number, expected = batch.after.num_batches - 1, self._session.expected_samples
         if self._needs_index:
             raise SchemaError(
                 f"batch {number}: expected an index, as the other ranks gave, got none. Pass index=."
             )
-        if self._expected is not None and batch.after.num_samples > self._expected:
+        if expected is not None and batch.after.num_samples > expected:
             raise SchemaError(
-                f"batch {number}: expected at most num_samples={self._expected} samples in all, got "
+                f"batch {number}: expected at most num_samples={expected} samples in all, got "
                 f"{batch.after.num_samples}. Correct num_samples, or pass index= so that repeats are dropped."
             )
 
@@ -268,8 +256,8 @@ class SpillCache:
         state = "failed" if self._writer.fatal else "closed" if self._writer.ended else "open"
         facts = [state, f"{display.size(stats.ram_gb * 1e9)} of {display.size(stats.budget_gb * 1e9)} in RAM"]
         try:
-            found = display.of_excerpt(
-                Excerpt(self._snapshot(VIEW_NBYTES)), "SpillCache", state=self._writer.ended
+            found = display.of_subset(
+                Subset(self._snapshot(VIEW_NBYTES)), "SpillCache", state=self._writer.ended
             )
         except StaleCacheError:
             found = display.Description(
@@ -278,6 +266,11 @@ class SpillCache:
         return found._replace(
             title="(temporary)" if self._writer.temporary else found.title, facts=facts + found.facts
         )
+
+
+def session_of(cache: SpillCache) -> Session:
+    """For `predict`, which does more with a cache than its public methods allow."""
+    return cache._session
 
 
 def remove(path: Location) -> None:

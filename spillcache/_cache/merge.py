@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from spillcache._base import checks, machine
+from spillcache._base.budget import VIEW_NBYTES
 from spillcache._base.errors import (
     CacheExistsError,
     SchemaError,
@@ -17,27 +18,28 @@ from spillcache._base.errors import (
     WriteError,
 )
 from spillcache._base.selections import Selection, as_array, compact, cuts, shifted
-from spillcache._cache.arguments import VIEW_NBYTES, new_commit, writing_threads
+from spillcache._cache import reorder
+from spillcache._cache.arguments import new_commit, writing_threads
 from spillcache._cache.verify import Report
 from spillcache._format import codec, names
-from spillcache._format.record import OWN, SAMPLE, Commit
-from spillcache._part import claim, copying, listing
-from spillcache._part.reader import Joined, Part
-from spillcache._part.schema import Batch, Leaf, Schema, Tally
-from spillcache._part.writer import PartWriter
+from spillcache._format.record import Commit, Role, Scope
+from spillcache._read import catalog
+from spillcache._read.order import Order
+from spillcache._read.parts import Part, PartSet
+from spillcache._read.snapshot import Subset
 from spillcache._storage.local import Folder
 from spillcache._storage.remote import Bucket
 from spillcache._storage.store import Location, is_url, local_path
 from spillcache._storage.temporary import TemporaryFolder
 from spillcache._storage.upload import Upload
-from spillcache._views import opening
-from spillcache._views.order import Order
-from spillcache._views.snapshot import Excerpt
-from spillcache._views.view import CacheView
+from spillcache._views.cache_view import CacheView, subset_of
+from spillcache._views.open import open as open_cache
+from spillcache._write import claim
+from spillcache._write.schema import Schema, Tally
+from spillcache._write.writer import PartWriter
 
 Sources = Location | CacheView | Iterable[Location | CacheView]
 
-_PAGE_ROWS = 1 << 16
 _LEAST_WRITER_NBYTES = 16_000_000  # enough for 500 fields, and within what any budget may be exceeded by
 
 
@@ -70,15 +72,15 @@ def merge_reporting(
 ) -> CacheView:
     budget = machine.budget_nbytes(budget_gb)
     checks.one_of("compression", compression, codec.COMPRESSIONS)
-    excerpts = _excerpts(sources, storage_options)
+    subsets = _subsets(sources, storage_options)
     parts = [
-        part._replace(samples_only=excerpt.taken is not None)
-        for excerpt in excerpts
-        for part in excerpt.snapshot.joined.parts
+        part._replace(samples_only=subset.taken is not None)
+        for subset in subsets
+        for part in subset.snapshot.parts
     ]
-    joined = Joined(parts, budget // 4)
-    order = _order(excerpts, joined)
-    wanted = _commit(excerpts, joined, order)
+    stored = PartSet(parts, budget // 4)
+    order = _order(subsets, stored)
+    wanted = _commit(subsets, stored, order)
     with _destination(dest, storage_options) as (folder, mode):
         share = max(budget // 3, _LEAST_WRITER_NBYTES)
         writer = PartWriter(
@@ -88,7 +90,7 @@ def merge_reporting(
             # Scratch files lie beside the result, whose disk is known to be meant for this much data.
             scratch = TemporaryFolder(folder.locate(names.STATE))
             try:
-                _copy(joined, order, writer, budget // 6, scratch, report)
+                _copy(stored, order, writer, budget // 6, scratch, report)
             finally:
                 scratch.delete("")
             writer.flush(close=True)
@@ -100,36 +102,36 @@ def merge_reporting(
                     claim.remove(folder)
             raise
     options = storage_options if is_url(dest) else None
-    return opening.open(dest, budget_gb=min(budget, VIEW_NBYTES) / 1e9, storage_options=options)
+    return open_cache(dest, budget_gb=min(budget, VIEW_NBYTES) / 1e9, storage_options=options)
 
 
-def _excerpts(sources: Any, options: Mapping[str, Any] | None) -> list[Excerpt]:
+def _subsets(sources: Any, options: Mapping[str, Any] | None) -> list[Subset]:
     single = isinstance(sources, str | os.PathLike | Mapping) or not isinstance(sources, Iterable)
     views = [
         source
         if isinstance(source, CacheView)
-        else opening.open(source, storage_options=options if is_url(source) else None)
+        else open_cache(source, storage_options=options if is_url(source) else None)
         for source in ([sources] if single else sources)
     ]
     if not views:
         raise ValueError("sources must hold at least one cache or view, got none")
-    return [view._excerpt for view in views]
+    return [subset_of(view) for view in views]
 
 
-def _order(excerpts: Sequence[Excerpt], joined: Joined) -> Order:
-    """The rows of `joined` to write, and the index to give them."""
-    if len(excerpts) == 1:
-        order = excerpts[0].order
+def _order(subsets: Sequence[Subset], stored: PartSet) -> Order:
+    """The rows of `stored` to write, and the index to give them."""
+    if len(subsets) == 1:
+        order = subsets[0].order
         # A subset keeps its own order and its repeats, which an index would undo.
         return order if order.index is None or _rising(order.index) else Order(order.rows)
-    firsts = np.cumsum([0, *(excerpt.snapshot.joined.sample_edges[-1] for excerpt in excerpts)]).tolist()
-    orders = [excerpt.order for excerpt in excerpts]
-    if not joined.indexed and all(excerpt.taken is None for excerpt in excerpts):
+    firsts = np.cumsum([0, *(subset.snapshot.num_stored for subset in subsets)]).tolist()
+    orders = [subset.order for subset in subsets]
+    if not stored.indexed and all(subset.taken is None for subset in subsets):
         return Order(range(firsts[-1]))
     rows = np.concatenate(
         [as_array(shifted(order.rows, first)) for order, first in zip(orders, firsts, strict=False)]
     )
-    if not joined.indexed:
+    if not stored.indexed:
         return Order(rows)
     index = np.concatenate([as_array(order.index) for order in orders if order.index is not None])
     rows = rows[np.argsort(index)]
@@ -146,19 +148,19 @@ def _rising(index: Selection) -> bool:
     return index.step > 0 if isinstance(index, range) else bool((index[1:] > index[:-1]).all())
 
 
-def _commit(excerpts: Sequence[Excerpt], joined: Joined, order: Order) -> Commit:
-    commits = [part.commit for part in joined.parts]
+def _commit(subsets: Sequence[Subset], stored: PartSet, order: Order) -> Commit:
+    commits = stored.commits
     fingerprints = [commit.fingerprint for commit in commits if commit.fingerprint is not None]
-    if others := [found for found in fingerprints if not listing.same_json(found, fingerprints[0])]:
+    if others := [found for found in fingerprints if not catalog.same_json(found, fingerprints[0])]:
         raise StaleCacheError(
             f"the sources come from different runs: one has fingerprint {fingerprints[0]!r}, and another "
             f"{others[0]!r}. Merge only caches that have one fingerprint, or none."
         )
-    unmoved = isinstance(order.rows, range) and order.rows == range(joined.sample_edges[-1])
+    unmoved = isinstance(order.rows, range) and order.rows == range(stored.num_stored)
     return dataclasses.replace(
-        new_commit(listing.joined_attrs(commits), next(iter(fingerprints), None), None, 0, 1),
-        provenance=_provenance(joined.parts),
-        reordered=not unmoved or any(part.samples_only or part.commit.reordered for part in joined.parts),
+        new_commit(catalog.joined_attrs(commits), next(iter(fingerprints), None), None, 0, 1),
+        provenance=_provenance(stored.parts),
+        reordered=not unmoved or any(part.samples_only or part.commit.reordered for part in stored.parts),
     )
 
 
@@ -168,7 +170,7 @@ def _provenance(parts: Sequence[Part]) -> dict[str, Any] | None:
     records = [part.commit.provenance or {} for part in known]
     weights = next(({"weights": record["weights"]} for record in records if "weights" in record), {})
     for part in known:
-        listing.check_provenance(weights, part.commit, part.store.root)
+        catalog.check_provenance(weights, part.commit, part.store.root)
     stated = {key: value for record in records for key, value in record.items()}
     agreed = (key for key in stated if all(record.get(key, stated[key]) == stated[key] for record in records))
     return {key: stated[key] for key in agreed} or None
@@ -203,41 +205,35 @@ def _destination(dest: Location, options: Mapping[str, Any] | None) -> Iterator[
 
 
 def _copy(
-    joined: Joined, order: Order, writer: PartWriter, window_nbytes: int, scratch: Folder, report: Report
+    stored: PartSet, order: Order, writer: PartWriter, window_nbytes: int, scratch: Folder, report: Report
 ) -> None:
     """Fill one column after another. The counts are true only at the end, so nothing commits before it."""
-    if not joined.batch_edges[-1]:
+    if not stored.num_batches:
         return
-    blanks = [copying.empty_leaf(field) for field in joined.fields.values()]
-    schema = Schema(joined.tree, {leaf.path: leaf.type for leaf in blanks}, indexed=order.index is not None)
-    after = Tally(schema, len(order.rows), joined.batch_edges[-1])
-
-    def store(leaves: Sequence[Leaf] = (), index: np.ndarray | None = None, ends: Any = ()) -> None:
-        writer.store(Batch(list(leaves), index, ends, after))
-
-    store(blanks)
-    for page in cuts(order.index if order.index is not None else range(0), _PAGE_ROWS):
-        store(index=as_array(page))
-    for ends in _batch_ends(joined, None):
-        store(ends=ends)
+    blanks = [reorder.empty_leaf(field) for field in stored.fields.values()]
+    schema = Schema(stored.tree, {leaf.path: leaf.type for leaf in blanks}, indexed=order.index is not None)
+    writer.begin_columns(Tally(schema, len(order.rows), stored.num_batches), blanks)
+    for page in cuts(order.index if order.index is not None else range(0)):
+        writer.write_integers(None, Role.INDEX, as_array(page))
+    for ends in _batch_ends(stored, None):
+        writer.write_integers(None, Role.BATCHES, ends)
     rows = {
-        path: order.rows if f.type.scope == SAMPLE else range(f.rows) for path, f in joined.fields.items()
+        path: order.rows if f.type.scope == Scope.SAMPLE else range(f.rows)
+        for path, f in stored.fields.items()
     }
-    total = sum(len(rows[path]) * field.row_nbytes for path, field in joined.fields.items())
-    for blank, field in zip(blanks, joined.fields.values(), strict=True):
-        for leaf in copying.leaves(field, rows[field.path], window_nbytes, scratch):
-            store([leaf])
+    total = sum(len(rows[path]) * field.row_nbytes for path, field in stored.fields.items())
+    for field in stored.fields.values():
+        for leaf in reorder.leaves(field, rows[field.path], window_nbytes, scratch):
+            writer.write_rows(leaf)
             report(leaf.rows * field.row_nbytes, total)
             del leaf
-        for ends in _batch_ends(joined, field.path) if field.type.scope == OWN else ():
-            store([dataclasses.replace(blank, ends=ends)])
+        for ends in _batch_ends(stored, field.path) if field.type.scope == Scope.OWN else ():
+            writer.write_integers(field.path, Role.ENDS, ends)
 
 
-def _batch_ends(joined: Joined, path: str | None) -> Iterator[np.ndarray]:
+def _batch_ends(stored: PartSet, path: str | None) -> Iterator[np.ndarray]:
     end = 0
-    for first in range(0, joined.batch_edges[-1], _PAGE_ROWS):
-        ends = end + np.cumsum(
-            joined.batch_sizes(range(joined.batch_edges[-1])[first : first + _PAGE_ROWS], path)
-        )
+    for batches in cuts(range(stored.num_batches)):
+        ends = end + np.cumsum(stored.batch_sizes(batches, path))
         end = ends[-1]
         yield ends

@@ -6,17 +6,35 @@ import threading
 import warnings
 from typing import Any
 
+from spillcache._base.budget import VIEW_NBYTES
 from spillcache._base.errors import IncompleteCacheError, WriteError
-from spillcache._batch.staging import Staging
+from spillcache._cache.staging import Staging
 from spillcache._columns.workers import on_worker
-from spillcache._part.writer import PartWriter
+from spillcache._read.parts import Part
+from spillcache._read.snapshot import Snapshot
+from spillcache._write.writer import PartWriter
 
 
 class Session:
+    """A writer, the batches on their way to it, and what it found. Callers take `turn`s."""
+
     def __init__(self, writer: PartWriter) -> None:
         self.writer = writer
         self.staging = Staging(writer)
+        stated = (commit.expected_samples for commit in (writer.start, *writer.others))
+        self.expected_samples = next((count for count in stated if count is not None), None)
+        self._found: Snapshot | None = None
         self._lock: Any = threading.RLock()
+
+    def as_found(self) -> Snapshot | None:
+        """Every rank's last commit from before this writer opened."""
+        commits = sorted(
+            filter(None, [self.writer.found, *self.writer.others]), key=lambda commit: commit.rank
+        )
+        if commits and self._found is None:
+            budget = min(VIEW_NBYTES, self.writer.pool.budget) // 8
+            self._found = Snapshot([Part(self.writer.folder, commit) for commit in commits], budget)
+        return self._found
 
     def turn(self) -> contextlib.AbstractContextManager[Any]:
         """The lock that every call holds."""

@@ -4,22 +4,21 @@ from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 from spillcache._base import threads
-from spillcache._base.errors import CorruptCacheError, SchemaError, StaleCacheError
+from spillcache._base.budget import VIEW_NBYTES
+from spillcache._base.errors import CorruptCacheError, SchemaError, StaleCacheError, problem_of
 from spillcache._base.selections import cuts
-from spillcache._cache.arguments import VIEW_NBYTES
-from spillcache._columns.reader import ColumnReader, Resources
+from spillcache._columns.reader import ColumnReader, ReadContext
 from spillcache._format import metadata
 from spillcache._format.record import Commit
-from spillcache._part import listing
-from spillcache._part.commit import is_described
-from spillcache._part.reader import Joined, Part
+from spillcache._read import catalog
+from spillcache._read.parts import Part, PartSet
 from spillcache._storage.remote import store_at
 from spillcache._storage.store import Location, Store
+from spillcache._write.commit import is_described
 
 Report = Callable[[float, float], object]  # given the bytes just done, and the total
 
 _MAX_PROBLEMS = 1000
-_PAGE_ROWS = 1 << 16
 
 
 def verify(path: Location, *, storage_options: Mapping[str, Any] | None = None) -> list[str]:
@@ -40,16 +39,16 @@ def verify_reporting(path: Location, storage_options: Mapping[str, Any] | None, 
 
 
 def _problems(store: Store, report: Report) -> Iterator[str]:
-    commits, found = listing.survey(store)
+    commits, found = catalog.survey(store)
     if not commits and not found:
-        raise listing.no_commit(store)
+        raise catalog.no_commit(store)
     yield from map(str, found)
     parts = [Part(store, commit) for commit in commits]
     total = sum(place.column.disk_nbytes for commit in commits for place in commit.places())
-    resources = Resources(VIEW_NBYTES, remote=store.remote)
+    context = ReadContext(VIEW_NBYTES, remote=store.remote)
     intact = not found
     for part in parts:
-        for reader in (reader for roles in part.readers(resources).values() for reader in roles.values()):
+        for reader in (reader for roles in part.readers(context).values() for reader in roles.values()):
             for problem in _shards(reader, total, report):
                 intact = False
                 yield problem
@@ -57,8 +56,8 @@ def _problems(store: Store, report: Report) -> Iterator[str]:
             yield from _documents(store, part.commit)
     if intact:
         try:
-            listing.check_agreement(commits, store.root)
-            _bookkeeping(Joined(parts, VIEW_NBYTES))
+            catalog.check_agreement(commits, store.root)
+            _bookkeeping(PartSet(parts, VIEW_NBYTES))
         except (CorruptCacheError, SchemaError, StaleCacheError) as error:
             yield str(error)
 
@@ -73,7 +72,7 @@ def _shards(reader: ColumnReader, total: int, report: Report) -> Iterator[str]:
         except OSError as error:
             if reader.files.store.remote and not isinstance(error, CorruptCacheError):
                 raise  # the network's fault is not the cache's
-            yield str(error).partition(" Restore")[0]
+            yield problem_of(error)
         report(reader.column.disk_nbytes * len(shard) / len(chunks), total)
 
 
@@ -91,12 +90,12 @@ def _documents(store: Store, commit: Commit) -> Iterator[str]:
     return filter(None, threads.map_in_order(check, metadata.documents(commit).items(), width))
 
 
-def _bookkeeping(joined: Joined) -> None:
+def _bookkeeping(stored: PartSet) -> None:
     """Reading indices, shapes and batch boundaries checks them."""
-    for _ in joined.indices():
+    for _ in stored.indices():
         pass
-    for field in joined.fields.values():
-        for rows in cuts(range(field.rows if field.row_shape is None else 0), _PAGE_ROWS):
-            field.layout(rows)
-    for first in range(0, joined.batch_edges[-1], _PAGE_ROWS):
-        joined.batch_sizes(range(joined.batch_edges[-1])[first : first + _PAGE_ROWS])
+    for field in stored.fields.values():
+        for rows in cuts(range(field.rows if field.row_shape is None else 0)):
+            field.locate(rows)
+    for batches in cuts(range(stored.num_batches)):
+        stored.batch_sizes(batches)

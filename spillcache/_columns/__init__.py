@@ -8,6 +8,6 @@ worker has written it, then clean until its memory is needed. The invariants:
 3. Accepted rows never change. A reader therefore needs no lock: it copies, then checks that the block
    was not evicted meanwhile.
 4. A chunk keeps its offset in every later version of its shard's file.
-5. Ctrl-C may stop the appending thread anywhere. `Column.truncate` and `Spiller.rebuild` then work all
-   state out again from the accepted row counts and the blocks.
+5. Ctrl-C may stop the appending thread anywhere. `ColumnWriter.truncate` and `BlockPool.rebuild` then work
+   all state out again from the accepted row counts and the blocks.
 """

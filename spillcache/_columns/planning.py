@@ -1,14 +1,15 @@
-"""Pure functions that turn a read into copies out of single chunks."""
+"""Pure functions that turn a read into copies out of single chunks. A plan is plain data."""
 
 import itertools
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from spillcache._base.selections import (
-    Index,
+    Box,
     Selection,
+    Shape,
     as_key,
     ascending,
     by_cell,
@@ -22,24 +23,54 @@ from spillcache._format.grid import Grid
 _SHORT_RUN = 128
 
 
+class Keyed(NamedTuple):
+    """`out[put] = chunk[take]`, with NumPy keys."""
+
+    out: np.ndarray
+    put: Any
+    chunk_shape: Shape
+    take: Any
+
+    def fill(self, chunk: np.ndarray) -> None:
+        self.out[self.put] = chunk.reshape(self.chunk_shape)[self.take]
+
+
+class Runs(NamedTuple):
+    """Runs of `counts` elements, from the `offsets` of a chunk to the `targets` of flat `out`."""
+
+    out: np.ndarray
+    targets: np.ndarray
+    offsets: np.ndarray
+    counts: np.ndarray
+
+    def fill(self, chunk: np.ndarray) -> None:
+        out, targets, offsets, counts = self
+        if len(counts) > 32 and counts.mean() < _SHORT_RUN:
+            out[expand_runs(targets, counts)] = chunk[expand_runs(offsets, counts)]
+        else:
+            for put, take, count in zip(targets.tolist(), offsets.tolist(), counts.tolist(), strict=True):
+                out[put : put + count] = chunk[take : take + count]
+
+
 class Copy(NamedTuple):
     """What to do with a chunk's elements from `start` to `stop`."""
 
     chunk: int
     start: int
     stop: int
-    # Contiguous memory that they can be decoded straight into, or a function that is given the flat chunk.
-    target: np.ndarray | Callable[[np.ndarray], None]
+    target: (
+        np.ndarray | Keyed | Runs | None
+    )  # an array is contiguous, so they can be decoded straight into it
     edge: bool = False  # the next read of a scan will probably want the rest of this chunk
 
     def run(self, chunk: np.ndarray) -> None:
         if isinstance(self.target, np.ndarray):
             self.target[...] = chunk[self.start : self.stop].reshape(self.target.shape)
-        else:
-            self.target(chunk)
+        elif self.target:
+            self.target.fill(chunk)
 
 
-def plan_index(grid: Grid, rows: Selection, inner: Index, out: np.ndarray, at: Selection) -> Iterator[Copy]:
+def plan_box(grid: Grid, rows: Selection, inner: Box, out: np.ndarray, at: Selection) -> Iterator[Copy]:
     """Copy ascending `rows`, and `inner` within each, to the rows `at` of `out`, which is contiguous."""
     boxes = _boxes(grid, inner) if grid.band_chunks > 1 else [(0, inner, tuple(map(range, map(len, inner))))]
     entire = grid.band_chunks == 1 and all(
@@ -58,7 +89,7 @@ def plan_index(grid: Grid, rows: Selection, inner: Index, out: np.ndarray, at: S
             elif isinstance(within, range) and isinstance(put, range) and within.step == put.step == 1:
                 yield Copy(band, start, stop, out[put.start : put.stop], edge)
             else:
-                yield Copy(band, start, stop, _copier(out, as_key(put), grid, as_key(within)), edge)
+                yield Copy(band, start, stop, Keyed(out, as_key(put), grid.chunk_shape, as_key(within)), edge)
             continue
         all_rows = isinstance(within, range) and len(within) == grid.chunk_rows and isinstance(put, range)
         for number, source, places in boxes:
@@ -67,16 +98,18 @@ def plan_index(grid: Grid, rows: Selection, inner: Index, out: np.ndarray, at: S
                 yield Copy(chunk, 0, grid.chunk_size, out[key])
             else:
                 span = (start, stop) if grid.chunk_rows > 1 else _span(source, grid)
-                yield Copy(chunk, *span, _copier(out, key, grid, outer_key((within, *source))), edge)
+                yield Copy(
+                    chunk, *span, Keyed(out, key, grid.chunk_shape, outer_key((within, *source))), edge
+                )
 
 
-def _boxes(grid: Grid, inner: Index) -> list[tuple[int, Index, Index]]:
+def _boxes(grid: Grid, inner: Box) -> list[tuple[int, Box, Box]]:
     """For each chunk of a band that `inner` touches: its number, what to take, and where to put it."""
     axes = []
     for selection, extent in zip(inner, grid.chunk_shape[1:], strict=True):
         wanted, places = ascending(selection)
         axes.append([(cell, within, places[part]) for cell, within, part in by_cell(wanted, extent)])
-    boxes: list[tuple[int, Index, Index]] = []
+    boxes: list[tuple[int, Box, Box]] = []
     for cells in itertools.product(*axes):
         number = 0
         for (cell, _, _), count in zip(cells, grid.band_shape, strict=True):
@@ -85,26 +118,19 @@ def _boxes(grid: Grid, inner: Index) -> list[tuple[int, Index, Index]]:
     return boxes
 
 
-def _fills(source: Index, places: Index, grid: Grid) -> bool:
+def _fills(source: Box, places: Box, grid: Grid) -> bool:
     return all(
         isinstance(taken, range) and isinstance(put, range) and taken == range(extent)
         for taken, put, extent in zip(source, places, grid.chunk_shape[1:], strict=True)
     )
 
 
-def _span(source: Index, grid: Grid) -> tuple[int, int]:
+def _span(source: Box, grid: Grid) -> tuple[int, int]:
     first = last = 0
     for selection, extent in zip(source, grid.chunk_shape[1:], strict=True):
         ends = (selection[0], selection[-1]) if isinstance(selection, range) else selection
         first, last = first * extent + int(np.min(ends)), last * extent + int(np.max(ends))
     return first, last + 1
-
-
-def _copier(out: np.ndarray, put: Any, grid: Grid, take: Any) -> Callable[[np.ndarray], None]:
-    def run(chunk: np.ndarray) -> None:
-        out[put] = chunk.reshape(grid.chunk_shape)[take]
-
-    return run
 
 
 def plan_runs(
@@ -125,17 +151,4 @@ def plan_runs(
         if b - a == 1:
             yield Copy(chunk, start, stop, out[targets[a] : targets[a] + stop - start], edge)
         else:
-            yield Copy(chunk, start, stop, _run_copier(out, targets[a:b], offsets[a:b], counts[a:b]), edge)
-
-
-def _run_copier(
-    out: np.ndarray, targets: np.ndarray, offsets: np.ndarray, counts: np.ndarray
-) -> Callable[[np.ndarray], None]:
-    def run(chunk: np.ndarray) -> None:
-        if len(counts) > 32 and counts.mean() < _SHORT_RUN:
-            out[expand_runs(targets, counts)] = chunk[expand_runs(offsets, counts)]
-        else:
-            for put, take, count in zip(targets.tolist(), offsets.tolist(), counts.tolist(), strict=True):
-                out[put : put + count] = chunk[take : take + count]
-
-    return run
+            yield Copy(chunk, start, stop, Runs(out, targets[a:b], offsets[a:b], counts[a:b]), edge)

@@ -10,12 +10,13 @@ from collections.abc import Callable, Iterable, Iterator
 import numpy as np
 
 from spillcache._base import threads
+from spillcache._base.budget import Budget
 from spillcache._base.recent import Recent
-from spillcache._base.selections import Index, Selection, everything
+from spillcache._base.selections import Box, Selection, everything
 from spillcache._columns import planning
-from spillcache._columns.column import Column
-from spillcache._columns.files import ColumnFiles, OpenShard
 from spillcache._columns.planning import Copy
+from spillcache._columns.shard_reader import ColumnFiles, OpenShard
+from spillcache._columns.writer import ColumnWriter
 from spillcache._format import FormatError, codec
 from spillcache._format.record import ColumnRecord
 from spillcache._storage.store import ReplacedError
@@ -29,21 +30,20 @@ _open_shards: Recent[tuple[int, int, int], OpenShard] = Recent(128)
 _numbers = itertools.count()
 
 
-class Resources:
+class ReadContext:
     """What all the columns of one view share: threads, open shards, and chunks that were read in part."""
 
     def __init__(self, budget: int, *, remote: bool) -> None:
-        self.budget = budget
         useful = threads.MAX_THREADS if remote else threads.usable_cores()
-        self.width = max(1, min(useful, 2 + budget // (8 * _TASK_NBYTES)))
+        self.budget = Budget(budget, min(useful, 2 + budget // (8 * _TASK_NBYTES)))
         self.chunks: Recent[tuple[int, int], np.ndarray] = Recent(max(budget // 4, 2 * _TASK_NBYTES))
         self.number = next(_numbers)
         weakref.finalize(self, _close_shards, self.number)
 
     def run(self, tasks: Iterable[Task], chunk_nbytes: int) -> None:
-        width = self.width
+        width = self.budget.threads
         if chunk_nbytes > _TASK_NBYTES:  # each thread holds a chunk twice: stored, and decoded
-            width = min(width, self.budget // (4 * chunk_nbytes))
+            width = min(width, self.budget.nbytes // (4 * chunk_nbytes))
         threads.run_all(operator.call, tasks, max(width, 1))
 
 
@@ -52,14 +52,20 @@ def _close_shards(number: int) -> None:
 
 
 class ColumnReader:
+    """The rows that one commit counts of a column. Any thread may read, and none takes a lock."""
+
     def __init__(
-        self, column: ColumnRecord, files: ColumnFiles, resources: Resources, writer: Column | None = None
+        self,
+        column: ColumnRecord,
+        files: ColumnFiles,
+        context: ReadContext,
+        writer: ColumnWriter | None = None,
     ) -> None:
         self.column = column
         self.rows = column.rows
         self.grid = writer.grid if writer else column.grid()
         self.files = files
-        self._resources = resources
+        self._context = context
         self._writer = writer
         self._number = next(_numbers)
         self._task_chunks = max(1, _TASK_NBYTES // self.grid.chunk_nbytes)
@@ -69,12 +75,12 @@ class ColumnReader:
     def on_disk(self) -> bool:
         return self._writer is None or self.rows <= self._writer.committed_rows
 
-    def read(self, rows: Selection, inner: Index, out: np.ndarray, at: Selection) -> None:
+    def read(self, rows: Selection, inner: Box, out: np.ndarray, at: Selection) -> None:
         self.run(self.plan(rows, inner, out, at))
 
-    def plan(self, rows: Selection, inner: Index, out: np.ndarray, at: Selection) -> Iterator[Task]:
+    def plan(self, rows: Selection, inner: Box, out: np.ndarray, at: Selection) -> Iterator[Task]:
         """The tasks that copy ascending `rows`, and `inner` within each, to the rows `at` of `out`."""
-        return self._tasks(planning.plan_index(self.grid, rows, inner, out, at) if out.size else ())
+        return self._tasks(planning.plan_box(self.grid, rows, inner, out, at) if out.size else ())
 
     def read_row(self, row: int, out: np.ndarray) -> None:
         """One whole row. Planning it as any other read would take as long as reading it."""
@@ -99,10 +105,10 @@ class ColumnReader:
 
     def check(self, chunks: range) -> None:
         """Decode chunks of one shard, only to see that they can be."""
-        self.run(self._tasks(Copy(chunk, 0, self.grid.chunk_size, _ignore) for chunk in chunks))
+        self.run(self._tasks(Copy(chunk, 0, self.grid.chunk_size, None) for chunk in chunks))
 
     def run(self, tasks: Iterable[Task]) -> None:
-        self._resources.run(tasks, self.grid.chunk_nbytes)
+        self._context.run(tasks, self.grid.chunk_nbytes)
 
     def _tasks(self, copies: Iterable[Copy]) -> Iterator[Task]:
         shard_chunks = self.grid.shard_chunks
@@ -139,29 +145,29 @@ class ColumnReader:
                 if last_try or not isinstance(error, ReplacedError | FileNotFoundError):
                     raise self.files.explain(error, self.grid, number, self.rows) from None
 
-    def _from_ram(self, writer: Column, copy: Copy) -> bool:
+    def _from_ram(self, writer: ColumnWriter, copy: Copy) -> bool:
         block = writer.block_of(copy.chunk)
         if block is None:
             return False
         copy.run(self.grid.extract(block.data, block.start, copy.chunk))
         return writer.block_of(copy.chunk) is block
 
-    def _shard(self, number: int, writer: Column | None) -> OpenShard:
-        if writer and writer.has_draft(number):
-            shard = writer.open_draft(number) or self.files.open(self.column, self.grid, number, 0)
+    def _shard(self, number: int, writer: ColumnWriter | None) -> OpenShard:
+        if writer and writer.is_writing(number):
+            shard = writer.open_working(number) or self.files.open(self.column, self.grid, number, 0)
         else:
-            key = (self._resources.number, self._number, number)
+            key = (self._context.number, self._number, number)
             known = _open_shards.get(key)
             if known and not known.file.replaced():
                 return known
             shard = self.files.open(self.column, self.grid, number, self.rows)
             _open_shards.put(key, shard, min(128, 1 + shard.entries.nbytes // 65536))
-        if writer and shard.epoch > self.files.part.epoch and self.rows > writer.committed_rows:
+        if writer and self.files.is_later(shard) and self.rows > writer.committed_rows:
             raise self.files.stale()  # the writer failed, and a later one has put other rows there
         return shard
 
     def _from_shard(self, shard: OpenShard, copies: list[Copy]) -> None:
-        grid, kept = self.grid, self._resources.chunks
+        grid, kept = self.grid, self._context.chunks
         missing = []
         for copy in copies:
             chunk = kept.get((self._number, copy.chunk))
@@ -183,9 +189,5 @@ class ColumnReader:
             else:
                 chunk = np.empty(grid.chunk_size, grid.dtype)
                 codec.decode(stored, compressed, nbytes, chunk[start:stop], start * itemsize)
-                target(chunk)
+                copy.run(chunk)
             self._last_chunk = number
-
-
-def _ignore(_: np.ndarray) -> None:
-    pass

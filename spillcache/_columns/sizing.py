@@ -17,7 +17,7 @@ _COLUMN_OVERHEAD_NBYTES = 1024
 _THREAD_NBYTES = 2_000_000  # the least budget that is worth a writing thread
 
 
-class Wish(NamedTuple):
+class ColumnSpec(NamedTuple):
     """A column that is yet to be made. One that is being resumed has its grid already."""
 
     dtype: np.dtype
@@ -49,14 +49,14 @@ def thread_count(budget: int, wanted: int) -> int:
     return max(1, min(wanted, budget // _THREAD_NBYTES))
 
 
-def plan(wishes: Sequence[Wish], existing: Sequence[Size], budget: int, threads: int) -> list[Size]:
+def plan(specs: Sequence[ColumnSpec], existing: Sequence[Size], budget: int, threads: int) -> list[Size]:
     """Size new columns so that all open blocks take about a quarter of the budget."""
     unclaimed = budget // 2 - sum(size.block_nbytes for size in existing)
-    share = min(budget // (4 * (len(existing) + len(wishes))), unclaimed // (2 * max(len(wishes), 1)))
+    share = min(budget // (4 * (len(existing) + len(specs))), unclaimed // (2 * max(len(specs), 1)))
     share = min(share, budget // max(30, 7 * thread_count(budget, threads)))  # each encodes into as much
     block_nbytes = max(PAGE_NBYTES, _power_of_two(min(share, _MAX_BLOCK_NBYTES)))
     sizes = []
-    for dtype, row_shape, chunk_shape, grid, chunk_nbytes in wishes:
+    for dtype, row_shape, chunk_shape, grid, chunk_nbytes in specs:
         grid = grid or Grid.choose(dtype, row_shape, min(block_nbytes, chunk_nbytes), chunk_shape)
         runs = max(1, block_nbytes // (grid.chunk_nbytes * grid.run_chunks))
         sizes.append(Size(grid, min(runs * grid.run_chunks, grid.shard_chunks)))
@@ -75,11 +75,11 @@ def least_nbytes(sizes: Sequence[Size], threads: int) -> int:
     return overhead_nbytes(sizes, threads) + sum(blocks) + max(blocks, default=0)
 
 
-def least_budget(wishes: Sequence[Wish], budget: int, threads: int) -> int:
+def least_budget(specs: Sequence[ColumnSpec], budget: int, threads: int) -> int:
     """The first budget from `budget` up, in steps of 0.0001 GB, that a new cache of these columns fits."""
     while True:
         budget = round_up(budget, 100_000)
-        need = least_nbytes(plan(wishes, [], budget, threads), thread_count(budget, threads))
+        need = least_nbytes(plan(specs, [], budget, threads), thread_count(budget, threads))
         if need <= budget:
             return budget
         budget = need

@@ -6,8 +6,8 @@ which takes longer to import than most caches take to open, and cannot be called
 
 from typing import Any
 
-from spillcache._format import dtypes, names, record
-from spillcache._format.record import ColumnRecord, Commit
+from spillcache._format import dtypes, names
+from spillcache._format.record import ColumnRecord, Commit, Role, Scope
 
 Document = dict[str, Any]
 
@@ -24,10 +24,10 @@ def documents(commit: Commit) -> dict[str, Document]:
     for path, role, directory, _, column in commit.places():
         name = directory.replace("/", ".")  # xarray needs a name to have one length in the whole tree
         rows = f"{name}_rows"
-        if path is not None and kinds[path].row_shape is None and role != record.ENDS:
+        if path is not None and kinds[path].row_shape is None and role != Role.ENDS:
             encoding = kinds[path].dtype if kinds[path].dtype in dtypes.TEXT else "ragged"
             found[directory.rpartition("/")[0]] = _group({"spillcache_encoding": encoding})
-        elif path is not None and role == record.DENSE and kinds[path].scope != record.OWN:
+        elif path is not None and role == Role.DENSE and kinds[path].scope != Scope.OWN:
             rows = commit.prefix.replace("/", ".") + kinds[path].scope
         axes = [f"{name}_axis{axis + 1}" for axis in range(len(column.row_shape))]
         found[directory] = _array(column) | {"dimension_names": [rows, *axes]}

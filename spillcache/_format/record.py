@@ -1,5 +1,6 @@
 """The commit record, which alone says what a part holds, and where its columns lie."""
 
+import enum
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -11,12 +12,25 @@ from spillcache._format.grid import Grid
 from spillcache._format.names import Keys
 from spillcache._format.tree import Tree
 
-# What a field has one row for. An OWN field's rows are its own affair, such as graph nodes.
-SAMPLE, BATCH, OWN = SCOPES = ("sample", "batch", "own")
-# A field's columns. One that turned ragged has both DENSE, for its first rows, and the next three.
-DENSE, VALUES, OFFSETS, SHAPES, ENDS = ROLES = ("dense", "values", "offsets", "shapes", "ends")
-# A part's own columns.
-BATCHES, INDEX = "batches", "index"
+
+class Scope(enum.StrEnum):
+    """What a field has one row for."""
+
+    SAMPLE = "sample"
+    BATCH = "batch"
+    OWN = "own"  # neither: each batch brings any number of rows, such as the nodes of its graphs
+
+
+class Role(enum.StrEnum):
+    """What a column holds. A field that turned ragged has DENSE for its first rows, and the next three."""
+
+    DENSE = "dense"
+    VALUES = "values"
+    OFFSETS = "offsets"
+    SHAPES = "shapes"
+    ENDS = "ends"
+    BATCHES = "batches"  # this and INDEX belong to the part, and to no field
+    INDEX = "index"
 
 
 @dataclass(frozen=True)
@@ -30,13 +44,13 @@ class ColumnRecord:
     codec: Codec | None
     rows: int = 0
     disk_nbytes: int = 0
-    epochs: tuple[tuple[int, int], ...] = ()  # (epoch, first row) for each resume that added rows
+    generations: tuple[tuple[int, int], ...] = ()  # (generation, first row) for each resume that added rows
 
     def grid(self) -> Grid:
         return Grid(dtypes.stored(self.dtype), self.row_shape, self.chunk_shape, self.shard_rows)
 
-    def epoch_of(self, row: int) -> int:
-        return max((epoch for epoch, first in self.epochs if first <= row), default=0)
+    def generation_of(self, row: int) -> int:
+        return max((generation for generation, first in self.generations if first <= row), default=0)
 
 
 @dataclass(frozen=True)
@@ -44,7 +58,7 @@ class FieldType:
     """What the batches so far have settled about a field. Empty lists settle no dtype, and no axes."""
 
     keys: Keys
-    scope: str
+    scope: Scope
     dtype: str | None
     row_ndim: int | None
     row_shape: Shape | None  # None if it is ragged
@@ -60,14 +74,14 @@ class FieldType:
 @dataclass(frozen=True)
 class FieldRecord:
     type: FieldType
-    columns: dict[str, ColumnRecord]
+    columns: dict[Role, ColumnRecord]
 
 
 class Place(NamedTuple):
     """A column, and where it lies."""
 
     path: str | None  # of its field
-    role: str
+    role: Role
     directory: str
     directories: tuple[str, ...]  # where its files may be found, in the order that they move
     column: ColumnRecord
@@ -83,7 +97,7 @@ class Commit:
     fingerprint: Any
     expected_samples: int | None
     provenance: dict[str, Any] | None = None  # what `predict` knows of the model and the data
-    epoch: int = 0  # how often the part has been resumed
+    generation: int = 0  # how often the part has been resumed
     closed: bool = False
     reordered: bool = False  # a merge moved samples, so batches have sizes but no samples of their own
     num_samples: int = 0
@@ -98,7 +112,7 @@ class Commit:
         return names.part_prefix(self.rank, self.at_root)
 
     def places(self) -> Iterator[Place]:
-        for role, column in ((BATCHES, self.batches), (INDEX, self.index)):
+        for role, column in ((Role.BATCHES, self.batches), (Role.INDEX, self.index)):
             if column:
                 directories = column_directories(self.prefix, role)
                 yield Place(None, role, directories[0], directories, column)
@@ -110,14 +124,14 @@ class Commit:
                 yield Place(names.field_path(field.type.keys), role, directory, directories, column)
 
 
-def column_directories(prefix: str, role: str, home: str = "", number: int = 0) -> tuple[str, ...]:
+def column_directories(prefix: str, role: Role, home: str = "", number: int = 0) -> tuple[str, ...]:
     """Where a column lies, given its part's prefix and its field's directory and number.
 
     A dense column is the field's directory itself, and moves one level down if the field turns ragged.
     """
-    if role in (BATCHES, INDEX):
+    if role in (Role.BATCHES, Role.INDEX):
         return (f"{prefix}{names.HIDDEN}/{role}",)
-    if role == ENDS:
+    if role == Role.ENDS:
         return (f"{prefix}{names.HIDDEN}/ends-{number}",)
     inside = f"{prefix}{home}/{role}"
-    return (prefix + home, inside) if role == DENSE else (inside,)
+    return (prefix + home, inside) if role == Role.DENSE else (inside,)

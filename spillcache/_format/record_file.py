@@ -9,14 +9,15 @@ from typing import Any
 import google_crc32c
 
 from spillcache._base.selections import Shape
-from spillcache._format import FormatError, codec, dtypes, grid, names, record, tree
-from spillcache._format.record import ColumnRecord, Commit, FieldRecord, FieldType
+from spillcache._format import FormatError, codec, dtypes, grid, names, tree
+from spillcache._format.record import ColumnRecord, Commit, FieldRecord, FieldType, Role, Scope
 
 VERSION = 1
 MAX_NBYTES = 1 << 26
 MAX_WORLD_SIZE = 1 << 20
 MAX_COUNT = 1 << 56  # of rows, and of a column's elements
 MAX_ROW_NDIM = 31
+_FIELD_ROLES = (Role.DENSE, Role.VALUES, Role.OFFSETS, Role.SHAPES, Role.ENDS)
 _ENVELOPE = re.compile(rb'\{"crc32c":"([0-9a-f]{8})","commit":(.*)\}\n', re.DOTALL)
 
 
@@ -32,7 +33,7 @@ def pack(commit: Commit) -> bytes:
         "fingerprint": commit.fingerprint,
         "expected_samples": commit.expected_samples,
         "provenance": commit.provenance,
-        "epoch": commit.epoch,
+        "epoch": commit.generation,
         "closed": commit.closed,
         "reordered": commit.reordered,
         "num_samples": commit.num_samples,
@@ -72,7 +73,7 @@ def _column_json(column: ColumnRecord) -> dict[str, Any]:
         "codec": how and [how.cname, how.clevel, how.shuffle, how.blocksize],
         "rows": column.rows,
         "disk_nbytes": column.disk_nbytes,
-        "epochs": column.epochs,
+        "epochs": column.generations,
     }
 
 
@@ -111,7 +112,7 @@ def _commit(data: dict[str, Any]) -> Commit:
         fingerprint=data["fingerprint"],
         expected_samples=None if expected is None else _count(expected, "expected_samples"),
         provenance=None if data["provenance"] is None else _typed(data, "provenance", dict),
-        epoch=_count(data["epoch"], "epoch", 0, (1 << 32) - 2),
+        generation=_count(data["epoch"], "epoch", 0, (1 << 32) - 2),
         closed=_typed(data, "closed", bool),
         reordered=_typed(data, "reordered", bool),
         num_samples=_count(data["num_samples"], "num_samples"),
@@ -129,7 +130,7 @@ def _field(data: dict[str, Any]) -> FieldRecord:
     _expect(len(names.field_path(keys)) <= names.MAX_PATH_CHARS, "a path is too long")
     kind = FieldType(
         keys=keys,
-        scope=_among(data["scope"], record.SCOPES),
+        scope=Scope(_among(data["scope"], list(Scope))),
         dtype=None if data["dtype"] is None else _among(data["dtype"], dtypes.NUMBERS + dtypes.TEXT),
         row_ndim=None if data["row_ndim"] is None else _count(data["row_ndim"], "row_ndim", 0, MAX_ROW_NDIM),
         row_shape=None if data["row_shape"] is None else _shape(data["row_shape"], 0),
@@ -137,7 +138,7 @@ def _field(data: dict[str, Any]) -> FieldRecord:
         stacked=_typed(data, "stacked", bool),
     )
     columns = _typed(data, "columns", dict)
-    return FieldRecord(kind, {_among(role, record.ROLES): _column(columns[role]) for role in columns})
+    return FieldRecord(kind, {Role(_among(role, _FIELD_ROLES)): _column(columns[role]) for role in columns})
 
 
 def _column(data: dict[str, Any]) -> ColumnRecord:
@@ -151,7 +152,9 @@ def _column(data: dict[str, Any]) -> ColumnRecord:
         codec=None if data["codec"] is None else _codec(*_typed(data, "codec", list)),
         rows=_count(data["rows"], "rows"),
         disk_nbytes=_count(data["disk_nbytes"], "disk_nbytes", 0, 1 << 62),
-        epochs=tuple((_count(e, "an epoch"), _count(r, "a row")) for e, r in _typed(data, "epochs", list)),
+        generations=tuple(
+            (_count(e, "an epoch"), _count(r, "a row")) for e, r in _typed(data, "epochs", list)
+        ),
     )
     extents = [max(n, 1) for n in column.row_shape]
     _expect(len(column.chunk_shape) == len(extents) + 1, "a chunk has the wrong number of axes")
@@ -193,13 +196,13 @@ def _check_whole(commit: Commit) -> None:
 def _check_field(field: FieldRecord, commit: Commit) -> None:
     kind, columns = field.type, field.columns
     problem = f"the columns of {names.field_path(kind.keys)!r} do not match its type"
-    dense, values, shapes = map(columns.get, (record.DENSE, record.VALUES, record.SHAPES))
+    dense, values, shapes = map(columns.get, (Role.DENSE, Role.VALUES, Role.SHAPES))
     text = kind.dtype in dtypes.TEXT
-    roles = {record.ENDS} if kind.scope == record.OWN else set()
+    roles = {Role.ENDS} if kind.scope == Scope.OWN else set()
     if kind.row_shape is not None or dense:
-        roles.add(record.DENSE)
+        roles.add(Role.DENSE)
     if kind.row_shape is None and kind.row_ndim is not None:
-        roles |= {record.OFFSETS, record.SHAPES} | ({record.VALUES} if kind.dtype else set())
+        roles |= {Role.OFFSETS, Role.SHAPES} | ({Role.VALUES} if kind.dtype else set())
     _expect(roles == set(columns) and (kind.row_ndim is not None or not (kind.dtype or columns)), problem)
     _expect(not text or (kind.row_ndim == 1 and not dense), problem)
     if dense:
@@ -209,11 +212,11 @@ def _check_field(field: FieldRecord, commit: Commit) -> None:
         _expect((values.dtype, values.row_shape) == ("uint8" if text else kind.dtype, ()), problem)
     if shapes:
         _expect((shapes.dtype, shapes.row_shape) == ("int64", (kind.shape_width,)), problem)
-        _check_integers(columns[record.OFFSETS], shapes.rows + 1)
-    _check_integers(columns.get(record.ENDS), commit.num_batches)
-    if kind.scope != record.OWN and columns:
+        _check_integers(columns[Role.OFFSETS], shapes.rows + 1)
+    _check_integers(columns.get(Role.ENDS), commit.num_batches)
+    if kind.scope != Scope.OWN and columns:
         rows = sum(column.rows for column in (dense, shapes) if column)
-        _expect(rows == (commit.num_samples if kind.scope == record.SAMPLE else commit.num_batches), problem)
+        _expect(rows == (commit.num_samples if kind.scope == Scope.SAMPLE else commit.num_batches), problem)
 
 
 def _check_integers(column: ColumnRecord | None, rows: int) -> None:

@@ -21,7 +21,7 @@ _CRC = struct.Struct("<I")
 class Stamp(NamedTuple):
     part: bytes
     column: int
-    epoch: int
+    generation: int
     shard: int
     rows: int  # of the whole column, up to the last valid one in this shard
 
@@ -30,29 +30,29 @@ def header_nbytes(chunks: int) -> int:
     return 16 * chunks + _CRC.size + _STAMP.size + _CRC.size
 
 
-def empty_index(chunks: int) -> np.ndarray:
-    """An (offset, length) for each chunk."""
+def empty_entries(chunks: int) -> np.ndarray:
+    """The entries of an index with no chunks: an (offset, length) for each."""
     return np.full((chunks, 2), ABSENT, "<u8")
 
 
-def end_of(index: np.ndarray) -> int:
+def end_of(entries: np.ndarray) -> int:
     """Where the last chunk ends in the file, or the header if there is none."""
-    return int(index[index[:, 0] != ABSENT].sum(axis=1).max(initial=header_nbytes(len(index))))
+    return int(entries[entries[:, 0] != ABSENT].sum(axis=1).max(initial=header_nbytes(len(entries))))
 
 
-def pack_header(index: np.ndarray, stamp: Stamp) -> bytes:
-    entries = index.tobytes()
-    index_crc = google_crc32c.value(entries)
+def pack_header(entries: np.ndarray, stamp: Stamp) -> bytes:
+    index = entries.tobytes()
+    index_crc = google_crc32c.value(index)
     packed = _STAMP.pack(_MAGIC, *stamp, index_crc)
-    return entries + _CRC.pack(index_crc) + packed + _CRC.pack(google_crc32c.value(packed))
+    return index + _CRC.pack(index_crc) + packed + _CRC.pack(google_crc32c.value(packed))
 
 
 def parse_header(data: bytes, chunks: int) -> tuple[np.ndarray, Stamp]:
     if len(data) != header_nbytes(chunks):
         raise FormatError(f"it has {len(data)} bytes, too few for its index")
-    entries, packed = data[: 16 * chunks], data[16 * chunks + _CRC.size : -_CRC.size]
-    index_crc = google_crc32c.value(entries)
-    if (index_crc,) != _CRC.unpack_from(data, len(entries)):
+    index, packed = data[: 16 * chunks], data[16 * chunks + _CRC.size : -_CRC.size]
+    index_crc = google_crc32c.value(index)
+    if (index_crc,) != _CRC.unpack_from(data, len(index)):
         raise FormatError("its index fails its checksum")
     magic, *fields, stamped_crc = _STAMP.unpack(packed)
     if (magic, stamped_crc, _CRC.pack(google_crc32c.value(packed))) != (
@@ -61,8 +61,8 @@ def parse_header(data: bytes, chunks: int) -> tuple[np.ndarray, Stamp]:
         data[-_CRC.size :],
     ):
         raise FormatError("its stamp fails its checksum")
-    index = np.frombuffer(entries, "<u8").reshape(chunks, 2)
-    offsets, lengths = index[index[:, 0] != ABSENT].T
+    entries = np.frombuffer(index, "<u8").reshape(chunks, 2)
+    offsets, lengths = entries[entries[:, 0] != ABSENT].T
     if len(offsets):
         order = np.argsort(offsets)
         offsets, lengths = offsets[order], lengths[order]
@@ -70,4 +70,4 @@ def parse_header(data: bytes, chunks: int) -> tuple[np.ndarray, Stamp]:
             raise FormatError("its index points outside the file")
         if (offsets[:-1] + lengths[:-1] > offsets[1:]).any():
             raise FormatError("its index gives two chunks the same bytes")
-    return index, Stamp(*fields)
+    return entries, Stamp(*fields)

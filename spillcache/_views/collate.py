@@ -5,21 +5,22 @@ from typing import Any
 
 import numpy as np
 
+from spillcache._batch.arrays import as_numpy
 from spillcache._format import dtypes, tree
 from spillcache._format.record import FieldType
 from spillcache._format.tree import Tree
-from spillcache._views.forms import Form, as_numpy
-from spillcache._views.snapshot import Excerpt
+from spillcache._read.snapshot import Subset
+from spillcache._views.output import Output
 
 
 class Collate:
     """A `collate_fn` for `view.samples`. It holds the view's structure, and none of its data."""
 
-    def __init__(self, excerpt: Excerpt, device: Any) -> None:
-        self._tree = excerpt.sample_tree
-        self._types = {path: field.type for path, field in excerpt.per_sample.items()}
-        self._dense = {path for path, field in excerpt.per_sample.items() if field.row_shape is not None}
-        self._form = Form(True, device)
+    def __init__(self, subset: Subset, device: Any) -> None:
+        self._tree = subset.sample_tree
+        self._types = {path: field.type for path, field in subset.per_sample.items()}
+        self._dense = {path for path, field in subset.per_sample.items() if field.row_shape is not None}
+        self._output = Output(True, device)
 
     def __call__(self, samples: Sequence[Any]) -> Any:
         return self._node(self._tree, samples)
@@ -29,7 +30,7 @@ class Collate:
             return None
         if isinstance(node, str) and not self._padded(node):
             text = self._types[node].dtype in dtypes.TEXT
-            return list(values) if text else self._form(np.stack(list(map(as_numpy, values))))
+            return list(values) if text else self._output(np.stack(list(map(as_numpy, values))))
         if isinstance(node, str):  # a bare ragged field has no mapping to put its mask in
             return self._node({tree.BARE[0]: node}, [{tree.BARE[0]: value} for value in values])
         found: dict[Any, Any] = {}
@@ -43,7 +44,7 @@ class Collate:
                     "name. Use iter_batches(), or a collate_fn of your own."
                 )
             else:
-                found[key], found[f"{key}_mask"] = map(self._form, _pad(column, self._types[child]))
+                found[key], found[f"{key}_mask"] = map(self._output, _pad(column, self._types[child]))
         return tuple(found.values()) if isinstance(node, tuple) and len(found) == len(node) else found
 
     def _padded(self, path: str) -> bool:

@@ -5,12 +5,12 @@ import math
 from html import escape
 from typing import Any, NamedTuple
 
+from spillcache._compute.source import Source
 from spillcache._format import dtypes
-from spillcache._format.record import BATCH, OWN
-from spillcache._part.fields import FieldReader
-from spillcache._views.snapshot import Excerpt
-from spillcache._views.source import Source
-from spillcache._views.stored import FieldSource
+from spillcache._format.record import Scope
+from spillcache._read.fields import FieldReader
+from spillcache._read.snapshot import Subset
+from spillcache._sources.stored import FieldSource
 
 _MAX_LINES = 60
 _MAX_CHARS = 200
@@ -36,22 +36,22 @@ class Description(NamedTuple):
     attrs: dict[str, Any]
 
 
-def of_excerpt(excerpt: Excerpt, kind: str = "CacheView", *, state: bool = True) -> Description:
-    snapshot, count = excerpt.snapshot, len(excerpt.order.rows)
+def of_subset(subset: Subset, kind: str = "CacheView", *, state: bool = True) -> Description:
+    snapshot, count = subset.snapshot, subset.num_samples
     facts = [_count(count, "sample", "samples")]
-    if excerpt.taken is None:
-        facts.append(_count(snapshot.joined.batch_edges[-1], "batch", "batches"))
+    if subset.taken is None:
+        facts.append(_count(snapshot.num_batches, "batch", "batches"))
     else:
-        facts[0] += f" taken of {len(snapshot.order.rows):,}"
+        facts[0] += f" taken of {snapshot.num_samples:,}"
     if len(snapshot.commits) > 1:
         facts.append(f"{len(snapshot.commits):,} parts")
-    facts += ["indexed"] * snapshot.joined.indexed
+    facts += ["indexed"] * snapshot.indexed
     if state:
         shortfall = snapshot.shortfall()
         facts.append(f"unfinished ({shortfall})" if shortfall else "finished")
     fields = [
-        field_facts(field, count if path in excerpt.per_sample else field.rows)
-        for path, field in excerpt.fields.items()
+        field_facts(field, count if path in subset.per_sample else field.rows)
+        for path, field in subset.fields.items()
     ]
     return Description(kind, snapshot.root, facts, fields, snapshot.attrs)
 
@@ -141,7 +141,7 @@ def _cells(field: dict[str, Any]) -> tuple[str, ...]:
     telling = disk and field["like_disk"] and field["nbytes"] >= 100_000
     ratio = f"{field['nbytes'] / disk:.2f}x" if telling else ""
     notes = [
-        {BATCH: "per batch", OWN: "not per sample"}.get(field.get("per", "")),
+        {Scope.BATCH: "per batch", Scope.OWN: "not per sample"}.get(field.get("per", "")),
         field.get("optional") and "optional",
     ]
     shape = f"({shape}{',' * (len(field['shape']) == 1)})"

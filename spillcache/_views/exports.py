@@ -9,10 +9,10 @@ import numpy as np
 
 from spillcache._base import machine
 from spillcache._base.selections import Selection, as_array, tile_shape
+from spillcache._compute import indexing, tiling
+from spillcache._compute.source import Source
 from spillcache._extras import require
 from spillcache._format import dtypes
-from spillcache._views import indexing, tiling
-from spillcache._views.source import Source
 
 _DASK_BLOCK_NBYTES = 1 << 25
 
@@ -28,7 +28,7 @@ class _Sliceable:
 
 def dask_array(source: Source) -> Any:
     array = require("dask.array", "dask")
-    nbytes = min(source.resources.budget // 2, _DASK_BLOCK_NBYTES)
+    nbytes = min(source.budget.nbytes // 2, _DASK_BLOCK_NBYTES)
     itemsize = source.locality.row_nbytes + 64 if source.dtype == object else source.dtype.itemsize
     rows, *inner = tile_shape(source.shape, max(1, int(nbytes / itemsize)))
     if not source.splittable:

@@ -14,8 +14,9 @@ import torch
 from tqdm.auto import tqdm
 
 from spillcache import Field, Rows, SpillCache
+from spillcache._batch import structure
 from spillcache._batch.options import Rules
-from spillcache._loop.inputs import device_of, to_device
+from spillcache._predict.inputs import device_of, to_device
 
 
 def cache_preds(
@@ -76,7 +77,8 @@ def cache_preds(
         cache.close()  # Inside the block, so that a failed commit still releases the path.
 
     view = cache.view().torch()
-    return _as_dicts(view) if cat else view.batches
+    # Real dicts, since callers add their own entries to the result.
+    return structure.map_leaves(lambda _, field: field, view) if cat else view.batches
 
 
 def _joined_alone(given: Mapping[str, Field] | None) -> dict[str, Field]:
@@ -111,10 +113,3 @@ def _lists_as_rows(tree: Any) -> Any:
 
 def _is_tuple_of_strings(value: Any) -> bool:
     return isinstance(value, tuple) and all(isinstance(item, str | bytes) for item in value)
-
-
-def _as_dicts(tree: Any) -> Any:
-    """Real dicts, since callers add their own entries to the result."""
-    if isinstance(tree, Mapping):
-        return {key: _as_dicts(value) for key, value in tree.items()}
-    return tree

@@ -18,7 +18,7 @@ import torch
 
 from spillcache import Field, LazyArray, SpillCache
 from spillcache._batch.options import Rules
-from spillcache._cache.runs import Run
+from spillcache._predict.resume import Run
 
 OWN = "_meter"
 _MAX_HELD = 10_000  # Values held outside the cache, however seldom they are stored.

@@ -12,7 +12,7 @@ import torch.distributed as dist
 
 from spillcache import SpillCache
 from spillcache._extras import require
-from spillcache.integrations._runs import Ranks, Runs
+from spillcache.integrations._numbered import NumberedCaches, Ranks
 
 __all__ = ["AccumulativeMetric"]
 
@@ -51,7 +51,7 @@ class AccumulativeMetric(_Original):  # type: ignore[misc]
             raise TypeError(f"keys is a list of names: write [{keys!r}]")
         super().__init__(keys=keys, compute_on_call=compute_on_call, prefix=prefix, suffix=suffix)
         self._load = load
-        self._runs = Runs(path, cache_options)
+        self._runs = NumberedCaches(path, cache_options)
         self._cache: SpillCache | None = None
         self._num_batches = 0
         self._closed = False

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import os
-import re
 import warnings
 from collections.abc import Sequence
 from contextlib import ExitStack
@@ -13,8 +12,9 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from spillcache import CacheExistsError, SchemaError, SpillCache, remove
+from spillcache._base.errors import is_about_index
 from spillcache._extras import require
-from spillcache.integrations._runs import check_options
+from spillcache.integrations._numbered import check_options
 
 __all__ = ["SpillWriter"]
 
@@ -104,7 +104,7 @@ class SpillWriter(_PredictionWriter):
         try:
             self._caches[dataloader_idx].append(prediction, index=index)
         except SchemaError as error:
-            if index is not None and re.search(r"\bindex\b", str(error)):
+            if index is not None and is_about_index(error):
                 error.add_note(f"The index comes from the loader's sampler. {_WITHOUT_INDEX}")
             raise
 

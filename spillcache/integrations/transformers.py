@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import os
 import warnings
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
@@ -18,9 +18,12 @@ import torch
 
 import spillcache
 from spillcache import CacheView, RaggedArray, SchemaError, SpillCache
+from spillcache._base.budget import VIEW_GB
+from spillcache._base.errors import is_about_index
+from spillcache._batch import structure
 from spillcache._batch.options import Rules
 from spillcache._extras import require
-from spillcache.integrations._runs import Ranks, Runs
+from spillcache.integrations._numbered import NumberedCaches, Ranks
 from spillcache.integrations._sample_order import FILLER, SampleOrder
 
 __all__ = ["SpillTrainerMixin"]
@@ -33,7 +36,6 @@ else:
     _Base = object
 
 _PAD = -100
-_VIEW_BUDGET_GB = 0.25
 _VISIBLE_WITHIN_S = 60  # A network file system may show another node's commit late.
 
 
@@ -62,7 +64,7 @@ class SpillTrainerMixin(_Base):
         spill_options: Mapping[str, Any] | None = None,
         **kwargs: Any,
     ) -> None:
-        self._spill_runs = Runs(spill_path, spill_options or {})
+        self._spill_runs = NumberedCaches(spill_path, spill_options or {})
         super().__init__(*args, **kwargs)
 
     def __init_subclass__(cls, **kwargs: Any) -> None:
@@ -97,7 +99,7 @@ class SpillTrainerMixin(_Base):
             return loop(dataloader, description, *rest)
 
         with ExitStack() as stack:
-            run = _Run(self, dataloader, self._spill_runs, stack)
+            run = _Evaluation(self, dataloader, self._spill_runs, stack)
             # Set on the instance, so that the run sees the result of a subclass's own prediction_step.
             stack.enter_context(_swapped(self, "prediction_step", run.step))
             stack.enter_context(_swapped(self, "preprocess_logits_for_metrics", None))
@@ -119,10 +121,10 @@ class SpillTrainerMixin(_Base):
         return output._replace(predictions=predictions, label_ids=label_ids, metrics=metrics)
 
 
-class _Run:
+class _Evaluation:
     """One pass over a loader: stores each step's outputs, and reads them back as the `Trainer` would."""
 
-    def __init__(self, trainer: Any, loader: Any, runs: Runs, stack: ExitStack) -> None:
+    def __init__(self, trainer: Any, loader: Any, runs: NumberedCaches, stack: ExitStack) -> None:
         self._trainer = trainer
         self._runs = runs
         self._stack = stack
@@ -170,14 +172,14 @@ class _Run:
             array = field.padded(_PAD) if isinstance(field, RaggedArray) else field
             return array.astype(np.float32) if array.dtype.name == "bfloat16" else array
 
-        return dict(_map_leaves(lazy, self._paths))
+        return dict(structure.map_leaves(lazy, self._paths))
 
     def _view(self, cache: SpillCache) -> CacheView:
         if self._runs.root is None or self._ranks.world_size == 1:
             return cache.view()
         self._ranks.barrier()
         budget_gb = self._runs.options.get("budget_gb", "auto")
-        budget_gb = _VIEW_BUDGET_GB if budget_gb == "auto" else min(budget_gb, _VIEW_BUDGET_GB)
+        budget_gb = VIEW_GB if budget_gb == "auto" else min(budget_gb, VIEW_GB)
         return spillcache.open(self._runs.path, budget_gb=budget_gb, wait_s=_VISIBLE_WITHIN_S)
 
     def _store(self, batch: dict[str, Any], index: torch.Tensor) -> None:
@@ -191,9 +193,9 @@ class _Run:
             return leaf[: len(real)] if _num_rows(leaf) == len(index) else leaf
 
         try:
-            self._cache.append(_map_leaves(trim, batch, sequence=tuple), index=real)
+            self._cache.append(structure.map_leaves(trim, batch, sequence=tuple), index=real)
         except SchemaError as error:
-            if "in index" in str(error):
+            if is_about_index(error):
                 error.add_note(
                     "The index has one entry for each sample that the loader drew. If the collator drops or "
                     "adds samples, pass spill_options={'fields': {'*': Field(per_sample=False)}}, which "
@@ -211,7 +213,7 @@ class _Run:
             leaf = accelerator.pad_across_processes(leaf.to(accelerator.device), dim=1, pad_index=_PAD)
             return accelerator.gather(leaf)
 
-        return _map_leaves(gather, batch), accelerator.gather(index.to(accelerator.device)).cpu()
+        return structure.map_leaves(gather, batch), accelerator.gather(index.to(accelerator.device)).cpu()
 
     def _open(self, first: dict[str, Any], size: int) -> SpillCache:
         """Start the cache. The first batch shows which outputs do not have one row for each sample."""
@@ -224,24 +226,12 @@ class _Run:
                 fields[path] = replace(field, per_sample=False)
             return path
 
-        self._paths = _map_leaves(note, first)
+        self._paths = structure.map_leaves(note, first)
         return self._runs.start(self._ranks, fields=fields)
 
 
 def _num_rows(leaf: Any) -> int | None:
     return len(leaf) if getattr(leaf, "ndim", 0) else None
-
-
-def _map_leaves(fn: Callable[[str, Any], Any], tree: Any, path: str = "", sequence: Any = None) -> Any:
-    """Replace each leaf by `fn(its path, it)`. Lists and tuples keep their kind, or become `sequence`."""
-    if not isinstance(tree, Mapping | list | tuple):
-        return fn(path, tree)
-    items = tree.items() if isinstance(tree, Mapping) else enumerate(tree)
-    prefix = f"{path}/" if path else ""
-    mapped = {key: _map_leaves(fn, value, f"{prefix}{key}", sequence) for key, value in items}
-    if isinstance(tree, Mapping):
-        return mapped
-    return (sequence or (list if isinstance(tree, list) else tuple))(mapped.values())
 
 
 @contextmanager

@@ -1,0 +1,79 @@
+"""A shortcut for the usual batch: arrays on the host, with the keys, dtypes and shapes of the last one.
+
+It decides nothing. It repeats what the full walk made of an equal batch, and leaves any other to that walk.
+"""
+
+import sys
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from spillcache._batch import arrays
+from spillcache._batch.options import Rules
+from spillcache._format.tree import Tree
+from spillcache._write.schema import Batch, Leaf, Schema, Tally
+
+
+class FastPath(NamedTuple):
+    schema: Schema
+    tree: Tree
+    batch_size: int
+    leaves: list[tuple[Leaf, np.dtype, tuple[int, ...]]]  # without their data
+
+    @classmethod
+    def of(cls, outputs: Any, tree: Tree, before: Tally, batch: Batch, rules: Rules) -> "FastPath | None":
+        """The fast path for a batch that changed nothing, and whose arrays are stored just as they are."""
+        found: list[np.ndarray] = []
+        if batch.after.schema is not before.schema or not _gather(tree, outputs, found):
+            return None
+        if len(found) != len(batch.leaves):
+            return None
+        leaves = []
+        for leaf, array in zip(batch.leaves, found, strict=True):
+            plain = array.dtype.kind in "biufc" and arrays.dtype_name(array.dtype) == leaf.type.dtype
+            if not plain or leaf.type.row_shape is None or rules.at(leaf.type.keys).field.batch_dim:
+                return None
+            leaves.append((Leaf(leaf.path, leaf.type, leaf.rows, leaf.nbytes), array.dtype, array.shape))
+        return cls(before.schema, tree, batch.after.num_samples - before.num_samples, leaves)
+
+    def admit(self, outputs: Any, index: np.ndarray | None, before: Tally) -> Batch | None:
+        schema, tree, size, expected = self
+        found: list[np.ndarray] = []
+        same_index = not schema.indexed if index is None else schema.indexed and len(index) == size
+        if before.schema is not schema or not same_index or not _gather(tree, outputs, found):
+            return None
+        leaves = []
+        for array, (leaf, dtype, shape) in zip(found, expected):  # noqa: B905 (`strict` takes 0.2 µs)
+            if array.shape != shape or array.dtype != dtype:
+                return None
+            leaves.append(Leaf(leaf.path, leaf.type, leaf.rows, leaf.nbytes, (array,)))
+        total = before.num_samples + size
+        return Batch(leaves, index, Tally(schema, total, before.num_batches + 1))
+
+
+def _gather(tree: Tree, value: Any, found: list[np.ndarray]) -> bool:
+    """Add the arrays of `value` to `found`, if it has just the structure of `tree`."""
+    if isinstance(tree, str):
+        kind = type(value)
+        if kind is np.ndarray:
+            found.append(value)
+        elif kind is getattr(sys.modules.get("torch"), "Tensor", None) and value.is_cpu:
+            try:
+                found.append(value.numpy())
+            except (TypeError, RuntimeError):  # it is sparse, has a graph, or has a dtype that NumPy lacks
+                return False
+        else:
+            return False
+    elif isinstance(tree, dict):
+        if not isinstance(value, dict) or len(value) != len(tree):
+            return False
+        for key, node in tree.items():
+            if key not in value or not _gather(node, value[key], found):
+                return False
+    elif isinstance(tree, tuple):
+        if type(value) is not tuple or len(value) != len(tree):
+            return False
+        return all(_gather(node, entry, found) for node, entry in zip(tree, value, strict=True))
+    else:
+        return value is None
+    return True

@@ -1,0 +1,192 @@
+"""Batches on their way from a GPU, in a ring of pinned buffers.
+
+`submit` queues the copies and returns. A batch is stored by a later call, once its events are done, and
+always in the order of submission. Nothing reads a buffer before its event, or reuses it before the store.
+"""
+
+import sys
+import time
+from collections import deque
+from collections.abc import Iterable, Iterator
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from spillcache._base.selections import tiles
+from spillcache._batch import arrays, cuda
+from spillcache._format import dtypes
+from spillcache._write.schema import Batch, Leaf, Tally
+from spillcache._write.writer import PartWriter
+
+_MAX_BUFFER_NBYTES = 1 << 20  # a power of two, since torch rounds pinned allocations up to one
+_ALIGNMENT = 16
+_MAX_QUEUED_LEAVES = 8192  # bounds the Python objects that tiny batches could pile up
+
+
+class _Buffer(NamedTuple):
+    tensor: Any
+    array: np.ndarray
+
+
+class _Staged(NamedTuple):
+    batch: Batch
+    buffers: list[int]
+    events: list[cuda.Event]
+
+
+class Staging:
+    def __init__(self, writer: PartWriter) -> None:
+        self.wait_s = 0.0
+        self._writer = writer
+        self._queue: deque[_Staged] = deque()
+        self._buffers: list[_Buffer] = []
+        self._buffer_nbytes = min(
+            _MAX_BUFFER_NBYTES, 1 << max(12, (writer.pool.budget // 64).bit_length() - 1)
+        )
+        self._most_buffers = 0
+        self._sized_for: object = None  # the schema that `_most_buffers` was worked out for
+        self._offset = 0  # of the free space in the last queued batch's last buffer
+
+    @property
+    def tally(self) -> Tally:
+        """Where the part will stand once the queue is stored."""
+        try:
+            return self._queue[-1].batch.after
+        except IndexError:
+            return self._writer.tally
+
+    @property
+    def busy(self) -> bool:
+        return bool(self._queue)
+
+    @property
+    def queued_nbytes(self) -> int:
+        return sum(leaf.nbytes for staged in list(self._queue) for leaf in staged.batch.leaves)
+
+    def submit(self, batch: Batch, on_gpu: bool) -> None:
+        if on_gpu or self._queue:
+            self._writer.check()
+            while self._queue and all(event.query() for event in self._queue[0].events):
+                self._store_oldest()
+            if (on_gpu or self._queue) and self._make_room(batch):
+                return self._stage(batch)
+            self.drain()
+            for leaf in batch.leaves:
+                leaf.pieces = map(self._fetch, leaf.pieces)
+        return self._writer.store(batch)
+
+    def drain(self) -> None:
+        while self._queue:
+            self._store_oldest()
+
+    def release(self) -> None:
+        """Let go of the ring. torch keeps pinned memory for reuse, so copies still under way do no harm."""
+        self._queue.clear()
+        self._buffers.clear()
+
+    def _store_oldest(self) -> None:
+        batch, _, events = self._queue[0]
+        self._wait(events)
+        # Ctrl-C may have come between storing it and taking it off the queue.
+        if batch.after.num_batches > self._writer.tally.num_batches:
+            self._writer.store(batch)
+        self._queue.popleft()
+
+    def _make_room(self, batch: Batch) -> bool:
+        """Grow the ring to hold two such batches, and wait until one fits. False if it never can."""
+        if batch.after.schema is not self._sized_for:
+            coming = [*(staged.batch for staged in self._queue), batch]
+            spare = min(self._writer.spare_nbytes(coming), self._writer.pool.budget // 2)
+            self._most_buffers, self._sized_for = spare // self._buffer_nbytes, batch.after.schema
+        nbytes = sum(leaf.nbytes + _ALIGNMENT for leaf in batch.leaves)
+        if nbytes > max(self._most_buffers, len(self._buffers)) * self._buffer_nbytes:
+            return False
+        self._grow(min(self._most_buffers, -(-2 * nbytes // self._buffer_nbytes) + 1))
+        most_queued = max(2, _MAX_QUEUED_LEAVES // (1 + len(batch.leaves)))
+        while self._queue and (len(self._queue) >= most_queued or self._free_nbytes() < nbytes):
+            self._store_oldest()
+        return True
+
+    def _grow(self, count: int) -> None:
+        if count > len(self._buffers):
+            self._writer.set_aside(count * self._buffer_nbytes)
+            with sys.modules["torch"].inference_mode(False):  # or they could not be written outside it
+                while len(self._buffers) < count:
+                    tensor = cuda.driver.pinned(self._buffer_nbytes)
+                    self._buffers.append(_Buffer(tensor, tensor.numpy()))
+
+    def _free_buffers(self) -> list[int]:
+        used = {number for staged in self._queue for number in staged.buffers}
+        return [number for number in range(len(self._buffers)) if number not in used]
+
+    def _free_nbytes(self) -> int:
+        return (len(self._free_buffers()) + 1) * self._buffer_nbytes - self._offset
+
+    def _stage(self, batch: Batch) -> None:
+        free = self._free_buffers()
+        cursor = _Cursor(self._queue[-1].buffers[-1], self._offset) if self._queue else _Cursor(free.pop(), 0)
+        try:
+            for leaf in batch.leaves:
+                leaf.shapes = list(leaf.shapes)
+                leaf.pieces = list(self._place(leaf, cursor, free))
+            staged = _Staged(batch, cursor.buffers, list(map(cuda.driver.record, cursor.devices)))
+            self._offset = cursor.offset
+            self._queue.append(staged)
+        except BaseException:
+            self._wait(map(cuda.driver.record, cursor.devices))  # before the buffers go to another batch
+            raise
+
+    def _place(self, leaf: Leaf, cursor: "_Cursor", free: list[int]) -> Iterator[np.ndarray]:
+        """Start copying a leaf into the ring, and yield where it will be."""
+        dtype = dtypes.stored(leaf.type.dtype or "uint8")
+        cursor.offset += -cursor.offset % _ALIGNMENT
+        start = cursor.offset
+        for rest in _flat(leaf.pieces):
+            while len(rest):
+                if cursor.offset == self._buffer_nbytes:
+                    yield self._buffers[cursor.buffers[-1]].array[start:].view(dtype)
+                    cursor.buffers.append(free.pop())
+                    start = cursor.offset = 0
+                count = min(len(rest), (self._buffer_nbytes - cursor.offset) // dtype.itemsize)
+                span = slice(cursor.offset, cursor.offset + count * dtype.itemsize)
+                buffer = self._buffers[cursor.buffers[-1]]
+                if isinstance(rest, np.ndarray):
+                    buffer.array[span].view(dtype)[:] = rest[:count]
+                else:
+                    cursor.devices.add(rest.device)
+                    cuda.driver.copy(buffer.tensor[span].view(rest.dtype), rest[:count])
+                cursor.offset, rest = span.stop, rest[count:]
+        yield self._buffers[cursor.buffers[-1]].array[start : cursor.offset].view(dtype)
+
+    def _fetch(self, piece: arrays.Array) -> np.ndarray:
+        if isinstance(piece, np.ndarray):
+            return piece
+        began = time.perf_counter()
+        fetched = arrays.bits(piece)
+        self.wait_s += time.perf_counter() - began
+        return fetched
+
+    def _wait(self, events: Iterable[cuda.Event]) -> None:
+        for event in events:
+            if not event.query():
+                began = time.perf_counter()
+                event.synchronize()
+                self.wait_s += time.perf_counter() - began
+
+
+def _flat(pieces: Iterable[arrays.Array]) -> Iterator[arrays.Array]:
+    """Flattening copies strided data, so that is done a little at a time."""
+    for piece in pieces:
+        if isinstance(piece, np.ndarray) and not piece.flags.c_contiguous:
+            yield from (piece[key].reshape(-1) for key in tiles(piece.shape, arrays.PIECE_SIZE))
+        else:
+            yield piece.reshape(-1)
+
+
+class _Cursor:
+    """How far a batch that is being staged has got."""
+
+    def __init__(self, buffer: int, offset: int) -> None:
+        self.buffers = [buffer]
+        self.offset = offset
+        self.devices: set[Any] = set()

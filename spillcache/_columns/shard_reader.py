@@ -1,0 +1,133 @@
+"""A column's published shard files: opening one, and proving that it is the one the commit means."""
+
+import contextlib
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from spillcache._base.errors import CorruptCacheError, StaleCacheError, damaged
+from spillcache._format import FormatError, codec, names, record_file, shard
+from spillcache._format.grid import Grid
+from spillcache._format.record import ColumnRecord, Role
+from spillcache._storage.store import File, ReplacedError, Store, read_whole
+
+
+class PartId(NamedTuple):
+    id: str
+    rank: int
+    generation: int
+
+
+def label(path: str | None, role: Role) -> str:
+    """A column, for messages."""
+    if path is None:
+        return f"the cache's {role}"
+    return f"field {path!r}" if role == Role.DENSE else f"the {role} of field {path!r}"
+
+
+class OpenShard(NamedTuple):
+    file: File
+    entries: np.ndarray  # its index
+    generation: int
+
+    def fetch(self, chunks: Sequence[int], grid: Grid) -> Iterator[bytes]:
+        """The stored form of these chunks, which are numbered as in the column."""
+        ranges = []
+        for chunk in chunks:
+            ranges.append(self.entries[chunk % grid.shard_chunks].tolist())
+            if ranges[-1][1] > grid.chunk_nbytes + codec.MAX_OVERHEAD:
+                raise FormatError("its index lacks a chunk, or gives one an impossible size")
+        return self.file.read(ranges)
+
+
+class ColumnFiles:
+    """The shard files of one column: their names, their stamps, and the errors that name them."""
+
+    def __init__(self, store: Store, part: PartId, directories: Sequence[str], label: str) -> None:
+        """`directories` are those that the files may lie in, in the order that they move through them."""
+        self.store = store
+        self.part = part
+        self.directories = directories
+        self.label = label
+
+    def name(self, number: int, grid: Grid, directory: int = 0) -> str:
+        return f"{self.directories[directory]}/{names.shard(number, len(grid.row_shape))}"
+
+    def open(self, column: ColumnRecord, grid: Grid, number: int, rows: int) -> OpenShard:
+        """Open a shard that must hold its share of the column's first `rows` rows."""
+        file, header = self._header(number, grid)
+        index, stamp = shard.parse_header(header, grid.shard_chunks)
+        if (stamp.part.hex(), stamp.column, stamp.shard) != (self.part.id, column.id, number):
+            raise FormatError("its stamp is that of another shard")
+        rows = min(rows, (number + 1) * grid.shard_rows)
+        if stamp.rows < rows or stamp.generation < column.generation_of(rows - 1):
+            raise FormatError("it is older than the commit")
+        return OpenShard(file, index, stamp.generation)
+
+    def stamp(self, column: int, number: int, rows: int) -> shard.Stamp:
+        """For a shard that this part's writer is publishing."""
+        return shard.Stamp(bytes.fromhex(self.part.id), column, self.part.generation, number, rows)
+
+    def generations(self, found: ColumnRecord, rows: int) -> tuple[tuple[int, int], ...]:
+        """Those of a column that this part's writer has grown to `rows` rows."""
+        if not self.part.generation or rows <= found.rows:
+            return found.generations
+        # An earlier resume within the same shard says nothing that this one does not.
+        shard_start = found.rows - found.rows % found.shard_rows
+        return (
+            *(entry for entry in found.generations if entry[1] < shard_start),
+            (self.part.generation, found.rows),
+        )
+
+    def is_later(self, opened: OpenShard) -> bool:
+        """Whether a later writer than this part's published it."""
+        return opened.generation > self.part.generation
+
+    def explain(self, error: Exception, grid: Grid, number: int, rows: int) -> Exception:
+        """What to raise for a shard that could not be read."""
+        if not isinstance(error, FormatError | FileNotFoundError | IsADirectoryError | ReplacedError):
+            return OSError(getattr(error, "errno", None), f"reading {self._found(number, grid)}: {error}")
+        if self._replaced():
+            return self.stale()
+        first = number * grid.shard_rows
+        problem = "it is missing" if isinstance(error, FileNotFoundError) else error
+        return damaged(
+            f"{self._found(number, grid)} is damaged: {problem}. It holds rows {first:,} to "
+            f"{min(rows, first + grid.shard_rows) - 1:,} of {self.label}.",
+            "Restore that file from a copy; spillcache.verify(path) lists all the damage.",
+        )
+
+    def implausible(self) -> CorruptCacheError:
+        """What to raise for bookkeeping that passes its checksums and still cannot be true."""
+        where = self.store.locate(self.directories[0])
+        return CorruptCacheError(
+            f"{where} is damaged: there are impossible values in {self.label}. Restore it from a copy."
+        )
+
+    def stale(self) -> StaleCacheError:
+        return StaleCacheError(
+            f"the cache at {self.store.root} was replaced or removed after this view was made. Open it again."
+        )
+
+    def _header(self, number: int, grid: Grid, directory: int = 0) -> tuple[File, bytes]:
+        try:
+            file = self.store.open(self.name(number, grid, directory))
+            return file, next(file.read([(0, shard.header_nbytes(grid.shard_chunks))]))
+        except FileNotFoundError:
+            if directory + 1 == len(self.directories):
+                raise
+        return self._header(number, grid, directory + 1)
+
+    def _found(self, number: int, grid: Grid) -> str:
+        moved = len(self.directories) > 1 and self.store.names(self.directories[-1])
+        return self.store.locate(self.name(number, grid, -1 if moved else 0))
+
+    def _replaced(self) -> bool:
+        with contextlib.suppress(FormatError):
+            try:
+                data = read_whole(self.store, names.record(self.part.rank), record_file.MAX_NBYTES)
+            except FileNotFoundError:
+                return True
+            return record_file.parse(data).id != self.part.id
+        return False

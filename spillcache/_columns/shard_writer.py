@@ -1,0 +1,124 @@
+"""A shard that is still being written."""
+
+import contextlib
+import itertools
+import threading
+from collections.abc import Iterable, Iterator
+from typing import NamedTuple
+
+import numpy as np
+
+from spillcache._columns.blocks import round_up
+from spillcache._format import shard
+from spillcache._storage.local import ALIGNMENT, Folder
+
+# Below this, padding to the alignment would waste more than direct I/O saves.
+_LEAST_ALIGNED_NBYTES = 1 << 17
+
+
+class Encoded(NamedTuple):
+    """Consecutive chunks of a shard, end to end at the start of page-aligned memory."""
+
+    first: int
+    lengths: list[int]
+    memory: np.ndarray
+
+    def enter(self, entries: np.ndarray, offset: int) -> int:
+        """Note in `entries` that they were written at `offset`, and return where they end."""
+        edges = list(itertools.accumulate(self.lengths, initial=offset))
+        entries[self.first : self.first + len(self.lengths)] = list(zip(edges, self.lengths, strict=False))
+        return edges[-1]
+
+
+class ShardWriter:
+    """Chunks are added to a working file in any order. Publishing renames that file into place.
+
+    The next chunk then starts a new working file, as a copy, so a published file is never changed.
+    Several workers may `add` at once. Call `publish` only within `paused`, which waits for those writes.
+    """
+
+    def __init__(self, folder: Folder, name: str, working_prefix: str, chunks: int) -> None:
+        self.lock = threading.Condition()  # only workers take it
+        self.name = name
+        self.working: str | None = None
+        self.entries = shard.empty_entries(chunks)
+        self.end = self._header_nbytes = shard.header_nbytes(chunks)
+        self.published_rows = 0
+        self.published_nbytes = 0
+        self._folder = folder
+        self._working_prefix = working_prefix
+        self._versions = 0
+        self._writing = 0
+
+    @property
+    def nbytes(self) -> int:
+        return max(self.end if self.working else 0, self.published_nbytes)
+
+    def adopt(self, entries: np.ndarray, chunks: int, rows: int) -> None:
+        """Carry on from the first `chunks` chunks of the published file, which has this index."""
+        self.entries[:chunks] = entries[:chunks]
+        self.end = shard.end_of(self.entries)
+        self.published_nbytes = shard.end_of(entries)
+        self.published_rows = rows
+
+    @contextlib.contextmanager
+    def add(self, encoded: Encoded) -> Iterator[None]:
+        """Write them, and give the caller `lock` once they are in the index. Several may write at once."""
+        nbytes = sum(encoded.lengths)
+        aligned = nbytes >= _LEAST_ALIGNED_NBYTES
+        if aligned:
+            encoded.memory[nbytes : round_up(nbytes, ALIGNMENT)] = 0
+            nbytes = round_up(nbytes, ALIGNMENT)
+        with self.lock:
+            working, offset = self._open(), round_up(self.end, ALIGNMENT if aligned else 1)
+            self.end = offset + nbytes
+            self._writing += 1
+        try:
+            self._folder.write(working, offset, encoded.memory[:nbytes], aligned=aligned)
+            with self.lock:
+                encoded.enter(self.entries, offset)
+                yield
+        except BaseException:
+            with self.lock:
+                if self._writing == 1:  # or each retry on a full disk would leave a hole for commits to copy
+                    self.end = shard.end_of(self.entries)
+            raise
+        finally:
+            with self.lock:
+                self._writing -= 1
+                self.lock.notify_all()
+
+    @contextlib.contextmanager
+    def paused(self) -> Iterator[None]:
+        """Hold `lock`, with no write under way."""
+        with self.lock:
+            self.lock.wait_for(lambda: not self._writing)
+            yield
+
+    def publish(self, stamp: shard.Stamp, unwritten: Iterable[Encoded]) -> None:
+        """Replace the shard's file with the chunks added so far, and those of blocks still in RAM.
+
+        The latter go past `end`, where the next copy stops, so that commits leave no dead bytes behind.
+        """
+        working, entries, end = self._open(), self.entries.copy(), self.end
+        for encoded in unwritten:
+            self._folder.write(working, end, encoded.memory[: sum(encoded.lengths)])
+            end = encoded.enter(entries, end)
+        self._folder.write(working, 0, shard.pack_header(entries, stamp))
+        self._folder.publish(working, self.name)
+        self.working = None
+        self.published_rows, self.published_nbytes = stamp.rows, end
+
+    def discard(self) -> None:
+        if self.working:
+            self._folder.discard(self.working)
+
+    def _open(self) -> str:
+        if self.working is None:
+            working = f"{self._working_prefix}-{self._versions}"
+            self._folder.discard(working)  # what a copy that failed left behind
+            if self.end > self._header_nbytes:
+                self._folder.copy(self.name, working, self.end)
+            self._versions += 1
+            self.working = working
+        return self.working

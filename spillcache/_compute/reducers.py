@@ -1,0 +1,171 @@
+"""Reductions as three steps: summarise a tile, combine two summaries, finish.
+
+Tiles come in stored order, so a result must not depend on which comes first. A summary is a tuple of
+arrays that keep every axis.
+"""
+
+from typing import Any
+
+import numpy as np
+
+from spillcache._base.selections import Box, Selection, Shape, as_array, compose
+
+Summary = tuple[Any, ...]
+
+
+class Reducer:
+    work_nbytes = 0  # for each element of a tile
+    length = 1  # of the reduced axes in the result
+
+    def __init__(self, axes: tuple[int, ...]) -> None:
+        self.axes = axes
+
+    def summarise(self, block: np.ndarray, tile: Box, where: Any) -> Summary:
+        raise NotImplementedError
+
+    def combine(self, a: Summary, b: Summary) -> Summary:
+        raise NotImplementedError
+
+    def finish(self, summary: Summary) -> Summary:
+        return summary
+
+
+class Fold(Reducer):
+    """`sum`, `min`, `max`, `any` and `all`. Several ufuncs give several results from one pass."""
+
+    def __init__(self, axes: tuple[int, ...], ufuncs: list[np.ufunc], dtype: Any, initial: Any) -> None:
+        super().__init__(axes)
+        self._ufuncs, self._dtype = ufuncs, dtype
+        # Adding is not idempotent, so a sum takes its initial value once, at the end.
+        self._each = {} if initial is None or np.add in ufuncs else {"initial": initial}
+        self._once = initial if np.add in ufuncs else None
+
+    def summarise(self, block: np.ndarray, tile: Box, where: Any) -> Summary:
+        options = {"keepdims": True, "where": where, **self._each}
+        return tuple(ufunc.reduce(block, self.axes, self._dtype, **options) for ufunc in self._ufuncs)
+
+    def combine(self, a: Summary, b: Summary) -> Summary:
+        return tuple(ufunc(x, y) for ufunc, x, y in zip(self._ufuncs, a, b, strict=True))
+
+    def finish(self, summary: Summary) -> Summary:
+        return summary if self._once is None else (summary[0] + np.array(self._once, summary[0].dtype),)
+
+
+class Mean(Reducer):
+    def __init__(self, axes: tuple[int, ...], dtype: np.dtype) -> None:
+        super().__init__(axes)
+        self._dtype = dtype
+
+    def summarise(self, block: np.ndarray, tile: Box, where: Any) -> Summary:
+        total = np.add.reduce(block, self.axes, self._dtype, keepdims=True, where=where)
+        return total, block.size // total.size if where is True else where.sum(self.axes, keepdims=True)
+
+    def combine(self, a: Summary, b: Summary) -> Summary:
+        return a[0] + b[0], a[1] + b[1]
+
+    def finish(self, summary: Summary) -> Summary:
+        return (summary[0] / summary[1],)
+
+
+class Spread(Mean):
+    """`var` and `std`, by Chan's pairwise update: a large mean does not swamp a small spread."""
+
+    work_nbytes = 16
+
+    def __init__(self, axes: tuple[int, ...], dtype: np.dtype, ddof: float, root: bool) -> None:
+        super().__init__(axes, dtype)
+        self._ddof, self._root = ddof, root
+
+    def summarise(self, block: np.ndarray, tile: Box, where: Any) -> Summary:
+        total, count = super().summarise(block, tile, where)
+        mean = total / np.maximum(count, 1)
+        return mean, count, np.add.reduce(_squared(block - mean), self.axes, keepdims=True, where=where)
+
+    def combine(self, a: Summary, b: Summary) -> Summary:
+        count, delta = a[1] + b[1], b[0] - a[0]
+        share = b[1] / np.maximum(count, 1)
+        return a[0] + delta * share, count, a[2] + b[2] + _squared(delta) * (a[1] * share)
+
+    def finish(self, summary: Summary) -> Summary:
+        variance = summary[2] / np.maximum(summary[1] - self._ddof, 0)
+        return (np.sqrt(variance) if self._root else variance,)
+
+
+def _squared(values: np.ndarray) -> np.ndarray:
+    """The squared magnitudes. `values` is overwritten."""
+    squares: np.ndarray = (
+        values.real**2 + values.imag**2 if values.dtype.kind == "c" else np.square(values, out=values)
+    )
+    return squares
+
+
+class Position(Reducer):
+    """`argmin` and `argmax`, over one axis or all. As in NumPy, the first of equals wins, as does NaN."""
+
+    def __init__(self, axes: tuple[int, ...], name: str, shape: Shape) -> None:
+        super().__init__(axes)
+        self._find, self._shape = getattr(np, name), shape
+        self.work_nbytes = 0 if axes[-1] == len(shape) - 1 else 8  # NumPy copies the axis to the end
+
+    def summarise(self, block: np.ndarray, tile: Box, where: Any) -> Summary:
+        if len(self.axes) == 1:
+            places = self._find(block, self.axes[0], keepdims=True)
+            return np.take_along_axis(block, places, self.axes[0]), _positions(tile[self.axes[0]], places)
+        places = np.unravel_index(self._find(block, keepdims=True), block.shape)
+        return block[places], np.ravel_multi_index(tuple(map(_positions, tile, places)), self._shape)
+
+    def combine(self, a: Summary, b: Summary) -> Summary:
+        a_first = a[1] < b[1]
+        second_wins = self._find([np.where(a_first, a[0], b[0]), np.where(a_first, b[0], a[0])], 0) == 1
+        return tuple(np.where(a_first != second_wins, x, y) for x, y in zip(a, b, strict=True))
+
+    def finish(self, summary: Summary) -> Summary:
+        return summary[1:]
+
+
+class Top(Reducer):
+    """`topk`. NaN counts as the largest value, as it does in sorting."""
+
+    work_nbytes = 8
+
+    def __init__(self, axis: int, k: int, largest: bool) -> None:
+        super().__init__((axis,))
+        self.length = k
+        self._axis, self._largest = axis, largest
+
+    def summarise(self, block: np.ndarray, tile: Box, where: Any) -> Summary:
+        places = self._best(block)
+        return np.take_along_axis(block, places, self._axis), _positions(tile[self._axis], places)
+
+    def combine(self, a: Summary, b: Summary) -> Summary:
+        values, positions = (np.concatenate(pair, self._axis) for pair in zip(a, b, strict=True))
+        return self._picked((values, positions), self._best(values))
+
+    def finish(self, summary: Summary) -> Summary:
+        ranks = np.argsort(summary[0], self._axis)
+        return self._picked(summary, np.flip(ranks, self._axis) if self._largest else ranks)
+
+    def _best(self, values: np.ndarray) -> np.ndarray:
+        count = values.shape[self._axis]
+        k = min(self.length, count)
+        best = range(count - k, count) if self._largest else range(k)
+        return np.argpartition(values, best[0 if self._largest else -1], self._axis).take(best, self._axis)
+
+    def _picked(self, summary: Summary, places: np.ndarray) -> Summary:
+        return tuple(np.take_along_axis(array, places, self._axis) for array in summary)
+
+
+class Histogram(Reducer):
+    def __init__(self, axes: tuple[int, ...], bins: Any, limits: Any) -> None:
+        super().__init__(axes)
+        self._bins, self._limits = bins, limits
+
+    def summarise(self, block: np.ndarray, tile: Box, where: Any) -> Summary:
+        return np.histogram(block, self._bins, self._limits)[:1]
+
+    def combine(self, a: Summary, b: Summary) -> Summary:
+        return (a[0] + b[0],)
+
+
+def _positions(selection: Selection, places: np.ndarray) -> np.ndarray:
+    return as_array(compose(selection, places))

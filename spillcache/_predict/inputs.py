@@ -1,0 +1,87 @@
+"""A loader's batches: moving them to a device, and handing them to a model."""
+
+import copy
+import inspect
+import itertools
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from spillcache._base.checks import listed
+from spillcache._batch import arrays, structure
+from spillcache._predict.models import unwrapped
+
+
+def device_of(model: Any) -> Any:
+    """Where the model's first tensor is, if it has any."""
+    model = getattr(model, "__self__", model)
+    if not hasattr(model, "parameters") or not hasattr(model, "buffers"):
+        return None
+    device = next((tensor.device for tensor in itertools.chain(model.parameters(), model.buffers())), None)
+    offloaded = hasattr(model, "_hf_hook") and device is not None and device.type == "meta"
+    return None if offloaded else device  # Accelerate's hooks move the inputs themselves
+
+
+def to_device(batch: Any, device: Any) -> Any:
+    """A copy of the batch's structure, with its tensors and whatever else has `.to` on `device`."""
+    if device is None:
+        return structure.rebuilt(batch, lambda value: to_device(value, None))
+    if arrays.is_tensor(batch):
+        return batch.to(device, non_blocking=str(device).startswith("cuda"))
+    if callable(getattr(batch, "to", None)):
+        # Some move in place. A named tuple, such as PackedSequence, cannot.
+        movable: Any = batch if isinstance(batch, tuple) else copy.copy(batch)
+        return movable.to(device)
+    return structure.rebuilt(batch, lambda value: to_device(value, device))
+
+
+def copied(value: Any) -> Any:
+    """A copy that no later in-place operation can change."""
+    if arrays.is_tensor(value):
+        return value.detach().clone()
+    return value.copy() if isinstance(value, np.ndarray) else structure.rebuilt(value, copied)
+
+
+def pick(batch: Any, key: Any, argument: str) -> Any:
+    """The part of a batch that `argument` names by a key or a position."""
+    members = structure.members(batch)
+    if members is not None and key in members.keys():  # noqa: SIM118 (a TensorDict refuses `in`)
+        return members[key]
+    if isinstance(batch, list | tuple) and isinstance(key, int) and -len(batch) <= key < len(batch):
+        return batch[key]
+    if members is None and isinstance(key, str) and not arrays.is_array(batch) and hasattr(batch, key):
+        return getattr(batch, key)
+    has = f"is a {type(batch).__name__}"
+    if members is not None or isinstance(batch, list | tuple):
+        has = f"has {listed(range(len(batch)) if members is None else members.keys())}"
+    raise ValueError(f"{argument} names {key!r}, and the batch {has}")
+
+
+def caller(model: Any, inputs: Sequence[Any] | None) -> Callable[[Any, Any], Any]:
+    """The default `step`."""
+    inner = unwrapped(model)
+    try:
+        parameters = list(inspect.signature(getattr(inner, "forward", inner)).parameters.values())
+    except ValueError:  # a built-in, or a traced module
+        parameters = []
+    named = {p.name for p in parameters if p.kind in (p.POSITIONAL_OR_KEYWORD, p.KEYWORD_ONLY)}
+    if schema := getattr(getattr(inner, "forward", None), "schema", None):  # TorchScript's signature
+        named |= {argument.name for argument in schema.arguments[1:]}
+    takes_any = any(p.kind == p.VAR_KEYWORD for p in parameters)
+
+    def step(model: Any, batch: Any) -> Any:
+        if inputs is not None:
+            chosen = {key: pick(batch, key, "inputs") for key in inputs}
+            return model(*chosen.values()) if isinstance(batch, list | tuple) else model(**chosen)
+        if not isinstance(batch, Mapping):
+            return model(batch[0] if isinstance(batch, list | tuple) else batch)
+        chosen = {key: v for key, v in batch.items() if key in named or (takes_any and arrays.is_tensor(v))}
+        if not chosen:
+            raise ValueError(
+                f"the model takes {listed(sorted(named))}, and the batch has {listed(batch.keys())}. "
+                "Name the keys with inputs=, or call the model yourself in step=."
+            )
+        return model(**chosen)
+
+    return step

@@ -1,0 +1,76 @@
+"""The cache of a run of `predict`: what it records of the model and the data, and how it ends."""
+
+import contextlib
+from typing import Any, Self
+
+from spillcache._base.errors import StaleCacheError
+from spillcache._cache.cache import SpillCache, remove, session_of
+from spillcache._read import catalog
+from spillcache._storage.local import Folder
+from spillcache._storage.store import Location, local_path
+
+STATISTICS = "_statistics"  # in a provenance
+
+
+def stored_provenance(path: Location) -> dict[str, Any]:
+    """What the earlier runs at `path` recorded of their model and data."""
+    commits = catalog.read_commits(Folder(local_path(path)))
+    return {key: value for commit in commits for key, value in (commit.provenance or {}).items()}
+
+
+def require_provenance(path: Location, provenance: dict[str, Any], rank: int) -> None:
+    """Refuse to continue a cache that was made from something else, before anything is written to it."""
+    folder = Folder(local_path(path))
+    commits = catalog.read_commits(folder)
+    for commit in commits:
+        catalog.check_provenance(provenance, commit, folder.root)
+    # Ranks may have had statistics of their own, and may all be resumed from one rank's checkpoint.
+    statistics = {
+        c.rank: c.provenance[STATISTICS] for c in commits if c.provenance and STATISTICS in c.provenance
+    }
+    if rank in statistics and provenance.get(STATISTICS) not in statistics.values():
+        raise StaleCacheError(
+            f"{folder.root} was made with other weights: the model's running statistics have changed. "
+            "Use another path, or start again with mode='w' or spillcache.remove(path)."
+        )
+
+
+class Run:
+    def __init__(self, cache: SpillCache) -> None:
+        self.cache = cache
+        self._session = session_of(cache)
+        self._writer = self._session.writer
+        self.provenance: dict[str, Any] = dict(self._writer.start.provenance or {})
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, kind: Any, error: BaseException | None, traceback: Any) -> None:
+        try:
+            self.cache.__exit__(kind, error, traceback)
+        except BaseException as failure:  # the caller has no cache to close again, so its lock must go
+            self._session.abandon_for(failure)
+            raise
+        writer = self._writer
+        # What fails in its first batch is run again, and must not find an empty cache in its way.
+        if error and not (
+            self.cache.num_batches or writer.temporary or writer.found or writer.start.world_size > 1
+        ):
+            with contextlib.suppress(OSError):
+                remove(writer.folder.root)
+
+    def record(self, provenance: dict[str, Any]) -> None:
+        """Have the next commit say this of the part."""
+        self.provenance = self.provenance | provenance
+        self._writer.amend(provenance=self.provenance)
+
+    def was_finished(self) -> bool:
+        """Whether nothing was left for this rank to do when the cache was opened."""
+        own, whole = self._writer.found, self._session.as_found()
+        expected = self._session.expected_samples
+        if own and own.closed and expected is None:
+            return True
+        return bool(whole and whole.shortfall() is None and expected in (None, whole.num_samples))
+
+    def leave_unfinished(self) -> None:
+        self._session.close(finished=False)

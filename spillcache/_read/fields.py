@@ -1,0 +1,190 @@
+"""Reading one field's rows, in stored order.
+
+A field is a run of segments: one for each part, or two where the field turned ragged. The elements of all
+its segments form one flat sequence, in which a row is a start and a shape.
+"""
+
+import bisect
+import itertools
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from spillcache._base.ragged import RaggedBlock, row_sizes
+from spillcache._base.selections import (
+    Box,
+    Selection,
+    Shape,
+    as_array,
+    as_key,
+    ascending,
+    between,
+    compact,
+    edges_of,
+    shifted,
+)
+from spillcache._columns.reader import ColumnReader, ReadContext, Task
+from spillcache._format import dtypes
+from spillcache._format.record import FieldType, Role
+from spillcache._format.record_file import MAX_COUNT
+
+
+class Segment(NamedTuple):
+    rows: int
+    values: ColumnReader | None = None  # the dense column, if there are no shapes
+    offsets: ColumnReader | None = None
+    shapes: ColumnReader | None = None
+    fill: int = 0  # the shape of every row if there is no column: 0 for empty lists, -1 for missing
+
+    @property
+    def size(self) -> int:
+        return self.values.rows * self.values.grid.row_size if self.values else 0
+
+    def locate(self, rows: Selection) -> tuple[np.ndarray | int, np.ndarray | Shape | int]:
+        if self.offsets and self.shapes:
+            starts, shapes = self.offsets.take(rows), self.shapes.take(rows)
+            # The floats cannot overflow, so the exact sizes are safe to work out once they have passed.
+            if (
+                (starts < 0).any()
+                or np.maximum(shapes, 1).prod(axis=1, dtype=np.float64).max() > MAX_COUNT
+                or ((shapes < 0) != (shapes[:, :1] == -1)).any()
+                or (row_sizes(shapes) > self.size - starts).any()
+            ):
+                raise self.shapes.files.implausible()
+            return starts, shapes
+        if self.values:
+            return as_array(rows) * self.values.grid.row_size, self.values.grid.row_shape or (1,)
+        return 0, self.fill
+
+
+def segments_of(readers: dict[Role, ColumnReader] | None, rows: int) -> list[Segment]:
+    """One part's segments of a field. `readers` is `None` if it lacks the field, for its `rows` rows."""
+    if not readers or not {Role.DENSE, Role.SHAPES} & set(readers):
+        return [Segment(rows, fill=-1 if readers is None else 0)]
+    segments = [Segment(readers[Role.DENSE].rows, readers[Role.DENSE])] if Role.DENSE in readers else []
+    if Role.SHAPES in readers:
+        segments.append(
+            Segment(
+                readers[Role.SHAPES].rows,
+                readers.get(Role.VALUES),
+                readers[Role.OFFSETS],
+                readers[Role.SHAPES],
+            )
+        )
+    return segments
+
+
+class FieldReader:
+    """One field over all parts. Its rows are numbered in stored order, repeats included."""
+
+    def __init__(
+        self, path: str, kind: FieldType, by_part: Sequence[Sequence[Segment]], context: ReadContext
+    ) -> None:
+        self.path = path
+        self.type = kind
+        self.context = context
+        self.part_edges = [0, *itertools.accumulate(sum(s.rows for s in part) for part in by_part)]
+        self.rows = self.part_edges[-1]
+        segments = [segment for part in by_part for segment in part]
+        self._segments = [segment for segment in segments if segment.rows]
+        self._edges = [0, *itertools.accumulate(segment.rows for segment in self._segments)]
+        self._flat_edges = edges_of([segment.size for segment in self._segments])
+        self.size = int(self._flat_edges[-1])
+        self.dtype_name = kind.dtype or "float64"  # as NumPy has it for an empty list
+        self.stored_dtype = dtypes.stored(self.dtype_name)
+        self.columns = [r for s in segments for r in (s.values, s.offsets, s.shapes) if r]
+        self._largest_chunk_nbytes = max((reader.grid.chunk_nbytes for reader in self.columns), default=0)
+        # A part with no rows has no say in the shape, unless no part has any.
+        deciding = self._segments or [segment for segment in segments if segment.values][:1]
+        grids = [s.values.grid if s.values and not s.shapes else None for s in deciding]
+        shapes = {grid.row_shape if grid else None for grid in grids}
+        self.row_shape = shapes.pop() if len(shapes) == 1 and not kind.optional else None
+        self.row_nbytes = self.size * self.stored_dtype.itemsize / max(self.rows, 1)  # on average
+        grid = next((segment.values.grid for segment in reversed(deciding) if segment.values), None)
+        self.chunk_nbytes = grid.chunk_nbytes if grid else 1
+        self.chunk_rows = max(1, int(self.chunk_nbytes / max(self.row_nbytes, 1)))
+        if grid and self.row_shape is not None:
+            self.chunk_rows = grid.chunk_rows
+
+    def read_dense(self, rows: Selection, inner: Box, out: np.ndarray, at: Selection) -> None:
+        """Copy ascending `rows`, and `inner` within each, to the rows `at` of `out`."""
+        plans = (
+            self._values(number).plan(local, inner, out, compact(at[part]))
+            for number, local, part in self._split(rows)
+        )
+        self.context.run(itertools.chain.from_iterable(plans), self._largest_chunk_nbytes)
+
+    def dense_row(self, row: int) -> np.ndarray:
+        number = bisect.bisect_right(self._edges, row) - 1
+        column = self._values(number)
+        out = np.empty(column.grid.row_shape, self.stored_dtype)
+        column.read_row(row - self._edges[number], out)
+        return out
+
+    def locate(self, rows: Selection) -> tuple[np.ndarray, np.ndarray]:
+        """Where each row starts in the flat sequence, and its shape: -1s if it is missing."""
+        starts = np.empty(len(rows), np.int64)
+        shapes = np.empty((len(rows), self.type.shape_width), np.int64)
+        wanted, places = ascending(rows)
+        for number, local, part in self._split(wanted):
+            at = as_key(places[part])
+            starts[at], shapes[at] = self._segments[number].locate(local)
+            starts[at] += self._flat_edges[number]
+        if (self.type.row_ndim == 0 and (abs(shapes) != 1).any()) or (
+            not self.type.optional and (shapes < 0).any()
+        ):
+            raise self.implausible()
+        return starts, shapes
+
+    def implausible(self) -> Exception:
+        return self.columns[-1].files.implausible()
+
+    def block(self, rows: Selection) -> RaggedBlock:
+        """These rows of a ragged field."""
+        starts, shapes = self.locate(rows)
+        sizes = row_sizes(shapes)
+        return RaggedBlock(self.take_runs(starts, sizes), edges_of(sizes), shapes)
+
+    def take_runs(self, starts: np.ndarray, lengths: np.ndarray) -> np.ndarray:
+        """These runs of the flat sequence, end to end."""
+        edges = edges_of(lengths)
+        out = np.empty(edges[-1], self.stored_dtype)
+        self.read_runs(starts, lengths, out, edges[:-1])
+        return out
+
+    def read_runs(self, starts: np.ndarray, lengths: np.ndarray, out: np.ndarray, at: np.ndarray) -> None:
+        """Copy runs of the flat sequence, each within one segment, to the offsets `at` of flat `out`."""
+        if not lengths.all():
+            starts, at, lengths = (values[lengths > 0] for values in (starts, at, lengths))
+        if not len(starts):
+            return
+        numbers = np.searchsorted(self._flat_edges, starts, side="right") - 1
+        fresh = (starts[1:] != starts[:-1] + lengths[:-1]) | (numbers[1:] != numbers[:-1])
+        fresh |= at[1:] != at[:-1] + lengths[:-1]
+        heads = np.flatnonzero(np.concatenate([[True], fresh]))
+        starts, at, numbers = starts[heads], at[heads], numbers[heads]
+        lengths = np.add.reduceat(lengths, heads)
+
+        def plan(number: int) -> Iterator[Task]:
+            own = numbers == number
+            return self._values(number).plan_runs(
+                starts[own] - self._flat_edges[number], lengths[own], out, at[own]
+            )
+
+        plans = map(plan, np.flatnonzero(np.bincount(numbers)).tolist())
+        self.context.run(itertools.chain.from_iterable(plans), self._largest_chunk_nbytes)
+
+    def _values(self, segment: int) -> ColumnReader:
+        column = self._segments[segment].values
+        assert column
+        return column
+
+    def _split(self, rows: Selection) -> Iterator[tuple[int, Selection, slice]]:
+        """For each segment that ascending `rows` reach: its number, its own rows, and which those are."""
+        done = 0
+        while done < len(rows):
+            number = bisect.bisect_right(self._edges, rows[done]) - 1
+            part = between(rows, self._edges[number], self._edges[number + 1])
+            yield number, compact(shifted(rows[part], -self._edges[number])), part
+            done = part.stop

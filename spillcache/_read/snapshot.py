@@ -1,0 +1,131 @@
+"""What a view is of: parts at fixed counts, and perhaps a choice of their samples."""
+
+import itertools
+import zlib
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
+
+import numpy as np
+
+from spillcache._base.selections import Selection, as_array, compose
+from spillcache._format import record_file, tree
+from spillcache._format.record import Scope
+from spillcache._read import catalog
+from spillcache._read.order import Order, by_index
+from spillcache._read.parts import Part, PartSet
+from spillcache._storage.store import Store
+
+_MAX_SPANS = 8  # in a message
+
+
+class Snapshot(PartSet):
+    """The parts of one cache, at fixed counts, and the order in which their samples read."""
+
+    def __init__(
+        self, parts: Sequence[Part], budget: int, on_pickle: Callable[[], None] | None = None
+    ) -> None:
+        """`on_pickle` sees to it that a writer's rows are on disk, or raises."""
+        super().__init__(parts, budget)
+        self._store = parts[0].store
+        self.root = self._store.root
+        self._on_pickle = on_pickle
+        self._order: Order | None = None
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        if self._on_pickle:
+            self._on_pickle()
+        records = zlib.compress(b"".join(map(record_file.pack, self.commits)))
+        return _unpickle, (self._store, records, self.context.budget.nbytes)
+
+    @property
+    def order(self) -> Order:
+        if self._order is None:
+            count = self.num_stored
+            self._order = by_index(self.indices, count) if self.indexed else Order(range(count))
+        return self._order
+
+    @property
+    def num_samples(self) -> int:
+        return len(self.order.rows)
+
+    @property
+    def attrs(self) -> dict[str, Any]:
+        return catalog.joined_attrs(self.commits)
+
+    def shortfall(self) -> str | None:
+        """What keeps the cache from being finished, if anything."""
+        expected = next((c.expected_samples for c in self.commits if c.expected_samples is not None), None)
+        index, count = self.order.index, self.num_samples
+        if index is not None and count == expected:
+            return None
+        latest = max(self.commits, key=lambda commit: commit.generation)
+        absent = sorted(set(range(latest.world_size)) - {commit.rank for commit in self.commits})
+        unclosed = [commit.rank for commit in self.commits if not commit.closed]
+        reasons = []
+        if absent:
+            reasons.append(f"nothing came from {_ranks(absent)}")
+        if unclosed:
+            reasons.append(f"{_ranks(unclosed) if latest.world_size > 1 else 'its writer'} did not close")
+        if expected is not None and index is not None:
+            reasons.append(
+                f"{expected - count:,} of {expected:,} samples are missing: {_gaps(index, expected)}"
+            )
+        elif expected is not None and count < expected:
+            reasons.append(f"only {count:,} of {expected:,} samples are stored")
+        return "; ".join(reasons) or None
+
+
+class Subset:
+    """All of a snapshot, or the samples at the positions `taken`."""
+
+    def __init__(self, snapshot: Snapshot, taken: Selection | None = None) -> None:
+        self.snapshot = snapshot
+        self.taken = taken
+        fields = snapshot.fields
+        self.per_sample = {path: field for path, field in fields.items() if field.type.scope == Scope.SAMPLE}
+        self.fields = fields if taken is None else self.per_sample
+        self.sample_tree = tree.prune(snapshot.tree, self.per_sample)
+        self.tree = snapshot.tree if taken is None else self.sample_tree
+        self._order: Order | None = None
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Subset, (self.snapshot, self.taken)
+
+    @property
+    def order(self) -> Order:
+        if self._order is None:
+            self._order = self.snapshot.order if self.taken is None else self.snapshot.order.take(self.taken)
+        return self._order
+
+    @property
+    def num_samples(self) -> int:
+        return len(self.order.rows)
+
+    @property
+    def has_batches(self) -> bool:
+        """Whether its samples still lie in the batches that brought them."""
+        return self.taken is None and not any(commit.reordered for commit in self.snapshot.commits)
+
+    def take(self, positions: Selection) -> "Subset":
+        return Subset(self.snapshot, positions if self.taken is None else compose(self.taken, positions))
+
+
+def _unpickle(store: Store, records: bytes, budget: int) -> Snapshot:
+    lines = zlib.decompress(records).splitlines(keepends=True)
+    return Snapshot([Part(store, record_file.parse(line)) for line in lines], budget)
+
+
+def _ranks(ranks: list[int]) -> str:
+    runs = (list(run) for _, run in itertools.groupby(enumerate(ranks), lambda pair: pair[1] - pair[0]))
+    return f"rank{'s' * (len(ranks) > 1)} {_spans((run[0][1], run[-1][1]) for run in runs)}"
+
+
+def _gaps(index: Selection, count: int) -> str:
+    edges = np.concatenate([[-1], as_array(index), [count]])
+    gaps = np.flatnonzero(np.diff(edges) > 1)
+    return _spans((edges[gap] + 1, edges[gap + 1] - 1) for gap in gaps)
+
+
+def _spans(spans: Iterable[tuple[int, int]]) -> str:
+    shown = [f"{a}" if a == b else f"{a} to {b}" for a, b in itertools.islice(spans, _MAX_SPANS + 1)]
+    return ", ".join(shown[:_MAX_SPANS]) + " and more" * (len(shown) > _MAX_SPANS)

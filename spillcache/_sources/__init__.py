@@ -1,0 +1,1 @@
+"""Stored fields as sources of the lazy graph, in the order that a view reads them."""

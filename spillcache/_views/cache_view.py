@@ -1,0 +1,297 @@
+"""`CacheView`."""
+
+import copy
+import math
+import numbers
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from spillcache._base import checks
+from spillcache._base.selections import as_array, cuts
+from spillcache._batch import options
+from spillcache._compute import iteration, tiling
+from spillcache._compute.keys import rows_of
+from spillcache._format import dtypes, tree
+from spillcache._format.names import Key, Keys
+from spillcache._format.record import Scope
+from spillcache._format.tree import Tree
+from spillcache._read.snapshot import Subset
+from spillcache._sources.dense import DenseSource
+from spillcache._sources.ragged import field_source
+from spillcache._views import display, exports
+from spillcache._views.collate import Collate
+from spillcache._views.lazy_array import LazyArray
+from spillcache._views.output import NUMPY, Output
+from spillcache._views.ragged_array import RaggedArray
+from spillcache._views.sequences import Batches, Samples
+
+
+class _Fields(Mapping[str, Any]):
+    """Every field by its path. A lazy array is made when it is first asked for."""
+
+    def __init__(self, subset: Subset, output: Output) -> None:
+        self._subset, self._output = subset, output
+        self._made: dict[str, LazyArray | RaggedArray] = {}
+
+    def __len__(self) -> int:
+        return len(self._subset.fields)
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._subset.fields)
+
+    def __repr__(self) -> str:
+        return repr(dict(self))
+
+    def __getitem__(self, path: str) -> LazyArray | RaggedArray:
+        if path not in self._made:
+            if path not in self._subset.fields:
+                raise KeyError(f"there is no field {path!r}. The fields are: {checks.listed(self)}.")
+            source = field_source(self._subset, path)
+            if isinstance(source, DenseSource) or (source.text and not source.field.type.optional):
+                self._made[path] = LazyArray(source, self._output)
+            else:
+                self._made[path] = RaggedArray(source, self._output)
+        return self._made[path]
+
+
+class _Branch(Mapping[Key, Any]):
+    """A mapping of the tree, with lazy arrays for its fields."""
+
+    def __init__(self, fields: _Fields, node: dict[Key, Tree], keys: Keys) -> None:
+        self._fields, self._node, self._keys = fields, node, keys
+
+    def __len__(self) -> int:
+        return len(self._node)
+
+    def __iter__(self) -> Iterator[Key]:
+        return iter(self._node)
+
+    def __repr__(self) -> str:
+        return repr(dict(self))
+
+    # Comparing the fields would compare lazy arrays, which have no truth value.
+    __eq__, __hash__ = object.__eq__, object.__hash__
+
+    def __getitem__(self, key: Key) -> Any:
+        if not isinstance(key, str | numbers.Integral):
+            raise KeyError(
+                f"a view's keys are field paths, got {key!r:.100}. For some samples, use view.take(rows)."
+            )
+        if key in self._node:
+            return self._value(self._node[key], (*self._keys, key))
+        if found := _descend(self._node, str(key), self._keys):
+            return self._value(*found)
+        hint = " For one sample, use view.samples[i]." if isinstance(key, numbers.Integral) else ""
+        known = [path for _, path in tree.leaves(self._node)]
+        raise KeyError(f"there is no {key!r} here. The fields are: {checks.listed(known)}.{hint}")
+
+    def _value(self, node: Tree, keys: Keys) -> Any:
+        if isinstance(node, dict):
+            return _Branch(self._fields, node, keys)
+        if isinstance(node, tuple):
+            return tuple(self._value(child, (*keys, at)) for at, child in enumerate(node))
+        return None if node is None else self._fields[node]
+
+
+def _descend(node: Tree, path: str, keys: Keys) -> tuple[Tree, Keys] | None:
+    """The node at a path, in which keys may hold slashes of their own."""
+    for key, child in tree.children(node):
+        if path == str(key):
+            return child, (*keys, key)
+        if path.startswith(f"{key}/") and (found := _descend(child, path[len(f"{key}/") :], (*keys, key))):
+            return found
+    return None
+
+
+class CacheView(_Branch):
+    """A read-only mapping of lazy fields, nested as they were appended.
+
+        view["logits"][:32]
+        view["hidden_states/3"].mean(axis=0)
+        view.samples[7]
+
+    A view never changes, is safe across threads and `fork`, and pickles small. Get one from `open`,
+    `predict`, `merge` or `SpillCache.view`.
+    """
+
+    def __init__(self, subset: Subset, output: Output = NUMPY) -> None:
+        self._subset, self._snapshot, self._output = subset, subset.snapshot, output
+        whole = subset.tree
+        top: Iterable[tuple[Key, Tree]] = [(tree.BARE[0], whole)]
+        if not isinstance(whole, str):
+            top = (
+                (str(key) if isinstance(whole, tuple) else key, node) for key, node in tree.children(whole)
+            )
+        super().__init__(
+            _Fields(subset, output), {key: node for key, node in top if any(tree.leaves(node))}, ()
+        )
+        self._samples: Samples | None = None
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return CacheView, (self._subset, self._output)
+
+    def __repr__(self) -> str:
+        return display.text(display.of_subset(self._subset))
+
+    def _repr_html_(self) -> str:
+        return display.html(display.of_subset(self._subset))
+
+    @property
+    def fields(self) -> Mapping[str, Any]:
+        """Every field, by its path."""
+        return self._fields
+
+    @property
+    def num_samples(self) -> int:
+        return self._subset.num_samples
+
+    @property
+    def num_batches(self) -> int:
+        return self._snapshot.num_batches
+
+    @property
+    def attrs(self) -> dict[str, Any]:
+        return copy.deepcopy(self._snapshot.attrs)
+
+    @property
+    def complete(self) -> bool:
+        """Whether the cache was finished when this view was made."""
+        return self._snapshot.shortfall() is None
+
+    @property
+    def index(self) -> np.ndarray | None:
+        """Each sample's position in the data set, read-only, or `None` if no index was given."""
+        index = self._subset.order.index
+        return None if index is None else np.broadcast_to(as_array(index), len(index))
+
+    @property
+    def samples(self) -> Sequence[Any]:
+        """One tree for each sample, of the per-sample fields. It is a map-style data set for `DataLoader`."""
+        if self._samples is None:
+            self._samples = Samples(self._subset, self._output)
+        return self._samples
+
+    @property
+    def collate(self) -> Callable[[Sequence[Any]], Any]:
+        """A `collate_fn` for `samples`. It pads ragged fields with zeros, and adds `<key>_mask` for each."""
+        return Collate(self._subset, self._output.device)
+
+    @property
+    def batches(self) -> Sequence[Any]:
+        """The batches as appended, in written order, with repeated samples."""
+        if not self._subset.has_batches:
+            raise ValueError(
+                "this view has no batches: take() or merge() has moved its samples. Use iter_batches()."
+            )
+        return Batches(self._subset, self._output)
+
+    def take(self, rows: Any) -> "CacheView":
+        """A lazy view of the per-sample fields, at the samples that a slice, positions or a mask choose."""
+        chosen = rows_of(rows, self.num_samples)
+        if isinstance(chosen, int):
+            raise TypeError(
+                f"take needs a slice, positions or a mask, got {rows!r}. For one sample, use samples[i]."
+            )
+        return CacheView(self._subset.take(chosen), self._output)
+
+    def torch(self, device: Any = None) -> "CacheView":
+        """The same view, reading tensors."""
+        return CacheView(self._subset, Output(True, device))
+
+    def iter_batches(
+        self,
+        size: int,
+        *,
+        keys: Iterable[str] | None = None,
+        shuffle: bool = False,
+        seed: int | None = None,
+        drop_last: bool = False,
+    ) -> Iterator[Any]:
+        """Trees of `size` samples, read ahead. Ragged fields and strings come as lists.
+
+        `keys` are paths or glob patterns. A shuffled pass gives each sample once: it mixes randomly
+        chosen chunks, in windows that fit the budget.
+        """
+        paths = self._per_sample(keys)
+        if not paths and self.num_batches:
+            raise ValueError(
+                f"there are no per-sample fields to iterate over. "
+                f"Use batches for {checks.listed(self.fields)}."
+            )
+        shown = tree.prune(self._subset.sample_tree, set(paths), nones=keys is None)
+        found = iteration.batches(
+            [field_source(self._subset, path) for path in paths], size, shuffle, seed, drop_last
+        )
+        values = (dict(zip(paths, map(self._output.rows, blocks), strict=True)) for blocks in found)
+        return (tree.build(shown, batch.__getitem__) for batch in values)
+
+    def compute(self, metric: Any, *paths: str) -> Any:
+        """Stream fields, as tensors, through `metric.update(...)`, and return `metric.compute()`."""
+        sources = [self.fields[path]._source for path in paths]
+        if len({source.shape[0] for source in sources}) != 1:
+            got = {path: source.shape[0] for path, source in zip(paths, sources, strict=True)}
+            raise ValueError(
+                f"compute needs the paths of one or more fields with as many rows each, got {got}"
+            )
+        output = Output(True, self._output.device)
+        for blocks in iteration.windows(sources):
+            metric.update(*map(output.rows, blocks))
+        return metric.compute()
+
+    def batch_mean(self, path: str, weights: str | None = None) -> float:
+        """The mean of a per-batch value, weighted by batch size, or by the per-batch field `weights`."""
+        sources = [self._per_batch(name) for name in (path, weights) if name is not None]
+        total = weight = 0.0
+        for batches in cuts(range(self.num_batches)):
+            values, *given = (tiling.load_rows(source, batches) for source in sources)
+            if given:
+                shares = given[0]
+            else:
+                shares = (
+                    self._snapshot.batch_sizes(batches)
+                    if self._snapshot.num_stored
+                    else np.ones(len(batches))
+                )
+            counted = np.array(
+                [v is not None and bool(share) for v, share in zip(values, shares, strict=True)]
+            )
+            shares = shares[counted].astype(np.float64)
+            total += float(values[counted].astype(np.float64) @ shares)
+            weight += float(shares.sum())
+        return total / weight if weight else math.nan
+
+    def to_pandas(self, keys: Iterable[str] | None = None) -> Any:
+        """A DataFrame of the fields that have one number or string for each sample."""
+        fields, paths = self._subset.fields, self._per_sample(keys)
+        flat = [p for p in paths if fields[p].type.row_ndim == 0 or fields[p].dtype_name in dtypes.TEXT]
+        if keys is not None and flat != paths:
+            other = next(path for path in paths if path not in flat)
+            raise ValueError(
+                f"field {other!r} has more than one value for each sample, so it cannot be a column"
+            )
+        sources = {path: field_source(self._subset, path) for path in flat}
+        return exports.data_frame(sources, self.num_samples, self._subset.order.index)
+
+    def _per_sample(self, keys: Iterable[str] | None) -> list[str]:
+        paths = list(self._subset.per_sample)
+        patterns = ["*"] if keys is None else options.patterns("keys", keys)
+        for pattern in patterns if keys is not None else ():
+            if not any(options.selects(pattern, path) for path in paths):
+                raise KeyError(f"{pattern!r} matches no per-sample field. Those are: {checks.listed(paths)}.")
+        return [path for path in paths if any(options.selects(pattern, path) for pattern in patterns)]
+
+    def _per_batch(self, path: str) -> Any:
+        source = self.fields[path]._source
+        if source.field.type.scope != Scope.BATCH or source.field.dtype_name in dtypes.TEXT:
+            raise ValueError(
+                f"batch_mean needs one number for each batch, and field {path!r} is not that. "
+                f"For numbers with a row for each sample, use view[{path!r}].mean()."
+            )
+        return source
+
+
+def subset_of(view: CacheView) -> Subset:
+    """For the layers above, which work on what a view shows."""
+    return view._subset

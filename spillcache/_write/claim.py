@@ -1,0 +1,188 @@
+"""Taking possession of a part of a local cache: locking it, and creating, continuing or deleting it."""
+
+import contextlib
+import dataclasses
+import os
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from spillcache._base.errors import CacheExistsError, CacheLockedError, StaleCacheError
+from spillcache._format import metadata, names
+from spillcache._format.record import Commit
+from spillcache._read import catalog
+from spillcache._storage.local import Folder
+from spillcache._storage.lock import Lock
+
+
+class _ExistsAndLockedError(CacheLockedError, CacheExistsError):
+    """`mode="x"` has met a live writer."""
+
+
+class Claim(NamedTuple):
+    lock: Lock | None
+    start: Commit  # what the writer begins from
+    found: Commit | None = None  # the part's last commit, if it is being continued
+    others: tuple[Commit, ...] = ()
+
+
+def claim(folder: Folder, mode: str, wanted: Commit) -> Claim:
+    """Lock the part of `wanted`'s rank, and make it ready for a writer."""
+    _require_cache_or_nothing(folder, "Choose a new or empty folder.")
+    folder.make_directory(names.STATE)
+    lock = _lock(folder, names.lock(wanted.rank), _ExistsAndLockedError if mode == "x" else CacheLockedError)
+    folder.lock = lock
+    try:
+        if mode == "w":
+            with _all_locked(folder, but=names.lock(wanted.rank)):
+                _clear(folder)
+        elif mode == "x":
+            _require_new(folder, wanted)
+        commits = catalog.read_commits(folder)
+        found = next((commit for commit in commits if commit.rank == wanted.rank), None)
+        others = tuple(commit for commit in commits if commit is not found)
+        start = _continued(found, wanted, folder.root) if found else wanted
+        if others and not found:
+            start = dataclasses.replace(start, at_root=False)
+        catalog.check_agreement([*others, start], folder.root)
+        _check_world(commits, start, folder.root)
+        _discard_uncommitted(folder, start)
+        return Claim(lock, start, found, others)
+    except BaseException:
+        lock.release()
+        raise
+
+
+def remove(folder: Folder) -> None:
+    _require_cache_or_nothing(folder, "If you mean to delete it, do so yourself.")
+    if folder.names(""):
+        folder.make_directory(names.STATE)
+        with _all_locked(folder):
+            _clear(folder)
+        folder.sync()  # what marks the folder as a cache must outlast the rest
+        folder.delete(names.HIDDEN)
+    with contextlib.suppress(OSError):  # a link or a mount point stays, empty
+        os.rmdir(folder.root)
+
+
+def _require_cache_or_nothing(folder: Folder, fix: str) -> None:
+    entries = set(folder.names(""))
+    being_made = entries <= {names.HIDDEN} and set(folder.names(names.HIDDEN)) <= {"state"}
+    if os.path.lexists(folder.root) and not os.path.isdir(folder.root):
+        raise CacheExistsError(f"{folder.root} is a file, not a cache, and was left alone. {fix}")
+    if not (being_made or os.path.isdir(folder.locate(names.STATE))):
+        raise CacheExistsError(f"{folder.root} is not empty and is not a cache, and was left alone. {fix}")
+
+
+def _require_new(folder: Folder, wanted: Commit) -> None:
+    taken = catalog.ranks_with_data(folder).union(catalog.ranks(folder))
+    if wanted.world_size == 1 and taken:
+        raise CacheExistsError(
+            f"{folder.root} already holds a cache. Pass mode='w' to replace it or mode='a' to continue it, "
+            "or read it with spillcache.open(path)."
+        )
+    if wanted.rank in taken:
+        raise CacheExistsError(
+            f"{folder.root} already holds the part of rank {wanted.rank}. Pass mode='a' to continue it, "
+            "or call spillcache.remove(path) on one rank before any writer starts."
+        )
+
+
+def _lock(folder: Folder, name: str, refusal: type[Exception] = CacheLockedError) -> Lock:
+    try:
+        return Lock(folder.locate(name))
+    except BlockingIOError:
+        raise refusal(
+            f"{folder.root} has a live writer on rank {name.rpartition('-')[2]}. Close that one first, or "
+            "give each process its own rank=. spillcache.open(path, partial=True) reads beside a writer."
+        ) from None
+
+
+@contextlib.contextmanager
+def _all_locked(folder: Folder, but: str = "") -> Iterator[None]:
+    """Hold rank 0's lock, having seen that no other is held. One at a time: there may be thousands."""
+    first = None if but == names.lock(0) else _lock(folder, names.lock(0))
+    try:
+        for entry in folder.names(names.STATE):
+            if entry.startswith("lock-") and f"{names.STATE}/{entry}" not in (but, names.lock(0)):
+                _lock(folder, f"{names.STATE}/{entry}").release()
+        yield
+    finally:
+        if first:
+            first.release()
+
+
+def _clear(folder: Folder) -> None:
+    """Delete all but the locks. The records go first, so that a cache cut short here never opens."""
+    for rank in catalog.ranks(folder):
+        folder.delete(names.record(rank))
+    folder.sync()
+    # The batches go last: they are how data without a record is noticed.
+    for directory in ("", names.STATE, names.HIDDEN):
+        for entry in sorted(folder.names(directory), key="batches".__eq__):
+            name = f"{directory}/{entry}".lstrip("/")
+            if name not in (names.HIDDEN, names.STATE) and not name.startswith(f"{names.STATE}/lock-"):
+                folder.delete(name)
+
+
+def _continued(found: Commit, wanted: Commit, where: str) -> Commit:
+    # A run of `predict` that was begun without a fingerprint can be given one, as it has its provenance.
+    adopts = found.fingerprint is None and (found.provenance or not found.num_batches)
+    if not (wanted.fingerprint is None or adopts or catalog.same_json(found.fingerprint, wanted.fingerprint)):
+        raise StaleCacheError(
+            f"{where} was made with fingerprint {found.fingerprint!r}, not {wanted.fingerprint!r}. "
+            "Use another path, or start again with mode='w' or spillcache.remove(path)."
+        )
+    expected = found.expected_samples if wanted.expected_samples is None else wanted.expected_samples
+    if expected is not None and expected < (found.expected_samples or 0):
+        raise StaleCacheError(
+            f"{where} was made with num_samples={found.expected_samples}, which cannot shrink to {expected}. "
+            "Pass the same number, or start again with mode='w' or spillcache.remove(path)."
+        )
+    return dataclasses.replace(
+        found,
+        generation=found.generation + 1,
+        world_size=wanted.world_size,
+        attrs=found.attrs | wanted.attrs,
+        fingerprint=found.fingerprint if wanted.fingerprint is None else wanted.fingerprint,
+        expected_samples=expected,
+    )
+
+
+def _check_world(commits: list[Commit], start: Commit, where: str) -> None:
+    for commit in commits:
+        by_index = commit.expected_samples is not None and (commit.index or not commit.num_batches)
+        if commit.world_size != start.world_size and not by_index:
+            raise StaleCacheError(
+                f"{where} was begun with world_size={commit.world_size}, not {start.world_size}. Only a "
+                "cache with index= and num_samples= can change it: use the same world size, or start again."
+            )
+
+
+def _discard_uncommitted(folder: Folder, commit: Commit) -> None:
+    for entry in folder.names(names.STATE):
+        if f"{names.STATE}/{entry}".startswith(names.working(commit.rank)):
+            folder.discard(f"{names.STATE}/{entry}")
+    if not commit.generation:
+        return
+    shards: dict[str, int] = {}
+    for place in commit.places():
+        shards |= dict.fromkeys(place.directories, place.column.grid().shards_for(place.column.rows))
+    _sweep(folder, commit.prefix[:-1], shards, set(metadata.documents(commit)))
+
+
+def _sweep(folder: Folder, directory: str, shards: dict[str, int], known: set[str]) -> None:
+    """Delete shards that the commit does not count, and directories that held nothing else."""
+    for entry in folder.names(directory):
+        name = f"{directory}/{entry}".lstrip("/")
+        path = folder.locate(name)
+        if not os.path.isdir(path):
+            if (match := names.SHARD.fullmatch(entry)) and int(match[1]) >= shards.get(directory, 0):
+                folder.delete(name)
+        elif name in known:
+            _sweep(folder, name, shards, known)
+        elif directory == names.HIDDEN and names.PART.fullmatch(entry):
+            continue  # another rank's
+        elif not os.path.islink(path) and names.METADATA not in folder.names(name):  # else it is the user's
+            _sweep(folder, name, shards, known)
+            if not folder.names(name):
+                folder.delete(name)
