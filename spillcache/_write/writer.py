@@ -36,6 +36,7 @@ class _State(NamedTuple):
     tally: Tally
     layout: Layout
     rows: list[int]  # of each of the layout's columns
+    notes: dict[str, Any] | None = None  # for the provenance, true of exactly these batches
 
 
 class PartWriter:
@@ -70,6 +71,7 @@ class PartWriter:
         self._checkpoint_due = time.monotonic() + self._checkpoint_s
         self._changing = False  # a change has begun and not ended, so things may be half done
         self._behind = False  # a write has failed, and has not been tried again yet
+        self._notes: dict[int, dict[str, Any]] = {}  # by the count of batches that they wait for
         with _opening(folder):
             self._claim = Claim(None, wanted) if mode is None else claim(folder, mode, wanted)
             try:
@@ -118,6 +120,10 @@ class PartWriter:
     def amend(self, **changes: Any) -> None:
         """Change what the next commit says of the part."""
         self._base = dataclasses.replace(self._base, **changes)
+
+    def annotate(self, num_batches: int, notes: dict[str, Any]) -> None:
+        """Add to the provenance of a commit of this many batches. Commits lag, so `amend` could run ahead."""
+        self._notes[num_batches] = notes
 
     def part(self) -> Part:
         """All that was stored so far, to read."""
@@ -191,7 +197,7 @@ class PartWriter:
             self.pool.run_after_blocks(functools.partial(self._commit, self._state, time.monotonic()))
 
     def _layout_for(self, schema: Schema, leaves: list[Leaf]) -> Layout:
-        before, old, _ = self._state
+        before, old = self._state.tally, self._state.layout
         if schema is old.schema:
             return old
         layout = self._builder.extended(old, schema, leaves)
@@ -200,7 +206,9 @@ class PartWriter:
         return layout
 
     def _accept(self, tally: Tally, layout: Layout) -> None:
-        self._state = _State(tally, layout, [column.rows for column in layout.columns])
+        notes = self._notes.get(tally.num_batches)
+        self._state = _State(tally, layout, [column.rows for column in layout.columns], notes)
+        self._notes.pop(tally.num_batches, None)
         if self.pool.spilled:
             for column in layout.columns:
                 column.accepted_rows = column.rows
@@ -284,6 +292,8 @@ class PartWriter:
         base = dataclasses.replace(
             base, closed=closed, num_samples=tally.num_samples, num_batches=tally.num_batches
         )
+        if state.notes:
+            base = dataclasses.replace(base, provenance=(base.provenance or {}) | state.notes)
         return state.layout.describe(base, state.rows)
 
     def _run(self, job: Callable[[], None]) -> None:
