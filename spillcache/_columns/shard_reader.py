@@ -9,7 +9,7 @@ import numpy as np
 from spillcache._base.errors import CorruptCacheError, StaleCacheError, damaged
 from spillcache._format import FormatError, codec, names, record_file, shard
 from spillcache._format.grid import Grid
-from spillcache._format.record import ColumnRecord, Role
+from spillcache._format.record import ColumnRecord, Origin, Role, origin_of
 from spillcache._storage.store import File, ReplacedError, Store, read_whole
 
 
@@ -17,6 +17,13 @@ class PartId(NamedTuple):
     id: str
     rank: int
     generation: int
+    token: int = 0  # its writer's
+
+
+class _DivergedError(FormatError):
+    def __init__(self, column: ColumnRecord, row: int) -> None:
+        super().__init__("it is not of this commit, but of a copy of the cache that was continued separately")
+        self.column, self.row = column, row
 
 
 def label(path: str | None, role: Role) -> str:
@@ -30,6 +37,7 @@ class OpenShard(NamedTuple):
     file: File
     entries: np.ndarray  # its index
     generation: int
+    origins: tuple[Origin, ...] = ()
 
     def fetch(self, chunks: Sequence[int], grid: Grid) -> Iterator[bytes]:
         """The stored form of these chunks, which are numbered as in the column."""
@@ -61,24 +69,39 @@ class ColumnFiles:
         if (stamp.part.hex(), stamp.column, stamp.shard) != (self.part.id, column.id, number):
             raise FormatError("its stamp is that of another shard")
         rows = min(rows, (number + 1) * grid.shard_rows)
-        if stamp.rows < rows or stamp.generation < column.generation_of(rows - 1):
+        wanted = origin_of(column.origins, rows - 1)
+        if stamp.rows < rows or stamp.generation < wanted.generation:
             raise FormatError("it is older than the commit")
-        return OpenShard(file, index, stamp.generation)
+        origins: tuple[Origin, ...] = ()
+        if stamp.generation:
+            origins = shard.parse_trailer(next(file.read([(shard.end_of(index), shard.MAX_TRAILER_NBYTES)])))
+        # A writer has one history, so if it wrote the last row in both, all the rows before agree too.
+        found = origin_of(origins, rows - 1)
+        if found != wanted if wanted.token else found.generation not in (0, wanted.generation):
+            raise _DivergedError(column, rows - 1)
+        return OpenShard(file, index, stamp.generation, origins)
 
     def stamp(self, column: int, number: int, rows: int) -> shard.Stamp:
         """For a shard that this part's writer is publishing."""
         return shard.Stamp(bytes.fromhex(self.part.id), column, self.part.generation, number, rows)
 
-    def generations(self, found: ColumnRecord, rows: int) -> tuple[tuple[int, int], ...]:
+    def trailer(self, found: ColumnRecord, number: int, inherited: Sequence[Origin]) -> bytes:
+        """For the same. `inherited` are the origins in the shard that the writer found unfilled."""
+        if not self.part.generation:
+            return b""
+        earlier = inherited if number == found.rows // found.shard_rows else ()
+        return shard.pack_trailer([*(o for o in earlier if o.first < found.rows), self._origin(found)])
+
+    def origins(self, found: ColumnRecord, rows: int) -> tuple[Origin, ...]:
         """Those of a column that this part's writer has grown to `rows` rows."""
         if not self.part.generation or rows <= found.rows:
-            return found.generations
+            return found.origins
         # An earlier resume within the same shard says nothing that this one does not.
         shard_start = found.rows - found.rows % found.shard_rows
-        return (
-            *(entry for entry in found.generations if entry[1] < shard_start),
-            (self.part.generation, found.rows),
-        )
+        return (*(origin for origin in found.origins if origin.first < shard_start), self._origin(found))
+
+    def _origin(self, found: ColumnRecord) -> Origin:
+        return Origin(self.part.generation, found.rows, self.part.token)
 
     def is_later(self, opened: OpenShard) -> bool:
         """Whether a later writer than this part's published it."""
@@ -88,7 +111,7 @@ class ColumnFiles:
         """What to raise for a shard that could not be read."""
         if not isinstance(error, FormatError | FileNotFoundError | IsADirectoryError | ReplacedError):
             return OSError(getattr(error, "errno", None), f"reading {self._found(number, grid)}: {error}")
-        if self._replaced():
+        if self._replaced(error):
             return self.stale()
         first = number * grid.shard_rows
         problem = "it is missing" if isinstance(error, FileNotFoundError) else error
@@ -123,11 +146,19 @@ class ColumnFiles:
         moved = len(self.directories) > 1 and self.store.names(self.directories[-1])
         return self.store.locate(self.name(number, grid, -1 if moved else 0))
 
-    def _replaced(self) -> bool:
+    def _replaced(self, error: Exception) -> bool:
+        """Whether the record has moved on too, so that the view is at fault and not the file."""
         with contextlib.suppress(FormatError):
             try:
                 data = read_whole(self.store, names.record(self.part.rank), record_file.MAX_NBYTES)
             except FileNotFoundError:
                 return True
-            return record_file.parse(data).id != self.part.id
+            now = record_file.parse(data)
+            if now.id == self.part.id and isinstance(error, _DivergedError):
+                return not any(
+                    origin_of(column.origins, error.row) == origin_of(error.column.origins, error.row)
+                    for *_, column in now.places()
+                    if column.id == error.column.id and column.rows > error.row
+                )
+            return now.id != self.part.id
         return False

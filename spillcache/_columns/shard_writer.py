@@ -95,7 +95,7 @@ class ShardWriter:
             self.lock.wait_for(lambda: not self._writing)
             yield
 
-    def publish(self, stamp: shard.Stamp, unwritten: Iterable[Encoded]) -> None:
+    def publish(self, stamp: shard.Stamp, trailer: bytes, unwritten: Iterable[Encoded]) -> None:
         """Replace the shard's file with the chunks added so far, and those of blocks still in RAM.
 
         The latter go past `end`, where the next copy stops, so that commits leave no dead bytes behind.
@@ -104,6 +104,8 @@ class ShardWriter:
         for encoded in unwritten:
             self._folder.write(working, end, encoded.memory[: sum(encoded.lengths)])
             end = encoded.enter(entries, end)
+        if trailer:
+            self._folder.write(working, shard.end_of(entries), trailer)
         self._folder.write(working, 0, shard.pack_header(entries, stamp))
         self._folder.publish(working, self.name)
         self.working = None

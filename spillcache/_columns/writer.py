@@ -13,7 +13,7 @@ from spillcache._columns.shard_reader import ColumnFiles, OpenShard
 from spillcache._columns.shard_writer import Encoded, ShardWriter
 from spillcache._columns.sizing import Size
 from spillcache._format import FormatError, codec, names
-from spillcache._format.record import ColumnRecord
+from spillcache._format.record import ColumnRecord, Origin
 from spillcache._storage.local import Folder
 
 
@@ -36,6 +36,7 @@ class ColumnWriter:
         self.blocks: dict[int, Block] = {}  # by first chunk
         self.id = found.id
         self._found = found
+        self._inherited: tuple[Origin, ...] = ()  # the origins in the shard that it found unfilled
         self._files = files
         self._folder = folder
         self._pool = pool
@@ -96,9 +97,10 @@ class ColumnWriter:
         """Take up the last shard where the commit left it."""
         number, rest = divmod(self.rows, self.grid.shard_rows)
         if rest and self.grid.row_size:
-            entries = self._published(number).entries
+            last = self._published(number)
+            self._inherited = last.origins
             writer = self._shard(number)
-            writer.adopt(entries, self._next_chunks().start % self.grid.shard_chunks, self.rows)
+            writer.adopt(last.entries, self._next_chunks().start % self.grid.shard_chunks, self.rows)
             self._final_nbytes = max(0, self._final_nbytes - writer.nbytes)
             if self.grid.start(self._next_chunks().start) < self._position:
                 self._open_block()
@@ -200,7 +202,8 @@ class ColumnWriter:
                 self._encode(block, range(block.chunks.start, min(block.chunks.stop, limit)), rows)
                 for block in self._unwritten(number, rows)
             )
-            writer.publish(self._files.stamp(self.id, number, rows), unwritten)
+            trailer = self._files.trailer(self._found, number, self._inherited)
+            writer.publish(self._files.stamp(self.id, number, rows), trailer, unwritten)
             if rows == (number + 1) * self.grid.shard_rows and not any(self._unwritten(number, rows)):
                 self._final_nbytes += writer.nbytes
                 del self._shards[number]
@@ -231,9 +234,9 @@ class ColumnWriter:
         return self._final_nbytes + sum(writer.nbytes for writer in list(self._shards.values()))
 
     def describe(self, rows: int) -> ColumnRecord:
-        generations = self._files.generations(self._found, rows)
+        origins = self._files.origins(self._found, rows)
         return dataclasses.replace(
-            self._found, rows=rows, codec=self._codec, disk_nbytes=self.disk_nbytes, generations=generations
+            self._found, rows=rows, codec=self._codec, disk_nbytes=self.disk_nbytes, origins=origins
         )
 
     def serves(self, rows: int) -> bool:

@@ -1,7 +1,7 @@
 """The commit record, which alone says what a part holds, and where its columns lie."""
 
 import enum
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -33,6 +33,21 @@ class Role(enum.StrEnum):
     INDEX = "index"
 
 
+class Origin(NamedTuple):
+    """The writer that a column's rows came from, starting at the row `first`.
+
+    Two copies of a cache count their generations alike, so each reopening also draws a random token.
+    """
+
+    generation: int = 0
+    first: int = 0
+    token: int = 0  # none in generation 0, which the part's id names, and none from release 0.1
+
+
+def origin_of(origins: Iterable[Origin], row: int) -> Origin:
+    return max((origin for origin in origins if origin.first <= row), default=Origin())
+
+
 @dataclass(frozen=True)
 class ColumnRecord:
     id: int
@@ -44,13 +59,10 @@ class ColumnRecord:
     codec: Codec | None
     rows: int = 0
     disk_nbytes: int = 0
-    generations: tuple[tuple[int, int], ...] = ()  # (generation, first row) for each resume that added rows
+    origins: tuple[Origin, ...] = ()  # enough of them to tell who wrote the last row of each shard
 
     def grid(self) -> Grid:
         return Grid(dtypes.stored(self.dtype), self.row_shape, self.chunk_shape, self.shard_rows)
-
-    def generation_of(self, row: int) -> int:
-        return max((generation for generation, first in self.generations if first <= row), default=0)
 
 
 @dataclass(frozen=True)

@@ -10,7 +10,7 @@ import google_crc32c
 
 from spillcache._base.selections import Shape
 from spillcache._format import FormatError, codec, dtypes, grid, names, tree
-from spillcache._format.record import ColumnRecord, Commit, FieldRecord, FieldType, Role, Scope
+from spillcache._format.record import ColumnRecord, Commit, FieldRecord, FieldType, Origin, Role, Scope
 
 VERSION = 1
 MAX_NBYTES = 1 << 26
@@ -63,6 +63,7 @@ def _field_json(field: FieldRecord) -> dict[str, Any]:
 
 def _column_json(column: ColumnRecord) -> dict[str, Any]:
     how = column.codec
+    tokens = {str(origin.generation): f"{origin.token:016x}" for origin in column.origins if origin.token}
     return {
         "id": column.id,
         "dtype": column.dtype,
@@ -73,8 +74,8 @@ def _column_json(column: ColumnRecord) -> dict[str, Any]:
         "codec": how and [how.cname, how.clevel, how.shuffle, how.blocksize],
         "rows": column.rows,
         "disk_nbytes": column.disk_nbytes,
-        "epochs": column.generations,
-    }
+        "epochs": [[origin.generation, origin.first] for origin in column.origins],
+    } | ({"tokens": tokens} if tokens else {})
 
 
 def parse(data: bytes) -> Commit:
@@ -152,9 +153,7 @@ def _column(data: dict[str, Any]) -> ColumnRecord:
         codec=None if data["codec"] is None else _codec(*_typed(data, "codec", list)),
         rows=_count(data["rows"], "rows"),
         disk_nbytes=_count(data["disk_nbytes"], "disk_nbytes", 0, 1 << 62),
-        generations=tuple(
-            (_count(e, "an epoch"), _count(r, "a row")) for e, r in _typed(data, "epochs", list)
-        ),
+        origins=_origins(data),
     )
     extents = [max(n, 1) for n in column.row_shape]
     _expect(len(column.chunk_shape) == len(extents) + 1, "a chunk has the wrong number of axes")
@@ -166,6 +165,15 @@ def _column(data: dict[str, Any]) -> ColumnRecord:
     _expect(column.shard_rows % cut.chunk_rows == 0, "a shard does not hold whole chunks")
     _expect(cut.shard_chunks <= grid.MAX_SHARD_CHUNKS, "a shard has too many chunks")
     return column
+
+
+def _origins(data: dict[str, Any]) -> tuple[Origin, ...]:
+    tokens = _typed(data, "tokens", dict) if "tokens" in data else {}
+    _expect(all(re.fullmatch("[0-9a-f]{16}", token) for token in tokens.values()), "a token is malformed")
+    return tuple(
+        Origin(_count(epoch, "an epoch"), _count(first, "a row"), int(tokens.get(str(epoch), "0"), 16))
+        for epoch, first in _typed(data, "epochs", list)
+    )
 
 
 def _codec(cname: Any, clevel: Any, shuffle: Any, blocksize: Any) -> codec.Codec:

@@ -1,21 +1,28 @@
 """The header of a shard file: Zarr's index, then a stamp in bytes that Zarr ignores.
 
 A shard that was swapped with another, or is out of date, passes every checksum. The stamp says which
-shard it is and how far it goes.
+shard it is and how far it goes. In a part that was reopened, a trailer after the last chunk says which
+writers its rows came from.
 """
 
 import struct
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import google_crc32c
 import numpy as np
 
 from spillcache._format import FormatError
+from spillcache._format.record import Origin
 
 ABSENT = 2**64 - 1
 _MAGIC = b"spillcch"
 _STAMP = struct.Struct("<8s16sIIQQI")  # the magic, a Stamp's fields, and the index's CRC
 _CRC = struct.Struct("<I")
+MAX_TRAILER_NBYTES = 1 << 26
+_TRAILER_MAGIC = b"spillorg"
+_TRAILER = struct.Struct("<8sI")  # the magic, and how many origins follow
+_ORIGIN = struct.Struct("<IQQ")
 
 
 class Stamp(NamedTuple):
@@ -71,3 +78,20 @@ def parse_header(data: bytes, chunks: int) -> tuple[np.ndarray, Stamp]:
         if (offsets[:-1] + lengths[:-1] > offsets[1:]).any():
             raise FormatError("its index gives two chunks the same bytes")
     return entries, Stamp(*fields)
+
+
+def pack_trailer(origins: Sequence[Origin]) -> bytes:
+    if not origins:
+        return b""
+    packed = _TRAILER.pack(_TRAILER_MAGIC, len(origins)) + b"".join(_ORIGIN.pack(*o) for o in origins)
+    return packed + _CRC.pack(google_crc32c.value(packed))
+
+
+def parse_trailer(data: bytes) -> tuple[Origin, ...]:
+    """`data` is all that follows the last chunk. It need not begin with a trailer."""
+    if len(data) < _TRAILER.size or not data.startswith(_TRAILER_MAGIC):
+        return ()
+    end = _TRAILER.size + _TRAILER.unpack_from(data)[1] * _ORIGIN.size
+    if data[end : end + _CRC.size] != _CRC.pack(google_crc32c.value(data[:end])):
+        raise FormatError("its trailer fails its checksum")
+    return tuple(map(Origin._make, _ORIGIN.iter_unpack(data[_TRAILER.size : end])))

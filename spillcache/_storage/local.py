@@ -173,7 +173,8 @@ class _OpenFile:
 
     def __init__(self, path: str) -> None:
         self._fd = os.open(path, os.O_RDONLY | os.O_NONBLOCK)  # a FIFO in a file's place must not hang
-        self._nbytes = os.fstat(self._fd).st_size
+        status = os.fstat(self._fd)
+        self._nbytes, self._version = status.st_size, _version(status)
 
     def __del__(self, close: object = os.close) -> None:
         if self._fd >= 0:
@@ -207,7 +208,7 @@ class _OpenFile:
 
     def replaced(self) -> bool:
         try:
-            return os.fstat(self._fd).st_nlink == 0
+            return _version(os.fstat(self._fd)) != self._version
         except OSError:
             return True
 
@@ -238,7 +239,8 @@ class _ReopenedFile:
 
 
 def _version(status: os.stat_result) -> tuple[int, ...]:
-    return status.st_ino, status.st_size, status.st_mtime_ns
+    """It changes when a file is unlinked, and when `cp` writes another over it in place."""
+    return status.st_ino, status.st_nlink, status.st_size, status.st_mtime_ns, status.st_ctime_ns
 
 
 @contextlib.contextmanager

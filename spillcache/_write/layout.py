@@ -1,6 +1,7 @@
 """The columns that a part is being written to, and how they grow with its schema."""
 
 import dataclasses
+import os
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -68,6 +69,7 @@ class Builder:
         self._staging_nbytes = 0
         self._folder = folder
         self._start = start
+        self._part = PartId(start.id, start.rank, start.generation, int.from_bytes(os.urandom(8)))
         self._pool = pool
         self._compression = compression
         self._threads = threads
@@ -137,13 +139,12 @@ class Builder:
     ) -> Layout:
         columns = [column for group in by_field.values() for column in group.values()]
         sizes = self._plan([column.size for column in columns], [new.spec for new in wanted])
-        part = PartId(self._start.id, self._start.rank, self._start.generation)
         for number, (new, size) in enumerate(zip(wanted, sizes, strict=True), first_id):
             cut, how = size.grid, new.compression
             found = new.found or ColumnRecord(
                 number, new.dtype, cut.row_shape, cut.chunk_shape, cut.shard_rows, how, codec.usual(how)
             )
-            files = ColumnFiles(self._folder, part, new.directories, label(new.path, new.role))
+            files = ColumnFiles(self._folder, self._part, new.directories, label(new.path, new.role))
             columns.append(ColumnWriter(found, size, files, self._folder, self._pool))
             by_field[new.path][new.role] = columns[-1]
         self.latest = columns

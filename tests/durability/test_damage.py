@@ -12,7 +12,7 @@ import pytest
 import spillcache
 from spillcache import CorruptCacheError, Field, SpillCache
 from tests.durability import SOAK, batches, forge
-from tests.durability.disk import files_of
+from tests.durability.disk import files_of, restore
 from tests.durability.run import NAME, Run
 from tests.durability.storage import Storage
 from tests.support import assert_same_bits
@@ -24,7 +24,10 @@ FIELDS = list(batches.values(0, 0))
 
 
 class Victim:
-    """A finished cache, every earlier version of its files, and the files of a cache just like it."""
+    """A finished cache, every earlier version of its files, and the files of two caches just like it.
+
+    The twin was written from the start, and the diverged one from a copy that was made half-way.
+    """
 
     def __init__(self, folder):
         self.path = folder / NAME
@@ -33,6 +36,8 @@ class Victim:
             run = Run(storage)
             for step in STEPS:
                 run.step(*step)
+                if step[1] == "kill":
+                    copied = files_of(self.path)
                 for name, data in files_of(self.path).items():
                     self.versions[name.replace("turns/c.", "turns/dense/c.")].add(data)
         self.history = run.promise.accepted
@@ -41,6 +46,11 @@ class Victim:
             for number in range(len(self.history)):
                 twin.append(batches.batch(number, sitting=9))
         self.twin = files_of(folder / "twin")
+        restore(folder / "twin", copied)
+        with SpillCache(folder / "twin", mode="a", **batches.OPTIONS) as diverged:
+            for number in range(diverged.num_batches, len(self.history)):
+                diverged.append(batches.batch(number, sitting=9))
+        self.diverged = files_of(folder / "twin")
 
     @contextlib.contextmanager
     def damaged(self, changes):
@@ -115,6 +125,11 @@ def use_another_caches(victim, name, rng):
         yield {name: victim.twin[name]}
 
 
+def use_a_diverged_copys(victim, name, rng):
+    if name != forge.RECORD and victim.diverged[name] != victim.files[name]:
+        yield {name: victim.diverged[name]}
+
+
 def errors_of_reading(victim):
     """Every field is read and compared. What could not be read is returned."""
     try:
@@ -136,7 +151,17 @@ def errors_of_reading(victim):
 
 
 @pytest.mark.parametrize(
-    "damage", [delete, empty, truncate, flip_a_bit, swap, use_an_older_version, use_another_caches]
+    "damage",
+    [
+        delete,
+        empty,
+        truncate,
+        flip_a_bit,
+        swap,
+        use_an_older_version,
+        use_another_caches,
+        use_a_diverged_copys,
+    ],
 )
 def test_damage_is_an_error_that_names_the_file(victim, damage):
     assert (errors_of_reading(victim), spillcache.verify(victim.path)) == ([], [])
@@ -212,7 +237,7 @@ def test_a_deleted_file_is_an_error_and_real_zeros_are_zeros(path):
         x[256:]
 
 
-@pytest.mark.parametrize("damage", [delete, empty, flip_a_bit, use_an_older_version])
+@pytest.mark.parametrize("damage", [delete, empty, flip_a_bit, use_an_older_version, use_a_diverged_copys])
 def test_resuming_never_gives_a_damaged_tail_valid_checksums(victim, damage, scratch):
     for changes in damage(victim, "x/c.1.0", random.Random(0)):
         with victim.damaged(changes):
