@@ -3,7 +3,7 @@
 import functools
 import math
 import sys
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import numpy as np
@@ -15,6 +15,7 @@ from spillcache._format import dtypes
 Array = Any  # an ndarray, or a tensor on any device
 # Elements in a piece that has to be made, by a cast, a mask or a copy from a device.
 PIECE_SIZE = 1 << 19
+GPU_PIECE_SIZE = 1 << 24  # these take none of the host's memory, and each costs it several launches
 
 
 class UnsuitableError(Exception):
@@ -32,6 +33,10 @@ def is_array(value: Any) -> bool:
 
 def on_gpu(array: Array) -> bool:
     return not isinstance(array, np.ndarray) and cuda.driver.owns(array)
+
+
+def piece_size(array: Array) -> int:
+    return GPU_PIECE_SIZE if on_gpu(array) else PIECE_SIZE
 
 
 def checked(value: Any) -> Array:
@@ -71,12 +76,14 @@ def pieces(array: Array, dtype: str) -> Iterable[Array]:
     )
     if in_place:
         return (exported(array, dtype),)
-    if math.prod(array.shape) <= PIECE_SIZE:
+    if math.prod(array.shape) <= (most := piece_size(array)):
         return map(exported, [array], [dtype])  # lazily, or a batch would hold every field's copy at once
-    return (exported(array[key], dtype) for key in tiles(tuple(array.shape), PIECE_SIZE))
+    return (exported(array[key], dtype) for key in tiles(tuple(array.shape), most))
 
 
 def exported(array: Array, dtype: str) -> Array:
+    if dtype in dtypes.INTEGERS and not np.can_cast(dtype_name(array.dtype), dtype):
+        _check_range(array, dtype)
     if isinstance(array, np.ndarray):
         if dtype_name(array.dtype) != dtype:
             with np.errstate(over="ignore"):  # rounding to infinity is what was asked for, as torch does it
@@ -85,6 +92,19 @@ def exported(array: Array, dtype: str) -> Array:
     if dtype_name(array.dtype) != dtype:
         array = array.to(getattr(sys.modules["torch"], dtype))
     return array.resolve_conj().resolve_neg() if on_gpu(array) else bits(array)
+
+
+def _check_range(array: Array, dtype: str) -> None:
+    """This waits for the array's device: by the next call, it would be too late to refuse the batch."""
+    if not math.prod(array.shape):
+        return
+    if is_tensor(array):  # torch cannot compare its wide unsigned integers
+        array = bits(sys.modules["torch"].stack(array.aminmax()) if array.dtype.is_signed else array)
+    limits = np.iinfo(dtype)
+    for value in (int(array.min()), int(array.max())):
+        if not limits.min <= value <= limits.max:
+            expected = f"integers from {limits.min} to {limits.max}, which is what {dtype} holds"
+            raise UnsuitableError(expected, str(value), "Store the field with a wider Field(dtype=)")
 
 
 def bits(tensor: Array) -> np.ndarray:
@@ -113,15 +133,20 @@ def batch_first(array: Array, axis: int) -> Array:
     return np.moveaxis(array, axis, 0) if isinstance(array, np.ndarray) else array.movedim(axis, 0)
 
 
-def gather(array: Array, *positions: np.ndarray) -> Array:
-    """`array[positions]`, on the array's device, without waiting for it."""
+def gathered(array: Array, positions: np.ndarray, step: int) -> Iterator[Array]:
+    """`array[*positions]`, `step` at a time, on the array's device and without waiting for it."""
+    starts = range(0, positions.shape[1], step)
     if isinstance(array, np.ndarray):
-        return array[positions]
-    torch = sys.modules["torch"]
-    # Indexing is not implemented for every dtype, but it only moves bits.
-    width = getattr(torch, f"int{8 * array.element_size()}", array.dtype)
-    keys = tuple(torch.from_numpy(axis).to(array.device, non_blocking=True) for axis in positions)
-    return array.resolve_conj().resolve_neg().view(width)[keys].view(array.dtype)
+        return (array[*positions[:, at : at + step]] for at in starts)
+    keys = sys.modules["torch"].from_numpy(positions)
+    keys = cuda.driver.upload(keys, array.device) if on_gpu(array) else keys.to(array.device)
+    plain = array.resolve_conj().resolve_neg().view(signed(array.element_size()))
+    return (plain[keys[0, at : at + step], keys[1, at : at + step]].view(array.dtype) for at in starts)
+
+
+def signed(nbytes: int) -> Any:
+    """A torch dtype of that width to move bits in, since few kernels are implemented for every dtype."""
+    return getattr(sys.modules["torch"], f"int{8 * nbytes}" if nbytes <= 8 else "complex128")
 
 
 def as_numpy(value: Any) -> np.ndarray:

@@ -28,6 +28,10 @@ class Driver:
         """Queue a copy on the source's current stream, whose order protects it from later overwrites."""
         target.copy_(source, non_blocking=True)
 
+    def upload(self, source: "torch.Tensor", device: "torch.device") -> "torch.Tensor":
+        """Pageable memory could wait for the stream. torch holds the pinned copy until it is read."""
+        return source.pin_memory().to(device, non_blocking=True)
+
     def record(self, device: "torch.device") -> Event:
         import torch
 

@@ -1,37 +1,22 @@
 """A batch, walked into leaves and checked against the schema."""
 
-import enum
-import itertools
-import numbers
 import warnings
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection
 from typing import Any
 
 import numpy as np
 
 from spillcache._base.checks import listed
 from spillcache._base.errors import SchemaError
-from spillcache._batch import arrays, lists, options, structure
-from spillcache._batch.arrays import UnsuitableError
+from spillcache._batch import options
 from spillcache._batch.fast_path import FastPath
-from spillcache._batch.leaves import LeafMaker
-from spillcache._batch.options import Rows, Rule, Rules
-from spillcache._format import field_types, names, tree
-from spillcache._format.names import Key, Keys
+from spillcache._batch.options import Rules
+from spillcache._batch.walk import Walk
+from spillcache._format import names
 from spillcache._format.record import Scope
 from spillcache._format.tree import Tree
 from spillcache._write import schema
-from spillcache._write.schema import Batch, Leaf, Tally
-
-_MAX_NODES = 10 * names.MAX_FIELDS
-
-
-class _Omitted(enum.Enum):
-    OMITTED = enum.auto()
-
-
-_OMITTED = _Omitted.OMITTED
-_Node = Tree | _Omitted
+from spillcache._write.schema import Batch, Tally
 
 
 class Flattener:
@@ -40,17 +25,17 @@ class Flattener:
         self._warned = False
         self._fast_path: FastPath | None = None
 
-    def admit(self, outputs: Any, index: np.ndarray | None, before: Tally) -> tuple[Batch, bool]:
-        """The batch to store, and whether any of it is on a GPU."""
+    def admit(self, outputs: Any, index: np.ndarray | None, before: Tally) -> tuple[Batch, Collection[str]]:
+        """The batch to store, and the paths of its leaves that are on a GPU."""
         if self._fast_path and (batch := self._fast_path.admit(outputs, index, before)):
-            return batch, False
-        walk = _Walk(
+            return batch, ()
+        walk = Walk(
             self._rules, before, decide=index is not None, batch_size=None if index is None else len(index)
         )
         found = walk.root(outputs)
         if walk.undecided:  # only until the first batch has settled what its lists are
             sizes = (leaf.rows for leaf in walk.leaves.values() if leaf.type.scope == Scope.SAMPLE)
-            walk = _Walk(self._rules, before, decide=True, batch_size=next(sizes, None))
+            walk = Walk(self._rules, before, decide=True, batch_size=next(sizes, None))
             found = walk.root(outputs)
         if not before.num_batches:
             self._check_first(walk, found)
@@ -66,7 +51,7 @@ class Flattener:
         self._fast_path = None if walk.on_gpu else FastPath.of(outputs, found, before, batch, self._rules)
         return batch, walk.on_gpu
 
-    def _check_first(self, walk: "_Walk", found: Tree) -> None:
+    def _check_first(self, walk: Walk, found: Tree) -> None:
         rules = self._rules
         unsettled = [names.field_path(keys) for keys in walk.empties]
         for pattern in rules.keys or ():
@@ -89,236 +74,3 @@ class Flattener:
                 f"batch 0: expected something to store, got {found!r} once keys= and exclude= are applied. "
                 "The first batch sets the fields, so skip a batch that has none."
             )
-
-
-class _Walk:
-    def __init__(self, rules: Rules, before: Tally, *, decide: bool, batch_size: int | None) -> None:
-        self.leaves: dict[str, Leaf] = {}
-        self.empties: set[Keys] = set()
-        self.counts: dict[str, int] = {}  # the lengths of lists of None, whose samples count all the same
-        self.nones: list[str] = []
-        self.passed_over: list[str] = []
-        self.key_value_cache: str | None = None
-        self.on_gpu = False
-        self.undecided = False
-        self._rules = rules
-        self._before = before
-        self._decide = decide
-        self._batch_size = batch_size
-        self._squeezed: list[str] = []
-        self._visited = 0
-
-    def root(self, outputs: Any) -> Tree:
-        found = self._visit(self._value, outputs, (), self._before.schema.tree)
-        return None if found is _OMITTED else found
-
-    def check_squeezed(self) -> None:
-        """Any array could be a row of a ragged field. It is one only in a batch known to be of one sample."""
-        sizes = {
-            leaf.rows
-            for path, leaf in self.leaves.items()
-            if leaf.type.scope == Scope.SAMPLE and path not in self._squeezed
-        }
-        if self._squeezed and 1 not in (*sizes, self._batch_size):
-            path = self._squeezed[0]
-            expected = field_types.describe(self._before.schema.fields[path])
-            fix = "If it is a squeezed batch of one, restore its batch axis with x[None]."
-            raise schema.refusal(self._before.num_batches, path, expected, "one axis fewer", fix)
-
-    def _visit(
-        self, read: Callable[[Any, Keys, Tree, Rule], _Node], value: Any, keys: Keys, known: Tree
-    ) -> _Node:
-        rule = self._rules.at(keys or tree.BARE)
-        self._visited += 1
-        if self._visited > _MAX_NODES:
-            raise schema.too_many_fields(self._before.num_batches)
-        if keys and (rule.excluded or not (rule.selected or rule.leads_to_selected)):
-            self._pass_over(rule, value)
-            return _OMITTED
-        try:
-            if len(keys) > names.MAX_DEPTH:
-                raise structure.too_deep()
-            if len(rule.path) > names.MAX_PATH_CHARS:
-                raise UnsuitableError(
-                    f"a path of at most {names.MAX_PATH_CHARS:,} characters", f"{len(rule.path):,}"
-                )
-            return read(value, keys, known, rule)
-        except UnsuitableError as error:
-            raise _refusal(self._before.num_batches, rule.path, error) from None
-
-    def _value(self, value: Any, keys: Keys, known: Tree, rule: Rule) -> _Node:
-        if value is None:
-            self.nones.append(rule.path)
-            return None if rule.selected else _OMITTED
-        if (members := structure.members(value)) is not None:
-            return self._mapping(self._value, members.items(), keys, known)
-        if isinstance(value, list | tuple):
-            return self._sequence(value, keys, known, rule)
-        if isinstance(value, Rows):
-            return self._rows(value, keys, known, rule)
-        if isinstance(value, str | bytes) or lists.is_number(type(value)):
-            return self._leaf(LeafMaker.lone, keys, rule, value)
-        if not arrays.is_array(value) and structure.is_key_value_cache(value):
-            self.key_value_cache = rule.path if rule.selected else self.key_value_cache
-            return _OMITTED
-        return self._leaf(LeafMaker.array, keys, rule, value)
-
-    def _sequence(self, entries: Sequence[Any], keys: Keys, known: Tree, rule: Rule) -> _Node:
-        rows = rule.field.rows
-        if rows is None and known not in (None, ()):
-            rows = not isinstance(known, tuple) and (isinstance(entries, list) or _could_be_rows(entries))
-        elif rows is None and not structure.plainly_rows(entries) and entries:
-            if not structure.needs_evidence(entries):
-                rows = isinstance(entries, list) and rule.field.optional
-            elif not self._decide:
-                self.undecided = True
-                return None
-            elif self._wanted_either_way(entries, keys, rule):
-                rows = structure.are_rows(entries, self._batch_size, rule.field.batch_dim)
-        if rows is not False or not entries:
-            return self._items(entries, keys, known, rule)
-        return self._tuple(self._value, entries, keys, known)
-
-    def _wanted_either_way(self, entries: Sequence[Any], keys: Keys, rule: Rule) -> bool:
-        """Whether `keys=` wants anything of a list. If not, there is no need to know what it is."""
-        below = [key for entry in entries[:1] for key in structure.members(entry) or ()]
-        paths = [(*keys, key) for key in below] + [(*keys, 0, key) for key in below]
-        paths += [(*keys, at) for at in range(min(len(entries), names.MAX_FIELDS))]
-        return rule.selected or not keys or any(self._rules.at(path).selected for path in paths)
-
-    def _rows(self, rows: Rows, keys: Keys, known: Tree, rule: Rule) -> _Node:
-        if rows.mask is not None:
-            return self._leaf(LeafMaker.masked, keys, rule, rows.items, rows.mask)
-        if rows.lengths is not None:
-            return self._leaf(LeafMaker.cut, keys, rule, rows.items, rows.lengths)
-        items = rows.items
-        if (
-            isinstance(items, str | bytes | Mapping)
-            or not isinstance(items, Iterable)
-            or not getattr(items, "ndim", 1)
-        ):
-            raise UnsuitableError(
-                "Rows of a list with one item for each sample", f"Rows of a {type(items).__name__}"
-            )
-        if getattr(items, "ndim", 0) > 1 and arrays.is_array(items):
-            return self._leaf(LeafMaker.unstacked, keys, rule, items)
-        return self._items(items if isinstance(items, list | tuple) else list(items), keys, known, rule)
-
-    def _items(self, items: Sequence[Any], keys: Keys, known: Tree, rule: Rule) -> _Node:
-        """One item for each sample. Items that are structure give a field for each of their leaves."""
-        if not items:
-            self.empties.add(keys)
-            self.nones.append(rule.path)
-            return () if rule.selected or not keys else _OMITTED
-        first = next((item for item in items if item is not None), None)
-        if first is None and rule.path not in self._before.schema.fields:
-            if rule.selected:
-                self.counts[rule.path] = len(items)
-            return self._value(None, keys, known, rule)
-        if structure.members(first) is not None:
-            found = [{} if item is None else structure.members(item) for item in items]
-            mappings = [mapping for mapping in found if mapping is not None]
-            if len(mappings) < len(found):
-                raise UnsuitableError(
-                    "items that are all mappings", "a mix", "Give every sample the same structure"
-                )
-            inner = dict.fromkeys(key for mapping in mappings for key in mapping.keys())  # noqa: SIM118
-            by_key = ((key, [mapping.get(key, None) for mapping in mappings]) for key in inner)
-            return self._mapping(self._items, by_key, keys, known)
-        if isinstance(first, tuple) and not lists.all_numbers(lists.nesting([first])[1]):
-            if any(not isinstance(item, tuple) or len(item) != len(first) for item in items):
-                raise UnsuitableError(
-                    f"tuples of {len(first)}", "other items", "Give every sample the same structure"
-                )
-            return self._tuple(self._items, list(zip(*items, strict=True)), keys, known)
-        if first is None:
-            return self._missing_rows(len(items), rule)
-        return self._leaf(LeafMaker.items, keys, rule, items)
-
-    def _missing_rows(self, rows: int, rule: Rule) -> _Node:
-        kind = self._before.schema.fields[rule.path]
-        if not kind.optional:
-            return None
-        self.leaves[rule.path] = schema.missing(rule.path, kind, rows)
-        return rule.path
-
-    def _mapping(
-        self, read: Callable[..., _Node], members: Iterable[tuple[Any, Any]], keys: Keys, known: Tree
-    ) -> _Node:
-        found: dict[Key, Tree] = {}
-        omitted = False
-        for given, value in members:
-            key = given if type(given) is str else _key(given)
-            node = self._visit(read, value, (*keys, key), tree.child(known, key))
-            if node is _OMITTED:
-                omitted = True
-            else:
-                found[key] = node
-        if twins := [key for key in found if isinstance(key, int) and str(key) in found]:
-            first, second = (*keys, twins[0]), (*keys, str(twins[0]))
-            raise schema.path_clash(self._before.num_batches, names.field_path(first), first, second)
-        return _OMITTED if omitted and not found else found
-
-    def _tuple(self, read: Callable[..., _Node], entries: Sequence[Any], keys: Keys, known: Tree) -> _Node:
-        nodes = [
-            self._visit(read, value, (*keys, at), tree.child(known, at)) for at, value in enumerate(entries)
-        ]
-        if all(node is _OMITTED for node in nodes):
-            return _OMITTED
-        return tuple(None if node is _OMITTED else node for node in nodes)
-
-    def _leaf(self, make: Callable[..., Leaf], keys: Keys, rule: Rule, *values: Any) -> _Node:
-        if rule.excluded or not rule.selected:
-            self.passed_over.append(rule.path)
-            return _OMITTED
-        number, keys = self._before.num_batches, keys or tree.BARE
-        if rule.path in self.leaves:
-            raise schema.path_clash(number, rule.path, self.leaves[rule.path].type.keys, keys)
-        if len(self.leaves) == names.MAX_FIELDS:
-            raise schema.too_many_fields(number)
-        maker = LeafMaker(keys, rule, self._before.schema.fields.get(rule.path))
-        leaf = self.leaves[rule.path] = make(maker, *values)
-        if isinstance(leaf.pieces, Iterator):
-            leaf.pieces = _explained(leaf.pieces, number, rule.path)
-        if isinstance(leaf.shapes, Iterator):
-            leaf.shapes = _explained(leaf.shapes, number, rule.path)
-        self.on_gpu |= maker.on_gpu
-        if maker.squeezed:
-            self._squeezed.append(rule.path)
-        return rule.path
-
-    def _pass_over(self, rule: Rule, value: Any) -> None:
-        """Note what `keys=` could have named."""
-        if not self._before.num_batches:
-            members = structure.members(value)
-            inner = (
-                members.keys() if members is not None else range(len(value) if type(value) is tuple else 0)
-            )
-            self.passed_over += [f"{rule.path}/{key}" for key in itertools.islice(inner, 20)] or [rule.path]
-
-
-def _could_be_rows(entries: Sequence[Any]) -> bool:
-    return structure.plainly_rows(entries) or structure.needs_evidence(entries)
-
-
-def _key(key: Any) -> Key:
-    if isinstance(key, str):
-        return "".join(key)  # the plain text of an enum member or a NumPy string
-    if isinstance(key, numbers.Integral) and not isinstance(key, bool):
-        return int(key)
-    raise UnsuitableError("keys that are strings or integers", f"the key {key!r:.100}", "Rename it")
-
-
-def _explained(pieces: Iterator[Any], number: int, path: str) -> Iterator[Any]:
-    """Some faults show only while the data is converted."""
-    try:
-        yield from pieces
-    except UnsuitableError as error:
-        raise _refusal(number, path, error) from None
-
-
-def _refusal(number: int, path: str, error: UnsuitableError) -> SchemaError:
-    expected, got, *fix = error.args
-    path = path if len(path) <= 200 else f"{path[:200]}..."
-    advice = f"{fix[0] if fix else 'Convert it'}, or leave it out with exclude=[{path!r}]."
-    return schema.refusal(number, path, expected, got, advice)

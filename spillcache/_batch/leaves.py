@@ -6,22 +6,19 @@ from typing import Any
 
 import numpy as np
 
-from spillcache._base.selections import Shape, cuts, tiles
-from spillcache._batch import arrays, lists
+from spillcache._base.selections import Shape
+from spillcache._batch import arrays, lists, runs
 from spillcache._batch.arrays import Array, UnsuitableError
-from spillcache._batch.options import Rule
+from spillcache._batch.options import Rows, Rule
 from spillcache._format import dtypes
 from spillcache._format.names import Keys
 from spillcache._format.record import FieldType, Scope
 from spillcache._format.record_file import MAX_ROW_NDIM
 from spillcache._write.schema import Leaf
 
-# On the host, copying a run of a masked batch by itself beats gathering it from this many elements up.
-_LONG_RUN = 2048
-
 
 class LeafMaker:
-    """Each method takes one form of value, and raises `UnsuitableError` if the value is not sound."""
+    """Makes one leaf, and raises `UnsuitableError` if the value is not sound."""
 
     def __init__(self, keys: Keys, rule: Rule, known: FieldType | None) -> None:
         self.on_gpu = False
@@ -31,29 +28,37 @@ class LeafMaker:
         self._known = known
         self._scope = Scope.SAMPLE if rule.field.per_sample else Scope.OWN
 
-    def array(self, value: Any) -> Leaf:
+    def leaf(self, value: Any) -> Leaf:
+        """The leaf of an array, a lone value, `Rows` of an array, or a list with one item for each row."""
+        if isinstance(value, list | tuple):
+            return self._items(value)
+        if isinstance(value, Rows):
+            return self._rows(value)
+        if isinstance(value, str | bytes) or lists.is_number(type(value)):
+            return self._lone(value)
         array = self._array(value)
         if isinstance(array, np.ndarray) and array.dtype.kind in "USOT":
             return self._text_array(array)
-        shape = tuple(array.shape)
-        if self._is_one_row(shape):
-            array, shape = array[None], (1, *shape)
-        elif not shape:
-            self._scope, array, shape = Scope.BATCH, array[None], (1,)
+        if self._is_one_row(tuple(array.shape)):
+            array = array[None]
+        elif not array.ndim:
+            self._scope, array = Scope.BATCH, array[None]
         elif self._rule.field.batch_dim:
             array = arrays.batch_first(array, self._rule.field.batch_dim)
-            shape = tuple(array.shape)
-        dtype = self._cast(arrays.dtype_name(array.dtype))
+        return self._dense(array)
+
+    def _dense(self, array: Array) -> Leaf:
+        dtype, shape = self._cast(arrays.dtype_name(array.dtype)), tuple(array.shape)
         return self._leaf(dtype, shape[0], math.prod(shape), arrays.pieces(array, dtype), row_shape=shape[1:])
 
-    def lone(self, value: Any) -> Leaf:
+    def _lone(self, value: Any) -> Leaf:
         """A number or a string: one value for the batch, or a batch of one that was squeezed."""
         known = self._known
         if not (known and known.scope != Scope.BATCH and (known.row_ndim == 0 or known.dtype in dtypes.TEXT)):
             self._scope = Scope.BATCH
-        return self.items([value])
+        return self._items([value])
 
-    def items(self, items: Sequence[Any]) -> Leaf:
+    def _items(self, items: Sequence[Any]) -> Leaf:
         """One row for each item."""
         kinds = set(map(type, items))
         gaps = lists.NONE in kinds
@@ -74,50 +79,26 @@ class LeafMaker:
             return self._leaf(dtype, len(items), len(items), pieces, 0, [shapes])
         return self._arrays(items, gaps)
 
-    def masked(self, padded: Any, mask: Any) -> Leaf:
-        array, mask = self._array(padded), arrays.on_host(mask)
-        if mask.ndim != 2 or tuple(array.shape[:2]) != mask.shape:
-            got = f"a mask of shape {mask.shape} for data of shape {tuple(array.shape)}"
-            raise UnsuitableError(
-                "a mask with the shape of the data's first two axes", got, "Correct the mask"
-            )
-        blocks = (mask[key] for key in tiles(mask.shape, arrays.PIECE_SIZE))
-        if mask.dtype != bool and not all(((block == 0) | (block == 1)).all() for block in blocks):
-            raise UnsuitableError(
-                "a mask of booleans, or of 0 and 1", "other values", "Compare it: mask == 1"
-            )
-        if axis := self._rule.field.batch_dim:
-            array, mask = arrays.batch_first(array, axis), arrays.batch_first(mask, axis)
-        dtype = self._cast(arrays.dtype_name(array.dtype))
-        lengths = mask.sum(axis=1, dtype=np.int64)
-        return self._runs(dtype, lengths, tuple(array.shape[2:]), _masked_pieces(array, mask, dtype))
+    def _rows(self, rows: Rows) -> Leaf:
+        """`Rows` of one array."""
+        array, axis = self._array(rows.items), self._rule.field.batch_dim
+        if rows.mask is not None:
+            array, mask = runs.masked(array, rows.mask, axis)
+            return self._runs(array, mask.sum(axis=1, dtype=np.int64), 2, runs.kept(array, mask))
+        if rows.lengths is None:
+            return self._runs(array, np.broadcast_to(array.shape[1], len(array)), 2, [array])
+        array = arrays.batch_first(array, axis)
+        runs.check_lengths(rows.lengths, tuple(array.shape))
+        if not rows.lengths.ndim:
+            return self._dense(runs.grouped(array, int(rows.lengths)))
+        return self._runs(array, rows.lengths, 1, [array])
 
-    def unstacked(self, value: Any) -> Leaf:
-        """An array with two axes or more, as the list of its rows."""
-        array = self._array(value)
-        dtype, lengths = (
-            self._cast(arrays.dtype_name(array.dtype)),
-            np.broadcast_to(array.shape[1], len(array)),
-        )
-        return self._runs(dtype, lengths, tuple(array.shape[2:]), arrays.pieces(array, dtype))
-
-    def cut(self, flat: Any, lengths: Any) -> Leaf:
-        array = arrays.batch_first(self._array(flat), self._rule.field.batch_dim)
-        lengths = arrays.on_host(lengths)
-        if lengths.ndim != 1 or (lengths.size and (lengths.dtype.kind not in "iu" or lengths.min() < 0)):
-            got = f"{lengths.dtype} of shape {lengths.shape}, or a negative one"
-            raise UnsuitableError(
-                "lengths to be one non-negative integer for each sample", got, "Correct them"
-            )
-        if (total := lengths.sum(dtype=np.float64)) != len(array):
-            expected = f"lengths that add up to the data's {len(array)} rows"
-            raise UnsuitableError(expected, f"a sum of {total:.0f}", "Correct them")
-        dtype = self._cast(arrays.dtype_name(array.dtype))
-        return self._runs(dtype, lengths, tuple(array.shape[1:]), arrays.pieces(array, dtype))
-
-    def _runs(self, dtype: str, lengths: np.ndarray, rest: Shape, pieces: Iterable[Array]) -> Leaf:
+    def _runs(self, array: Array, lengths: np.ndarray, axes: int, blocks: Iterable[Array]) -> Leaf:
+        """Ragged rows that were cut from the first `axes` axes of the array."""
+        dtype, rest = self._cast(arrays.dtype_name(array.dtype)), tuple(array.shape[axes:])
         size = int(lengths.sum()) * math.prod(rest)
-        return self._leaf(dtype, len(lengths), size, pieces, 1 + len(rest), _run_shapes(lengths, rest))
+        pieces = (piece for block in blocks for piece in arrays.pieces(block, dtype))
+        return self._leaf(dtype, len(lengths), size, pieces, 1 + len(rest), runs.shapes(lengths, rest))
 
     def _arrays(self, items: Sequence[Any], gaps: bool) -> Leaf:
         found = [None if item is None else self._array(item) for item in items]
@@ -164,7 +145,7 @@ class LeafMaker:
             raise UnsuitableError("numbers, or one string for each sample", got)
         if not array.size:
             return self._leaf("bytes" if array.dtype.kind == "S" else "str", 0, 0, (), 1)
-        return self.items(array) if array.ndim else self.lone(array.item())  # type: ignore[arg-type]
+        return self._items(array) if array.ndim else self._lone(array.item())  # type: ignore[arg-type]
 
     def _array(self, value: Any) -> Array:
         if not (arrays.is_array(value) or isinstance(value, list | tuple) or lists.is_number(type(value))):
@@ -191,9 +172,14 @@ class LeafMaker:
 
     def _cast(self, found: str) -> str:
         wanted: str | None = self._rule.field.dtype
-        if wanted and found not in dtypes.FLOATS and self._rule.named:
-            raise UnsuitableError(f"floats, for Field(dtype={wanted!r})", found, "Drop that option")
-        return wanted if wanted and found in dtypes.FLOATS else found
+        if wanted is None:
+            return found
+        narrows = wanted in dtypes.INTEGERS
+        suits = found in (dtypes.INTEGERS if narrows else dtypes.FLOATS)
+        if self._rule.named and not suits:
+            expected = f"{'integers' if narrows else 'floats'}, for Field(dtype={wanted!r})"
+            raise UnsuitableError(expected, found, "Drop that option")
+        return wanted if suits and (self._rule.named or not narrows) else found
 
     def _leaf(
         self,
@@ -226,31 +212,3 @@ class LeafMaker:
         kind = FieldType(self._keys, self._scope, dtype, row_ndim, row_shape, optional, stacked)
         nbytes = size * dtypes.stored(dtype).itemsize if dtype else 0
         return Leaf(rule.path, kind, rows, nbytes, pieces, shapes, chunks or None, rule.field.compression)
-
-
-def _run_shapes(lengths: np.ndarray, rest: Shape) -> Iterator[np.ndarray]:
-    for page in cuts(lengths):
-        shapes = np.empty((len(page), 1 + len(rest)), np.int64)
-        shapes[:, 0], shapes[:, 1:] = page, rest
-        yield shapes
-
-
-def _masked_pieces(array: Array, mask: np.ndarray, dtype: str) -> Iterator[Array]:
-    width = max(1, math.prod(array.shape[2:]))
-    for key in tiles(mask.shape, arrays.PIECE_SIZE):
-        block, kept = array[key], mask[key].astype(bool, copy=False)
-        rows, edges = np.nonzero(np.diff(kept, axis=1, prepend=False, append=False))
-        count = int(np.count_nonzero(kept))
-        if width >= arrays.PIECE_SIZE or (
-            count * width >= _LONG_RUN * len(rows) // 2 and not arrays.on_gpu(array)
-        ):
-            for row, start, stop in zip(
-                rows[::2].tolist(), edges[::2].tolist(), edges[1::2].tolist(), strict=True
-            ):
-                yield from arrays.pieces(block[row, start:stop], dtype)
-        else:
-            samples, positions = np.nonzero(kept)
-            for at in range(0, count, step := arrays.PIECE_SIZE // width):
-                yield arrays.exported(
-                    arrays.gather(block, samples[at : at + step], positions[at : at + step]), dtype
-                )

@@ -12,7 +12,7 @@ from spillcache._base import checks
 from spillcache._format import codec, dtypes, names
 from spillcache._format.names import Keys
 
-_CASTS = ("float16", "bfloat16", "float32")
+_CASTS = ("float16", "bfloat16", "float32", *dtypes.INTEGERS)
 _WILDCARD = re.compile(r"[*?[]")
 
 
@@ -24,6 +24,9 @@ class Field:
 
     Args:
         dtype: Round floats to "float16", "bfloat16" or "float32", before they leave their device.
+            An integer dtype narrows the integers at an exact path, and refuses any that do not fit.
+        topk: Keep only this many of the largest along the last axis. The field becomes `values`, `indices`
+            and `logsumexp`, which are worked out on its device.
         batch_dim: The axis that counts samples. It is stored, and read back, as the first.
         per_sample: False if the row count is the field's own. It is then never reordered.
         rows: Whether a list or tuple at this path has one entry per sample, or is structure.
@@ -33,6 +36,7 @@ class Field:
     """
 
     dtype: Any = None
+    topk: int | None = None
     batch_dim: int = 0
     per_sample: bool = True
     rows: bool | None = None
@@ -44,6 +48,10 @@ class Field:
         if self.dtype is not None:
             object.__setattr__(self, "dtype", checks.one_of("Field's dtype", _name(self.dtype), _CASTS))
             dtypes.as_read(self.dtype)  # it may import, which Ctrl-C in an append must not cut short
+        if self.topk is not None:
+            object.__setattr__(self, "topk", checks.integer("Field's topk", self.topk, least=1))
+            if self.dtype in dtypes.INTEGERS:
+                raise ValueError(f"with topk, Field's dtype is that of the float values, got {self.dtype!r}")
         checks.integer("Field's batch_dim", self.batch_dim, least=0)
         for name in ("per_sample", "optional", *(() if self.rows is None else ("rows",))):
             if not isinstance(getattr(self, name), bool):
@@ -72,7 +80,9 @@ class Rows:
         Rows(detections)                     # a list of tensors, or of dicts of them
         Rows(hidden, mask=attention_mask)    # a padded batch, without its padding
         Rows(nodes, lengths=nodes_per_graph) # consecutive runs of a flat tensor
+        Rows(sequences, lengths=4)           # four for each sample
 
+    With `mask` or `lengths`, the data may be a mapping or tuple, whose leaves are all cut alike.
     `mask` and `lengths` are read on the host, so `append` waits for the GPU if they are on it.
     """
 
@@ -121,6 +131,15 @@ class Rules:
                 self._known.clear()
             rule = self._known[keys] = self._rule(keys)
         return rule
+
+    def part(self, whole: Rule, keys: Keys) -> Rule:
+        """The rule of a field that `topk` makes of another. It has the samples first already."""
+        rule = self.at(keys)
+        field = rule.field if rule.named else whole.field
+        dtype = field.dtype if rule.named or keys[-1] == "values" else None
+        optional = field.optional or whole.field.optional
+        field = replace(field, dtype=dtype, batch_dim=0, per_sample=whole.field.per_sample, optional=optional)
+        return replace(rule, field=field)
 
     def _rule(self, keys: Keys) -> Rule:
         parent = self.at(keys[:-1]) if len(keys) > 1 else None

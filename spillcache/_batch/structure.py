@@ -3,8 +3,10 @@
 import copy
 import dataclasses
 import sys
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Sized
 from typing import Any
+
+import numpy as np
 
 from spillcache._batch import arrays, lists
 from spillcache._batch.arrays import UnsuitableError
@@ -76,6 +78,25 @@ def are_rows(entries: Sequence[Any], batch_size: int | None, batch_dim: int) -> 
     )
 
 
+def is_one_array(rows: Rows) -> bool:
+    """Whether the tuple that a mask or lengths cut holds the rows of one array, and cannot be structure."""
+    entries = rows.items
+    if lists.all_numbers(kinds := set(map(type, entries))) or lists.text_dtype(kinds):
+        return True
+    if not all(arrays.is_array(entry) or _holds_numbers(entry) for entry in entries):
+        return False
+    shapes = {tuple(np.shape(entry)) for entry in entries}
+    if rows.mask is not None:
+        cut = rows.mask.shape
+    else:
+        cut = (int(rows.lengths.sum()) if rows.lengths.ndim else -1,)
+    return all((len(entries), *shape)[: len(cut)] == cut != shape[: len(cut)] for shape in shapes)
+
+
+def _holds_numbers(value: Any) -> bool:
+    return lists.all_sequences([type(value)]) and lists.all_numbers(set(map(type, value)))
+
+
 def _leading_sizes(entries: Sequence[Any], batch_dim: int) -> Iterator[int]:
     pending = [(entry, 1) for entry in entries[:_MAX_LOOKS]]
     for _ in range(_MAX_LOOKS):
@@ -85,7 +106,9 @@ def _leading_sizes(entries: Sequence[Any], batch_dim: int) -> Iterator[int]:
         if depth > names.MAX_DEPTH:
             raise too_deep()
         if isinstance(value, Rows):
-            yield len(next(x for x in (value.lengths, value.mask, value.items) if x is not None))
+            counted = next(x for x in (value.lengths, value.mask, value.items) if x is not None)
+            if isinstance(counted, Sized) and getattr(counted, "ndim", None) != 0:
+                yield len(counted)
         elif isinstance(value, list | tuple) and members(value) is None and plainly_rows(value):
             yield len(value)
         elif (inner := children(value)) is not None:

@@ -2,12 +2,13 @@
 
 `submit` queues the copies and returns. A batch is stored by a later call, once its events are done, and
 always in the order of submission. Nothing reads a buffer before its event, or reuses it before the store.
+A batch that the ring cannot hold streams through it instead, and is stored before `submit` returns.
 """
 
 import sys
 import time
 from collections import deque
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -15,10 +16,12 @@ import numpy as np
 from spillcache._base.selections import tiles
 from spillcache._batch import arrays, cuda
 from spillcache._format import dtypes
-from spillcache._write.schema import Batch, Leaf, Tally
+from spillcache._format.record import FieldType
+from spillcache._write.schema import Batch, Tally
 from spillcache._write.writer import PartWriter
 
-_MAX_BUFFER_NBYTES = 1 << 20  # a power of two, since torch rounds pinned allocations up to one
+_MAX_BUFFER_NBYTES = 1 << 23  # a power of two, since torch rounds pinned allocations up to one
+_STREAMING_BUFFERS = 4  # the device fills them faster than the host empties them, so more would stand idle
 _ALIGNMENT = 16
 _MAX_QUEUED_LEAVES = 8192  # bounds the Python objects that tiny batches could pile up
 
@@ -63,7 +66,8 @@ class Staging:
     def queued_nbytes(self) -> int:
         return sum(leaf.nbytes for staged in list(self._queue) for leaf in staged.batch.leaves)
 
-    def submit(self, batch: Batch, on_gpu: bool) -> None:
+    def submit(self, batch: Batch, on_gpu: Collection[str]) -> None:
+        """`on_gpu` are the paths of the leaves that have to be copied from one."""
         if on_gpu or self._queue:
             self._writer.check()
             while self._queue and all(event.query() for event in self._queue[0].events):
@@ -71,8 +75,8 @@ class Staging:
             if (on_gpu or self._queue) and self._make_room(batch):
                 return self._stage(batch)
             self.drain()
-            for leaf in batch.leaves:
-                leaf.pieces = map(self._fetch, leaf.pieces)
+            if on_gpu:
+                return self._stream(batch, on_gpu)
         return self._writer.store(batch)
 
     def drain(self) -> None:
@@ -109,7 +113,7 @@ class Staging:
 
     def _grow(self, count: int) -> None:
         if count > len(self._buffers):
-            self._writer.set_aside(count * self._buffer_nbytes)
+            self._writer.set_aside(min(count, self._most_buffers) * self._buffer_nbytes)
             with sys.modules["torch"].inference_mode(False):  # or they could not be written outside it
                 while len(self._buffers) < count:
                     tensor = cuda.driver.pinned(self._buffer_nbytes)
@@ -124,11 +128,12 @@ class Staging:
 
     def _stage(self, batch: Batch) -> None:
         free = self._free_buffers()
-        cursor = _Cursor(self._queue[-1].buffers[-1], self._offset) if self._queue else _Cursor(free.pop(), 0)
+        first, offset = (self._queue[-1].buffers[-1], self._offset) if self._queue else (free.pop(), 0)
+        cursor = _Cursor(first, offset, set())
         try:
             for leaf in batch.leaves:
                 leaf.shapes = list(leaf.shapes)
-                leaf.pieces = list(self._place(leaf, cursor, free))
+                leaf.pieces = list(self._place(leaf.type, leaf.pieces, cursor, free))
             staged = _Staged(batch, cursor.buffers, list(map(cuda.driver.record, cursor.devices)))
             self._offset = cursor.offset
             self._queue.append(staged)
@@ -136,12 +141,45 @@ class Staging:
             self._wait(map(cuda.driver.record, cursor.devices))  # before the buffers go to another batch
             raise
 
-    def _place(self, leaf: Leaf, cursor: "_Cursor", free: list[int]) -> Iterator[np.ndarray]:
-        """Start copying a leaf into the ring, and yield where it will be."""
-        dtype = dtypes.stored(leaf.type.dtype or "uint8")
+    def _stream(self, batch: Batch, on_gpu: Collection[str]) -> None:
+        self._grow(max(1, min(self._most_buffers, _STREAMING_BUFFERS)))
+        devices: set[Any] = set()
+        for leaf in batch.leaves:
+            if leaf.path in on_gpu:
+                leaf.pieces = self._landed(leaf.type, leaf.pieces, devices)
+        try:
+            self._writer.store(batch)
+        except BaseException:
+            self._wait(map(cuda.driver.record, devices))  # before the buffers go to another batch
+            raise
+
+    def _landed(self, kind: FieldType, pieces: Iterable[Any], devices: set[Any]) -> Iterator[np.ndarray]:
+        """The pieces on the host, a buffer at a time, while the device fills the other buffers."""
+        free = list(range(len(self._buffers)))
+        cursor = _Cursor(free.pop(), 0, devices)
+        flying: deque[tuple[np.ndarray, int, list[cuda.Event]]] = deque()
+
+        def land() -> Iterator[np.ndarray]:
+            placed, number, events = flying.popleft()
+            self._wait(events)
+            yield placed
+            free.append(number)
+
+        for placed in self._place(kind, pieces, cursor, free):
+            flying.append((placed, cursor.buffers[-1], list(map(cuda.driver.record, devices))))
+            if not free:
+                yield from land()
+        while flying:
+            yield from land()
+
+    def _place(
+        self, kind: FieldType, pieces: Iterable[Any], cursor: "_Cursor", free: list[int]
+    ) -> Iterator[np.ndarray]:
+        """Start copying a leaf into the ring, and yield where it will be, before taking each next buffer."""
+        dtype = dtypes.stored(kind.dtype or "uint8")
         cursor.offset += -cursor.offset % _ALIGNMENT
         start = cursor.offset
-        for rest in _flat(leaf.pieces):
+        for rest in _flat(pieces):
             while len(rest):
                 if cursor.offset == self._buffer_nbytes:
                     yield self._buffers[cursor.buffers[-1]].array[start:].view(dtype)
@@ -157,14 +195,6 @@ class Staging:
                     cuda.driver.copy(buffer.tensor[span].view(rest.dtype), rest[:count])
                 cursor.offset, rest = span.stop, rest[count:]
         yield self._buffers[cursor.buffers[-1]].array[start : cursor.offset].view(dtype)
-
-    def _fetch(self, piece: arrays.Array) -> np.ndarray:
-        if isinstance(piece, np.ndarray):
-            return piece
-        began = time.perf_counter()
-        fetched = arrays.bits(piece)
-        self.wait_s += time.perf_counter() - began
-        return fetched
 
     def _wait(self, events: Iterable[cuda.Event]) -> None:
         for event in events:
@@ -186,7 +216,7 @@ def _flat(pieces: Iterable[arrays.Array]) -> Iterator[arrays.Array]:
 class _Cursor:
     """How far a batch that is being staged has got."""
 
-    def __init__(self, buffer: int, offset: int) -> None:
+    def __init__(self, buffer: int, offset: int, devices: set[Any]) -> None:
         self.buffers = [buffer]
         self.offset = offset
-        self.devices: set[Any] = set()
+        self.devices = devices  # that copies were queued on

@@ -14,9 +14,9 @@ AS_BITS = {
     "float8_e8m0fnu": "uint8",
 }
 TEXT = ("str", "bytes")
-_INTEGERS = tuple(f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64))
+INTEGERS = tuple(f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64))
 FLOATS = ("float16", "float32", "float64", *AS_BITS)
-NUMBERS = ("bool", *_INTEGERS, *FLOATS, "complex64", "complex128")
+NUMBERS = ("bool", *INTEGERS, *FLOATS, "complex64", "complex128")
 
 
 @functools.cache

@@ -16,7 +16,8 @@ X = np.random.default_rng(0).standard_normal((3, 5, 2))
 @pytest.mark.parametrize(
     ("name", "value"),
     [
-        *(("dtype", value) for value in ("int8", "float64", "half precision", np.int32)),
+        *(("dtype", value) for value in ("bool", "float64", "half precision", np.complex64)),
+        *(("topk", value) for value in (0, -1, 2.0, True)),
         *(("batch_dim", value) for value in (-1, 0.5, "time")),
         *(("chunks", value) for value in ((0, 2), (-1,), (1.5,), (), "big")),
         ("compression", "gzip"),
@@ -48,6 +49,46 @@ class TestDtype:
     def test_a_pattern_leaves_other_kinds_of_field_exact(self, store):
         batch = {"x": X, "ids": np.array([2049, 2051, 70_001]), "z": X + 1j, "names": ["a", "b", "c"]}
         assert_same_tree(store(batch, fields={"*": Field(dtype="float16")}), {**batch, "x": X.astype("f2")})
+
+
+class TestNarrowIntegers:
+    @pytest.mark.parametrize("dtype", ["int8", "uint8", "int16", "uint16", np.int32, "uint32"])
+    def test_every_kind_of_field_holds_the_whole_range(self, store, dtype):
+        ends = np.array([np.iinfo(dtype).min, np.iinfo(dtype).max])
+        batch = {
+            "dense": ends,
+            "rows": Rows(ends, lengths=[0, 2]),
+            "list": ends.tolist(),
+            "one": int(ends[1]),
+        }
+        view = store(batch, fields=dict.fromkeys(batch, Field(dtype=dtype)))
+        ends = ends.astype(dtype)
+        assert_same_tree(view, {"dense": ends, "rows": [ends[:0], ends], "list": ends, "one": ends[1:]})
+
+    def test_only_an_exact_path_narrows(self, store):
+        batch = {"ids": np.arange(3), "inner": {"ids": np.arange(3)}, "x": X}
+        assert_same_tree(store(batch, fields={"*": Field(dtype="int8"), "inner": Field(dtype="int8")}), batch)
+
+    def test_padding_need_not_fit(self, store):
+        ids = np.array([[7, -100]])
+        view = store(Rows(ids, mask=ids >= 0), fields={"output": Field(dtype="uint8")})
+        assert_same_rows(view["output"], [np.uint8([7])])
+
+    @pytest.mark.parametrize(
+        ("bad", "got"),
+        [
+            (np.array([1, 256]), "256"),
+            (np.int8([1, -1]), "-1"),
+            (np.uint64([2**64 - 1]), str(2**64 - 1)),
+            ([1, 300], "300"),
+            (np.r_[np.zeros(3_000_000, int), 999], "999"),
+            (np.ones(2), "float64"),
+            (np.ones(2, bool), "bool"),
+        ],
+    )
+    def test_what_does_not_fit_is_refused(self, bad, got):
+        options = {"fields": {"ids": Field(dtype="uint8")}, "budget_gb": 0.002}
+        assert_refused({"ids": bad}, "ids", "uint8", f"got {got}", good={"ids": np.arange(2)}, **options)
 
 
 class TestBatchDim:

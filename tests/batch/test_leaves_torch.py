@@ -71,6 +71,20 @@ def test_the_result_of_topk_is_named(store):
     assert_same_tree(store({"top": top}), {"top": {"values": top.values, "indices": top.indices}})
 
 
+def test_the_result_of_topk_is_two_fields_under_one_mask(store):
+    top, mask = X[:2, :2].topk(2), torch.tensor([[True, True], [True, False]])
+    expected = {"values": [top.values[0], top.values[1, :1]], "indices": [top.indices[0], top.indices[1, :1]]}
+    assert_same_tree(store(Rows(top, mask=mask)), expected)
+
+
+@pytest.mark.parametrize("dtype", [torch.int64, torch.uint32, torch.uint64], ids=str)
+def test_integer_tensors_are_narrowed_if_they_fit(store, dtype):
+    fits, too_large = torch.tensor([0, 65_535]).to(dtype), torch.tensor([0, 65_536]).to(dtype)
+    fields = {"output": Field(dtype=torch.uint16)}
+    assert_same_bits(store(fits, fields=fields)["output"], np.uint16([0, 65_535]))
+    assert_refused(too_large, "uint16", "65536", good=fits, fields=fields)
+
+
 def test_a_tensordict_is_a_mapping(store):
     batch = {"observation": X, "next": {"reward": X[:, 0]}}
     assert_same_tree(store(TensorDict(batch, batch_size=[4])), batch)

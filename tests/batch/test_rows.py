@@ -79,6 +79,41 @@ class TestRows:
         view = store(X, Rows(X, mask=mask), Rows(X.reshape(12, 2), lengths=[4] * 3), Rows(list(X)), X)
         assert_same_rows(view["output"], list(X) * 5)
 
+    def test_one_mask_or_one_set_of_lengths_cuts_a_whole_tree(self, store):
+        mask, flat = X[..., 0] % 3 > 0, X.reshape(12, 2)
+        view = store(
+            {
+                "masked": Rows({"ids": X[..., 0], "layers": (X, -X), "none": None}, mask=mask),
+                "cut": Rows((flat, {"first": flat[:, 0]}), lengths=[4] * 3),
+            }
+        )
+        ids, *layers = ([row[m] for row, m in zip(x, mask, strict=True)] for x in (X[..., 0], X, -X))
+        assert_same_tree(view["masked"], {"ids": ids, "layers": tuple(layers), "none": None})
+        assert_same_tree(view["cut"], (list(X), {"first": list(X[..., 0])}))
+
+    def test_a_tuple_is_a_tree_whatever_the_sizes(self, store):
+        x = block(2, 2, 2)
+        view = store({"a": Rows((x, -x), mask=np.ones((2, 2))), "b": Rows((x, -x), lengths=[1, 1])})
+        assert_same_tree(view, {"a": (list(x), list(-x)), "b": (list(x[:, None]), list(-x[:, None]))})
+
+    def test_a_tuple_that_can_only_be_the_rows_of_one_array_is_that(self, store):
+        view = store({"a": Rows(tuple(X), mask=np.ones((3, 4))), "b": Rows((1, 2, 3), lengths=[1, 1, 1])})
+        assert_same_tree(view, {"a": list(X), "b": list(np.array([[1], [2], [3]]))})
+
+    @pytest.mark.parametrize(
+        "odd", [X[:, :3], X[:2], X[:, 0, 0], 0.5, "text"], ids=lambda x: str(np.shape(x))
+    )
+    def test_a_leaf_that_disagrees_with_the_mask_is_named(self, odd):
+        good, bad = ({"t": Rows({"a": X, "b": b}, mask=np.ones((3, 4)))} for b in (X, odd))
+        assert_refused(bad, "'t/b'", good=good)
+
+    def test_one_length_gives_each_sample_that_many_rows(self, store):
+        flat = X.reshape(12, 2)
+        batch = {"label": np.arange(3), "beams": Rows({"ids": flat, "score": flat[:, 0]}, lengths=4)}
+        assert_same_tree(store(batch)["beams"], {"ids": X, "score": X[..., 0]})
+        longer = block(4, 5)
+        assert_same_rows(store(Rows(flat, lengths=4), Rows(longer, lengths=4))["output"], [*X, longer])
+
     def test_a_mask_and_lengths_together_are_refused(self):
         with pytest.raises((ValueError, TypeError), match=r"mask.*lengths|lengths.*mask"):
             Rows(X, mask=np.ones((3, 4), bool), lengths=[1, 1, 1])
@@ -95,6 +130,10 @@ class TestRows:
             pytest.param(lambda: Rows(X[0], lengths=[5, -1]), ["lengths"], id="negative length"),
             pytest.param(lambda: Rows(X[0], lengths=[1.5, 2.5]), ["lengths"], id="fractional lengths"),
             pytest.param(lambda: Rows(X[0], lengths=[[2, 2]]), ["lengths"], id="nested lengths"),
+            pytest.param(lambda: Rows(X, lengths=[4, 2, 1]), ["mask="], id="lengths of a padded batch"),
+            pytest.param(lambda: Rows(X[0], lengths=3), ["lengths=3", "4 rows"], id="no divisor"),
+            pytest.param(lambda: Rows(X[0], lengths=0), ["lengths=0"], id="none each"),
+            pytest.param(lambda: Rows(X[0], lengths=True), ["lengths", "bool"], id="a flag"),
             pytest.param(lambda: Rows([X[0], X[0, 0]]), ["axes"], id="mixed axes"),
             pytest.param(lambda: Rows([X[0], X[0].astype(int)]), ["float32", "int64"], id="mixed dtypes"),
             pytest.param(lambda: Rows([X[0], None]), ["optional"], id="a missing item"),

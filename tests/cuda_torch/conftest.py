@@ -5,6 +5,7 @@ import threading
 import pytest
 import torch
 
+from spillcache._batch import arrays
 from tests.cuda_torch.fake import FakeGpu
 
 
@@ -30,6 +31,12 @@ def fake(monkeypatch):
     gpu.install(monkeypatch)
     yield gpu
     assert gpu.threads <= {threading.current_thread()}, "a CUDA call left the caller's thread"
+
+
+@pytest.fixture
+def small_pieces(monkeypatch):
+    """So that a few megabytes are enough to be cut up on a device."""
+    monkeypatch.setattr(arrays, "GPU_PIECE_SIZE", arrays.PIECE_SIZE)
 
 
 @pytest.fixture(params=["fake", pytest.param("real", marks=pytest.mark.gpu)])

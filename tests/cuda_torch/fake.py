@@ -7,8 +7,9 @@ they will write holds poison. So code that reads early, or reuses a buffer early
 import contextlib
 import threading
 import weakref
-from collections import defaultdict, deque
+from collections import Counter, defaultdict, deque
 
+import numpy as np
 import torch
 from torch.utils._pytree import tree_leaves, tree_map_only
 
@@ -39,8 +40,12 @@ class FakeGpu(cuda.Driver):
 
     def __init__(self):
         self.waits = 0  # how often the host stood still for unfinished work
+        self.calls = (
+            Counter()
+        )  # kernels by name, and each "copy", "pageable copy", "upload" and "pageable upload"
         self.threads = set()  # those that made a CUDA call
         self._pinned = {}
+        self._briefly_pinned = weakref.WeakSet()  # torch reuses these, once what reads them has run
         self._streams = defaultdict(Stream)
         self._stream_name = "default"
         self._tensors = weakref.WeakValueDictionary()
@@ -50,6 +55,8 @@ class FakeGpu(cuda.Driver):
         monkeypatch.setattr(torch.cuda, "Event", lambda blocking: Event(self, blocking))
         monkeypatch.setattr(torch.cuda, "current_stream", self.current_stream)
         monkeypatch.delattr(torch.cuda, "synchronize")  # nothing may wait for a whole device
+        monkeypatch.setattr(torch.Tensor, "pin_memory", lambda tensor: self._pin(tensor))
+        monkeypatch.setattr(torch.Tensor, "to", lambda *args, **kwargs: self._to(*args, **kwargs))
 
     # What tests call
 
@@ -84,6 +91,26 @@ class FakeGpu(cuda.Driver):
         self._pinned[tensor.untyped_storage()] = nbytes
         return tensor
 
+    def _pin(self, tensor):
+        self.threads.add(threading.current_thread())
+        pinned = tensor.clone()
+        self._briefly_pinned.add(pinned.untyped_storage())
+        return pinned
+
+    def _to(self, tensor, *args, **kwargs):
+        """A host tensor that is moved to `device(n)` is uploaded."""
+        device = next((x for x in (*args, kwargs.get("device")) if isinstance(x, torch.device)), None)
+        if isinstance(tensor, DeviceTensor) or device is None or device.type != "cpu" or device.index is None:
+            return torch._C.TensorBase.to(tensor, *args, **kwargs)
+        pinned = any(tensor.untyped_storage() in kind for kind in (self._pinned, self._briefly_pinned))
+        self._upload(self.current_stream(device), pinned, blocking=not kwargs.get("non_blocking"))
+        return self._kernel(torch.clone, (tensor if pinned else tensor.clone(),), {}, device.index)
+
+    def _upload(self, stream, pinned, blocking):
+        self.calls["upload" if pinned else "pageable upload"] += 1
+        if blocking or not pinned:  # CUDA may wait for the stream before it stages pageable memory
+            self.wait(stream, stream.end)
+
     def current_stream(self, device=None):
         self.threads.add(threading.current_thread())
         return self._streams[device.index if device else 0, self._stream_name]
@@ -98,10 +125,13 @@ class FakeGpu(cuda.Driver):
         tensors = [leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, DeviceTensor)]
         (number,) = {tensor.number for tensor in tensors}
         name, target, stream = func.__name__, args[0], self.current_stream(tensors[0].device)
+        if name == "__getitem__" and any(map(_is_on_host, tree_leaves(args[1:]))):
+            self._upload(stream, pinned=False, blocking=True)
         args, kwargs = tree_map_only(DeviceTensor, lambda tensor: tensor.plain, (args, kwargs))
         if name == "__array__" or (name == "numpy" and not kwargs.get("force")):
             raise TypeError("can't convert cuda device type tensor to numpy")
         if name in _HOST_READS:
+            self.calls["pageable copy"] += 1
             self.wait(stream, stream.end)
             return func(args[0].clone(), *args[1:], **kwargs)
         if name == "copy_" and not isinstance(target, DeviceTensor):
@@ -114,7 +144,9 @@ class FakeGpu(cuda.Driver):
     def _copy_to_host(self, stream, target, source, non_blocking=False):
         target.view(torch.uint8).fill_(POISON)  # the copy may begin at any moment
         stream.jobs.append(lambda: target.copy_(source))
-        if not (non_blocking and target.untyped_storage() in self._pinned):
+        pinned = target.untyped_storage() in self._pinned
+        self.calls["copy" if pinned else "pageable copy"] += 1
+        if not (non_blocking and pinned):
             self.wait(stream, stream.end)
         return target
 
@@ -122,16 +154,26 @@ class FakeGpu(cuda.Driver):
         storages = {tensor.plain.untyped_storage() for tensor in inputs}
 
         def place(result):
+            at = next(at for at, found in enumerate(tree_leaves(results)) if found is result)
             if result.untyped_storage() not in storages:  # or it is a view, which launches nothing
+                self.calls[func.__name__] += not at
                 result.untyped_storage().fill_(POISON)
                 stream = self._streams[number, self._stream_name]
-                stream.jobs.append(lambda: result.copy_(func(*args, **kwargs)))
+                stream.jobs.append(lambda: result.copy_(tree_leaves(func(*args, **kwargs))[at]))
             tensor = result.as_subclass(DeviceTensor)
             tensor.plain, tensor.gpu, tensor.number = result, self, number
             self._tensors[id(tensor)] = tensor
             return tensor
 
-        return tree_map_only(torch.Tensor, place, func(*args, **kwargs))
+        trial = args
+        if func.__name__ == "__getitem__":  # positions that have not arrived yet are poison
+            trial = (args[0], tree_map_only(torch.Tensor, torch.zeros_like, args[1]))
+        results = func(*trial, **kwargs)
+        return tree_map_only(torch.Tensor, place, results)
+
+
+def _is_on_host(value):
+    return isinstance(value, torch.Tensor | np.ndarray) and not isinstance(value, DeviceTensor)
 
 
 class DeviceTensor(torch.Tensor):

@@ -92,6 +92,23 @@ def test_the_copies_of_a_batch_that_is_refused_half_way_cannot_land_in_a_later_o
     assert_same_bits(cache.view()["x"], x)
 
 
+def test_a_streamed_batch_that_is_cut_short_is_dropped_and_its_copies_land_in_no_other(fake, monkeypatch):
+    def interrupt(event):
+        monkeypatch.setattr(Event, "synchronize", synchronize)
+        raise KeyboardInterrupt
+
+    synchronize = Event.synchronize
+    with SpillCache(budget_gb=BUDGET_GB) as cache:
+        monkeypatch.setattr(Event, "synchronize", interrupt)
+        with pytest.raises(KeyboardInterrupt):
+            fill(cache, fake, [9], rows=3000)
+        with fake.side_stream():
+            expected = fill(cache, fake, [0])
+            fake.record(torch.device("cpu", 0)).synchronize()
+        fake.finish()
+    assert_same_bits(cache.view()["output"], expected)
+
+
 def test_a_budget_too_small_for_the_first_batch_refuses_that_batch(fake):
     with SpillCache(budget_gb=0.001) as cache:
         with pytest.raises(ValueError, match="budget"):

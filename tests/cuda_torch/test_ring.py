@@ -1,6 +1,7 @@
 """When `append` waits for the GPU, and how much memory it holds so as not to."""
 
 import gc
+import re
 import tracemalloc
 
 import pytest
@@ -26,11 +27,18 @@ def test_append_does_not_wait_while_two_batches_fit_the_ring(fake, rows):
 
 
 def test_no_kind_of_leaf_makes_append_wait(fake):
-    with SpillCache(fields={"cast": Field(dtype="bfloat16"), "major": Field(batch_dim=1)}) as cache:
+    with SpillCache(
+        fields={"cast": Field(dtype="bfloat16"), "major": Field(batch_dim=1), "top*": Field(topk=2)}
+    ) as cache:
         for width in (5, 6):
             x = fake.put(torch.rand(2, width, 3))
             outputs = {"dense": x[:, 0], "ragged": x, "cast": x, "major": x.transpose(0, 1), "loss": x.sum()}
             outputs["masked"] = Rows(x, mask=torch.rand(2, width) < 0.5)
+            outputs["top"], outputs["top kept"], outputs["beams"] = (
+                x,
+                outputs["masked"],
+                Rows(x[0, :4], lengths=2),
+            )
             outputs["cut"] = Rows(x[0], lengths=[2, width - 2])
             outputs["items"] = Rows([{"boxes": x[0, :1]}, {"boxes": x[1]}])
             cache.append(outputs | {"name": ["a", "b"]}, index=[2 * width, 2 * width + 1])
@@ -87,8 +95,61 @@ def test_a_batch_larger_than_the_ring_takes_its_turn(fake):
     with SpillCache(budget_gb=BUDGET_GB) as cache:
         expected = [fill(cache, fake, [number], rows) for number, rows in enumerate([10, 6000, 10])]
     assert fake.pinned_nbytes() < 1e6
+    assert fake.calls["pageable copy"] == 0
+    assert cache.stats().gpu_wait_s > 0
     assert cache.stats().peak_ram_gb <= BUDGET_GB
     assert_same_bits(cache.view()["output"], torch.cat(expected))
+
+
+def test_a_batch_streams_even_if_the_columns_leave_no_room_for_a_ring(fake):
+    x = torch.rand(40, 2, 3)
+    with pytest.raises(ValueError, match="at least budget_gb") as error, SpillCache(budget_gb=1e-4) as cache:
+        cache.append(dict(enumerate(x)))
+    least = float(re.findall(r"at least budget_gb=(\d\.\d+)", str(error.value))[0])
+    with SpillCache(budget_gb=least) as cache:
+        cache.append(dict(enumerate(fake.put(x))))
+    assert fake.calls["pageable copy"] == 0
+    assert cache.stats().peak_ram_gb <= least
+    assert_same_bits(cache.view()["39"], x[39])
+
+
+def test_a_padded_batch_takes_a_copy_for_each_run_and_each_buffer(fake):
+    x, mask = torch.rand(2, 48, 152_000, dtype=torch.float16), torch.arange(48) < torch.tensor([[48], [16]])
+    on_device = fake.put(x)
+    fake.calls.clear()
+    with SpillCache() as cache:
+        cache.append(Rows(on_device, mask=mask))
+        assert (dict(fake.calls), fake.waits) == ({"copy": 4}, 0)  # 19 MB, in two runs and three buffers
+    assert_same_bits(cache.view()["output"].joined, x[mask])
+
+
+def test_a_scattered_mask_takes_one_pinned_upload_and_one_gather(fake):
+    x, mask = torch.rand(8, 256, 768), torch.arange(8 * 256).reshape(8, 256) % 2 == 0
+    on_device = fake.put(x)
+    fake.calls.clear()
+    with SpillCache() as cache:
+        cache.append(Rows(on_device, mask=mask))
+        assert [fake.calls[kind] for kind in ("upload", "pageable upload", "__getitem__", "copy")] == [
+            1,
+            0,
+            1,
+            1,
+        ]
+        assert fake.waits == 0
+    assert_same_bits(cache.view()["output"].joined, x[mask])
+
+
+def test_a_mask_on_the_device_is_fetched_once_for_a_whole_tree(fake):
+    x = fake.put(torch.ones(2, 3))
+    with SpillCache() as cache:
+        cache.append(Rows((x, x, x), mask=x))
+    assert fake.calls["pageable copy"] == 1
+
+
+def test_only_the_top_k_leave_the_device(fake):
+    with SpillCache(budget_gb=BUDGET_GB, fields={"output": Field(topk=4)}) as cache:
+        cache.append(fake.put(torch.rand(4, 16, 50_000)))  # whole, it would not fit the ring
+        assert (fake.calls["topk"], fake.calls["copy"], fake.waits) == (1, 3, 0)
 
 
 def test_a_cast_halves_what_is_copied_to_the_host(fake):

@@ -55,6 +55,7 @@ LAYOUTS = {
 
 
 @pytest.mark.parametrize("rows", [6, 700, 5000], ids=["small", "in pieces", "larger than the ring"])
+@pytest.mark.usefixtures("small_pieces")
 def test_any_strides(gpu, rows):
     x = batch(0, rows)
     for name, layout in LAYOUTS.items():
@@ -64,6 +65,7 @@ def test_any_strides(gpu, rows):
 
 @pytest.mark.parametrize("rows", [6, 700, 5000], ids=["small", "in pieces", "larger than the ring"])
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+@pytest.mark.usefixtures("small_pieces")
 def test_casts(gpu, dtype, rows):
     with SpillCache(budget_gb=BUDGET_GB, fields={"output": Field(dtype=dtype)}) as cache:
         expected = fill(cache, gpu, range(3), rows)
@@ -102,6 +104,42 @@ def test_rows_cut_by_lengths(gpu):
     flat, lengths = batch(0, rows=9), torch.tensor([4, 0, 5])
     view = stored([Rows(gpu.put(flat), lengths=lengths), Rows(gpu.put(flat), lengths=gpu.put(lengths))])
     assert_same_rows(view["output"], 2 * flat.split(lengths.tolist()))
+
+
+@pytest.mark.usefixtures("small_pieces")
+@pytest.mark.parametrize("kept", [None, "runs", "scattered"])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16])
+def test_topk(gpu, dtype, kept):
+    generator = torch.Generator().manual_seed(0)
+    x = torch.randn(2, 16, 50_000, generator=generator).to(dtype)
+    mask = torch.arange(32).reshape(2, 16) % {None: 1, "runs": 16, "scattered": 3}[kept] < (
+        2 if kept != "runs" else 13
+    )
+    top = stored([Rows(gpu.put(x), mask=mask) if kept else gpu.put(x)], fields={"output": Field(topk=8)})
+    values, indices, total = (field.joined[:] for field in top.fields.values())
+    assert indices.dtype == np.uint16
+    assert_same_bits(values, x[mask].topk(8).values)
+    assert_same_bits(np.take_along_axis(x[mask].numpy(), indices, 1), values)
+    np.testing.assert_allclose(total, x[mask].double().logsumexp(-1), rtol=1e-6)
+
+
+def test_integers_are_narrowed_or_refused_by_their_own_append(gpu):
+    with SpillCache(fields={"output": Field(dtype="uint16")}) as cache:
+        cache.append(gpu.put(torch.tensor([0, 65_535])))
+        with pytest.raises(spillcache.SchemaError, match=r"batch 1.*uint16.*-100"):
+            cache.append(gpu.put(torch.tensor([5, -100])))
+        cache.append(gpu.put(torch.tensor([7])))
+    assert_same_bits(cache.view()["output"], np.uint16([0, 65_535, 7]))
+
+
+def test_every_kind_of_leaf_in_a_batch_larger_than_the_ring(gpu):
+    x, mask = batch(0, rows=3000), batch(1, rows=3000) < 0.5
+    on = gpu.put(x)
+    outputs = {"x": on, "host": x, "loss": on[0, 0], "kept": Rows(on, mask=mask), "none": on[:, :0]}
+    view = stored([outputs | {"mixed": Rows([on[0, :3], x[1, :2]] * 1500), "name": ["a"] * 3000}])
+    assert_same_tree({key: view[key] for key in ("x", "host", "loss")}, {"x": x, "host": x, "loss": x[0, :1]})
+    assert_same_bits(view["kept"].joined, x[mask])
+    assert_same_bits(view["mixed"].joined, torch.cat([x[0, :3], x[1, :2]] * 1500))
 
 
 def test_rows_of_dicts(gpu):
