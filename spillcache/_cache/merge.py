@@ -31,10 +31,12 @@ from spillcache._storage.local import Folder
 from spillcache._storage.remote import Bucket
 from spillcache._storage.store import Location, is_url, local_path
 from spillcache._storage.temporary import TemporaryFolder
-from spillcache._storage.upload import Upload
+from spillcache._storage.upload import uploading
 from spillcache._views.cache_view import CacheView, subset_of
+from spillcache._views.lazy_array import LazyArray
 from spillcache._views.open import open as open_cache
-from spillcache._write import claim
+from spillcache._views.ragged_array import RaggedArray
+from spillcache._write import claim, leftovers
 from spillcache._write.schema import Schema, Tally
 from spillcache._write.writer import PartWriter
 
@@ -99,23 +101,31 @@ def merge_reporting(
             writer.end()
             if mode:
                 with contextlib.suppress(OSError):
-                    claim.remove(folder)
+                    claim.withdraw(folder, wanted.id)
             raise
     options = storage_options if is_url(dest) else None
     return open_cache(dest, budget_gb=min(budget, VIEW_NBYTES) / 1e9, storage_options=options)
 
 
 def _subsets(sources: Any, options: Mapping[str, Any] | None) -> list[Subset]:
-    single = isinstance(sources, str | os.PathLike | Mapping) or not isinstance(sources, Iterable)
+    single = isinstance(sources, str | os.PathLike | Mapping | LazyArray | RaggedArray | np.ndarray)
     views = [
-        source
-        if isinstance(source, CacheView)
-        else open_cache(source, storage_options=options if is_url(source) else None)
-        for source in ([sources] if single else sources)
+        _view(s, options) for s in ([sources] if single or not isinstance(sources, Iterable) else sources)
     ]
     if not views:
         raise ValueError("sources must hold at least one cache or view, got none")
     return [subset_of(view) for view in views]
+
+
+def _view(source: Any, options: Mapping[str, Any] | None) -> CacheView:
+    if isinstance(source, CacheView):
+        return source
+    if not isinstance(source, str | os.PathLike):
+        raise TypeError(
+            f"sources must be caches' paths or views, got a {type(source).__name__}. To store an array, "
+            "use view.assign({name: array}).save(dest), or spillcache.add_fields(path, {name: array})."
+        )
+    return open_cache(source, storage_options=options if is_url(source) else None)
 
 
 def _order(subsets: Sequence[Subset], stored: PartSet) -> Order:
@@ -180,22 +190,19 @@ def _provenance(parts: Sequence[Part]) -> dict[str, Any] | None:
 def _destination(dest: Location, options: Mapping[str, Any] | None) -> Iterator[tuple[Folder, str | None]]:
     try:
         if is_url(dest):
-            upload = Upload(Bucket(str(dest), options), names.UPLOADING, names.record(0))
-            if not upload.begin():
-                raise CacheExistsError(f"{dest} is not empty")
-            try:
+            with uploading(Bucket(str(dest), options), names.UPLOADING, names.record(0)) as upload:
+                leftovers.discard_upload(upload)
                 yield upload, None
-                upload.finish()
-            finally:
-                upload.delete("")
         else:
             yield Folder(local_path(dest, "dest")), "x"
-    except CacheExistsError as error:
-        raise CacheExistsError(
-            f"{os.fspath(dest)} is in use, and merge never writes over anything. Choose a new path. "
-            "If an earlier merge to it was killed, call spillcache.remove(dest)."
-        ) from error
     except OSError as error:
+        if isinstance(error, FileExistsError) or isinstance(error.__cause__, FileExistsError):
+            hint = (
+                "" if is_url(dest) else " If an earlier merge to it was killed, call spillcache.remove(dest)."
+            )
+            raise CacheExistsError(
+                f"{os.fspath(dest)} is in use, and merge never writes over anything. Choose a new path.{hint}"
+            ) from error
         if isinstance(error, SpillCacheError) and not isinstance(error, WriteError):
             raise
         reason = error.__cause__ if isinstance(error, WriteError) else error

@@ -63,6 +63,7 @@ class Session:
             with self.turn():
                 if not self.writer.ended:
                     self.staging.drain()
+                    self.writer.amend(paused=not finished)
                     self.writer.close(finished=finished)
                     self.staging.release()
                 self.writer.unlock()  # if Ctrl-C stopped an earlier call just short of it

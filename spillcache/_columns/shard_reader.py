@@ -110,7 +110,8 @@ class ColumnFiles:
     def explain(self, error: Exception, grid: Grid, number: int, rows: int) -> Exception:
         """What to raise for a shard that could not be read."""
         if not isinstance(error, FormatError | FileNotFoundError | IsADirectoryError | ReplacedError):
-            return OSError(getattr(error, "errno", None), f"reading {self._found(number, grid)}: {error}")
+            kind = PermissionError if isinstance(error, PermissionError) else OSError
+            return kind(getattr(error, "errno", None), f"reading {self._found(number, grid)}: {error}")
         if self._replaced(error):
             return self.stale()
         first = number * grid.shard_rows

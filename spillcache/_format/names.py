@@ -15,6 +15,7 @@ HIDDEN = "_spillcache"
 # An empty array, because stock zarr warns of foreign files anywhere but in an array's directory.
 STATE = f"{HIDDEN}/state"
 UPLOADING = f"{STATE}/uploading"
+DELETED = f"{STATE}/deleted-"  # begins the name of a directory that NFS would not let go of yet
 SHARD = re.compile(r"c\.(\d+)(?:\.0)*")
 PART = re.compile(r"rank-(0|[1-9]\d*)")
 RECORD = re.compile(r"commit-(0|[1-9]\d*)\.json")
@@ -41,6 +42,11 @@ def lock(rank: int) -> str:
 def working(rank: int, label: str = "") -> str:
     """A file that is still being written. With no label, the prefix of all of a rank's."""
     return f"{STATE}/work-{rank}-{label}"
+
+
+def retired(rank: int) -> str:
+    """What a record is renamed to while its part is being deleted. A rename needs no free space."""
+    return working(rank, "retired")
 
 
 def part_prefix(rank: int, at_root: bool) -> str:

@@ -111,6 +111,7 @@ class Commit:
     provenance: dict[str, Any] | None = None  # what `predict` knows of the model and the data
     generation: int = 0  # how often the part has been resumed
     closed: bool = False
+    paused: bool = False  # its writer was told to stop early, and did so cleanly
     reordered: bool = False  # a merge moved samples, so batches have sizes but no samples of their own
     num_samples: int = 0
     num_batches: int = 0

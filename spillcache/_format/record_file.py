@@ -42,7 +42,7 @@ def pack(commit: Commit) -> bytes:
         "fields": list(map(_field_json, commit.fields)),
         "batches": commit.batches and _column_json(commit.batches),
         "index": commit.index and _column_json(commit.index),
-    }
+    } | ({"paused": True} if commit.paused else {})
     text = json.dumps(body, separators=(",", ":")).encode()
     return b'{"crc32c":"%08x","commit":%s}\n' % (google_crc32c.value(text), text)
 
@@ -115,6 +115,7 @@ def _commit(data: dict[str, Any]) -> Commit:
         provenance=None if data["provenance"] is None else _typed(data, "provenance", dict),
         generation=_count(data["epoch"], "epoch", 0, (1 << 32) - 2),
         closed=_typed(data, "closed", bool),
+        paused="paused" in data and _typed(data, "paused", bool),
         reordered=_typed(data, "reordered", bool),
         num_samples=_count(data["num_samples"], "num_samples"),
         num_batches=_count(data["num_batches"], "num_batches"),

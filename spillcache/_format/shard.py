@@ -12,10 +12,11 @@ from typing import NamedTuple
 import google_crc32c
 import numpy as np
 
-from spillcache._format import FormatError
+from spillcache._format import FormatError, grid
 from spillcache._format.record import Origin
 
 ABSENT = 2**64 - 1
+ENTRY_NBYTES = 16
 _MAGIC = b"spillcch"
 _STAMP = struct.Struct("<8s16sIIQQI")  # the magic, a Stamp's fields, and the index's CRC
 _CRC = struct.Struct("<I")
@@ -78,6 +79,23 @@ def parse_header(data: bytes, chunks: int) -> tuple[np.ndarray, Stamp]:
         if (offsets[:-1] + lengths[:-1] > offsets[1:]).any():
             raise FormatError("its index gives two chunks the same bytes")
     return entries, Stamp(*fields)
+
+
+def most_header_nbytes(first_entry: bytes) -> int:
+    """A bound on the header of a file that begins so, or 0 if it is no shard. Its first chunk lies beyond."""
+    if len(first_entry) < ENTRY_NBYTES:
+        return 0
+    offset, length = struct.unpack("<QQ", first_entry)
+    return min(offset, header_nbytes(grid.MAX_SHARD_CHUNKS)) if length < 2 * grid.MAX_CHUNK_NBYTES else 0
+
+
+def find_stamp(data: bytes) -> Stamp | None:
+    """The stamp in the start of a file whose number of chunks is not known, if it is a shard."""
+    chunks = max(data.find(_MAGIC), 0) // ENTRY_NBYTES
+    try:
+        return parse_header(data[: header_nbytes(chunks)], chunks)[1]
+    except FormatError:
+        return None
 
 
 def pack_trailer(origins: Sequence[Origin]) -> bytes:

@@ -1,10 +1,12 @@
 """Finding the parts of a cache, and checking that they belong together."""
 
+import contextlib
+import itertools
 import json
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
-from spillcache._base import threads
+from spillcache._base import checks, threads
 from spillcache._base.errors import (
     CacheNotFoundError,
     CorruptCacheError,
@@ -14,6 +16,8 @@ from spillcache._base.errors import (
 from spillcache._format import FormatError, names, record_file
 from spillcache._format.record import Commit
 from spillcache._storage.store import Store, read_whole
+
+_MAX_LOOKS = 100  # into other folders, for the sake of a message
 
 
 def ranks(store: Store) -> list[int]:
@@ -41,7 +45,10 @@ def read_commits(store: Store) -> list[Commit]:
 
 
 def survey(store: Store) -> tuple[list[Commit], list[CorruptCacheError]]:
-    """The commits that can be read, and what is wrong with the others."""
+    """The commits that can be read, and what is wrong with the others.
+
+    Raises `IncompleteCacheError` for a cache that is being deleted.
+    """
 
     def read(rank: int) -> Commit | CorruptCacheError | None:
         try:
@@ -54,7 +61,17 @@ def survey(store: Store) -> tuple[list[Commit], list[CorruptCacheError]]:
     with_data = ranks_with_data(store)  # first, since a part's record comes before its data
     listed = ranks(store)
     found = list(threads.map_in_order(read, listed, threads.MAX_THREADS if store.remote else 1))
-    if (lost := sorted(with_data - set(listed))) and not _uploading(store):
+    if lost := sorted(with_data - set(listed)):
+        # Look for an explanation first: it goes only once the data has gone, or a record has come.
+        state = _state(store)
+        if any(names.retired(rank) in state for rank in lost):
+            raise IncompleteCacheError(
+                f"{store.root} is being removed or replaced. If that was cut off, do it again."
+            )
+        if names.UPLOADING in state:
+            lost = []
+        elif not ranks_with_data(store).difference(ranks(store)).issuperset(lost):
+            return survey(store)
         advice = "is missing, and its part has data. Restore that file from a copy, or remove the cache."
         found += [
             CorruptCacheError(f"the commit record {store.locate(names.record(rank))} {advice}")
@@ -63,23 +80,43 @@ def survey(store: Store) -> tuple[list[Commit], list[CorruptCacheError]]:
     return [c for c in found if isinstance(c, Commit)], [e for e in found if isinstance(e, CorruptCacheError)]
 
 
-def _uploading(store: Store) -> bool:
-    return any(f"{names.STATE}/{entry}" == names.UPLOADING for entry in store.names(names.STATE))
+def _state(store: Store) -> set[str]:
+    return {f"{names.STATE}/{entry}" for entry in store.names(names.STATE)}
 
 
 def no_commit(store: Store) -> Exception:
     """What to raise for a place with no commit record."""
-    if _uploading(store):
+    state = _state(store)
+    if names.UPLOADING in state:
         return IncompleteCacheError(
             f"the upload to {store.root} has not finished. If it was cut off, merge again."
         )
-    if store.names(names.STATE):
+    if any(not name.startswith(names.DELETED) for name in state):
         return IncompleteCacheError(
             f"{store.root} has no commit: its writer is starting, or it was being removed."
         )
-    found = "it holds other files" if store.names("") else "nothing is there"
+    if inside := list(_caches_within(store)):
+        return CacheNotFoundError(
+            f"there is no cache at {store.root}, but there are some within it: {checks.listed(inside)}. "
+            f"Open one of them, such as {store.locate(inside[-1])}."
+        )
+    found = "it holds other files" if store.names("") and not state else "nothing is there"
     fix = "Check the path, and that the bucket exists." if store.remote else "Check the path."
     return CacheNotFoundError(f"there is no cache at {store.root}: {found}. {fix}")
+
+
+def _caches_within(store: Store) -> Iterator[str]:
+    """Those one or two levels down, such as the runs `0` and `test/0`. It gives up on a large folder."""
+    queue = [""]
+    for name in itertools.islice(queue, _MAX_LOOKS):
+        with contextlib.suppress(OSError):
+            entries = store.names(name)
+            if name and names.HIDDEN in entries:
+                yield name
+            elif "/" not in name:
+                queue += (
+                    f"{name}/{entry}".lstrip("/") for entry in sorted(entries, key=lambda e: (len(e), e))
+                )
 
 
 def ranks_with_data(store: Store) -> set[int]:

@@ -60,12 +60,12 @@ class Snapshot(PartSet):
             return None
         latest = max(self.commits, key=lambda commit: commit.generation)
         absent = sorted(set(range(latest.world_size)) - {commit.rank for commit in self.commits})
-        unclosed = [commit.rank for commit in self.commits if not commit.closed]
         reasons = []
         if absent:
             reasons.append(f"nothing came from {_ranks(absent)}")
-        if unclosed:
-            reasons.append(f"{_ranks(unclosed) if latest.world_size > 1 else 'its writer'} did not close")
+        for paused, what in ((False, "did not close"), (True, "stopped early, at max_batches")):
+            if ranks := [c.rank for c in self.commits if not c.closed and c.paused == paused]:
+                reasons.append(f"{_ranks(ranks) if latest.world_size > 1 else 'its writer'} {what}")
         if expected is not None and index is not None:
             reasons.append(
                 f"{expected - count:,} of {expected:,} samples are missing: {_gaps(index, expected)}"

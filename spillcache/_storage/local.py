@@ -7,7 +7,6 @@ has returned. Writing keeps no file open between calls, however many columns the
 import contextlib
 import errno
 import os
-import shutil
 import sys
 import time
 from collections.abc import Iterator, Sequence
@@ -37,17 +36,18 @@ class Folder:
 
     def __init__(self, root: str, *, durable: bool = True) -> None:
         self.root = root
+        self._base = _verbatim(root) if sys.platform == "win32" else root
         self.lock: Lock | None = None  # its writer's
         self._durable = durable
         self._direct = bool(_DIRECT)
         self._unsynced: set[str] = set()  # directories whose entries have changed
-        self._made: set[str] = set()
+        self.made: set[str] = set()  # the directories that it has made, or found there, to write in
 
     def __reduce__(self) -> tuple[object, ...]:
         return Folder, (self.root,)
 
     def locate(self, name: str) -> str:
-        return os.path.join(self.root, *name.split("/")) if name else self.root
+        return os.path.join(self._base, *name.split("/")) if name else self.root
 
     def names(self, directory: str) -> list[str]:
         try:
@@ -62,7 +62,7 @@ class Folder:
             raise FileNotFoundError(errno.ENOENT, error.strerror, error.filename) from None
 
     def make_directory(self, name: str) -> None:
-        if name in self._made:
+        if name in self.made:
             return
         path = self.locate(name)
         if name:
@@ -72,7 +72,7 @@ class Folder:
             self._unsynced.add(os.path.dirname(path))  # also if another rank made it, and died
         else:
             self._make_root()
-        self._made.add(name)
+        self.made.add(name)
 
     def _make_root(self) -> None:
         os.makedirs(self.root, exist_ok=True)
@@ -144,14 +144,30 @@ class Folder:
             raise LostError(errno.ESTALE, "the folder was deleted or moved while this writer had it open")
 
     def delete(self, name: str) -> None:
-        """Remove a published file or a whole directory. Links are removed, not followed."""
+        """Remove a published file or a whole directory. Links are removed, not followed.
+
+        NFS keeps a file that is open, under a hidden name, until it is closed. Its directories then stay.
+        """
         path = self.locate(name)
-        if os.path.isdir(path) and not os.path.islink(path):
-            shutil.rmtree(path)
-            self._made.clear()
-        else:
-            self.discard(name)
+        try:
+            if os.path.isdir(path) and not os.path.islink(path):
+                for entry in self.names(name):
+                    self.delete(f"{name}/{entry}".lstrip("/"))
+                self.made.discard(name)
+                os.rmdir(path)
+            else:
+                self.discard(name)
+        except OSError as error:
+            if error.errno not in (errno.EBUSY, errno.ENOTEMPTY) or not self.is_ghost(name):
+                raise
         self._unsynced.add(os.path.dirname(path))
+
+    def is_ghost(self, name: str) -> bool:
+        """Whether this is a deleted file that NFS keeps for a reader, or a directory with nothing else."""
+        entries = self.names(name)
+        if not entries:
+            return name.rpartition("/")[2].startswith(".nfs")
+        return all(self.is_ghost(f"{name}/{entry}".lstrip("/")) for entry in entries)
 
     def distrust(self, directory: str) -> None:
         """Have the next `sync` cover a directory that someone else has changed."""
@@ -236,6 +252,13 @@ class _ReopenedFile:
             return _version(os.stat(self._path)) != self._version
         except OSError:
             return True
+
+
+def _verbatim(root: str) -> str:
+    """The form of a Windows path in which `aux`, `con` and `nul` are names like any other."""
+    if root.startswith(("\\\\?\\", "\\\\.\\")):
+        return root
+    return f"\\\\?\\UNC{root[1:]}" if root.startswith("\\\\") else f"\\\\?\\{root}"
 
 
 def _version(status: os.stat_result) -> tuple[int, ...]:

@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import os
+import re
 import sys
 import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -16,11 +17,28 @@ from spillcache._storage.store import SCHEMES, File, Location, ReplacedError, St
 
 P = ParamSpec("P")
 R = TypeVar("R")
+Version = dict[str, str]  # of an object, as a conditional put names it
 
+PART_NBYTES = 5 << 20  # a larger file goes up in parts
 # Bytes between two ranges that cost less to fetch than a second request would.
 _MAX_GAP_NBYTES = 1 << 16
 _client_pids: set[int] = set()  # the one process in which obstore works: the first that used it
 _relays = threading.BoundedSemaphore(2)  # each is an interpreter, of about 50 MB
+# obstore has no attribute for the status, and no type of error for one that a listing meets.
+_STATUS = re.compile(r" - Server returned non-2xx status code: (\d{3}) ")
+_ENDPOINT_VARIABLES = {"s3": ("AWS_ENDPOINT_URL", "AWS_ENDPOINT"), "az": ("AZURE_STORAGE_ENDPOINT",)}
+
+
+class _PastTheEndError(OSError):
+    """The object ends before the range begins."""
+
+
+_ERROR_OF = {
+    "401": PermissionError,
+    "403": PermissionError,
+    "404": FileNotFoundError,
+    "416": _PastTheEndError,
+}
 
 
 def store_at(path: Location, storage_options: Mapping[str, Any] | None) -> Store:
@@ -48,11 +66,9 @@ def _request(
             return method(bucket, name, *args, **kwargs)
         except exceptions.PreconditionError as error:
             raise ReplacedError(bucket.locate(name)) from error
-        except (exceptions.PermissionDeniedError, exceptions.UnauthenticatedError) as error:
-            raise PermissionError(f"{bucket.locate(name)}: {_gist(error)}") from error
         except exceptions.BaseError as error:
-            missing = isinstance(error, exceptions.NotFoundError) or "404 Not Found" in str(error)
-            kind = FileNotFoundError if missing else OSError
+            status = _STATUS.search(str(error))
+            kind = _ERROR_OF.get(status[1] if status else "", OSError)
             raise kind(f"{bucket.locate(name)}: {_gist(error)}") from error
 
     return request
@@ -94,8 +110,26 @@ class Bucket:
         return result.bytes().to_bytes(), etag
 
     @_request
-    def upload(self, name: str, content: Path | bytes) -> None:
-        self._client.put(name, content, max_concurrency=2)  # each part in flight holds 5 MB
+    def download(self, name: str) -> tuple[bytes, Version]:
+        result = self._client.get(name)
+        version = {key: result.meta[key] for key in ("e_tag", "version") if result.meta[key]}
+        return result.bytes().to_bytes(), version
+
+    @_request
+    def upload(self, name: str, content: Path) -> None:
+        self._client.put(name, content, chunk_size=PART_NBYTES, max_concurrency=2)
+
+    @_request
+    def put_if(self, name: str, content: bytes, version: Version | None) -> bool:
+        """Write an object if it has this version, or with `None` if there is none. Returns whether it did."""
+        from obstore import exceptions
+
+        unconditional = self._client.config.get("conditional_put") == "disabled"
+        try:
+            self._client.put(name, content, mode="overwrite" if unconditional else version or "create")
+        except (exceptions.AlreadyExistsError, exceptions.PreconditionError):
+            return False
+        return True
 
     @_request
     def delete(self, name: str) -> None:
@@ -117,8 +151,8 @@ class Bucket:
 def _connect(url: str, options: dict[str, Any]) -> Any:
     obstore, options = require("obstore", "remote"), dict(options)
     # obstore takes this one only among the client's options. An http:// endpoint asks for it plainly enough.
-    allow_http = options.pop("allow_http", str(options.get("endpoint")).startswith("http://") or None)
     try:
+        allow_http = options.pop("allow_http", _endpoint(url, options).startswith("http://") or None)
         if allow_http is not None:
             options["client_options"] = {"allow_http": allow_http, **options.get("client_options", {})}
         return obstore.store.from_url(url, **options)
@@ -126,6 +160,14 @@ def _connect(url: str, options: dict[str, Any]) -> Any:
         if not isinstance(error, Exception) and type(error).__name__ != "PanicException":  # Rust's
             raise
         raise ValueError(f"cannot use {url} with these storage_options: {_gist(error)}") from error
+
+
+def _endpoint(url: str, options: dict[str, Any]) -> str:
+    """obstore takes it under many names, such as `endpoint_url` and `aws_endpoint`."""
+    given = options | dict(options.get("config") or {})
+    named = [value for key, value in given.items() if re.search(r"endpoint(_url)?$", key.lower())]
+    inherited = map(os.environ.get, _ENDPOINT_VARIABLES.get(url.partition("://")[0], ()))
+    return str(next(filter(None, [*named, *inherited]), ""))
 
 
 class _Object:
@@ -149,10 +191,8 @@ class _Object:
         try:
             data, self._etag = self._bucket.fetch(self._name, start, stop, self._etag)
             return memoryview(data)
-        except OSError as error:
-            if "416 Range Not Satisfiable" in str(error):  # the object ends before the range begins
-                return memoryview(b"")
-            raise
+        except _PastTheEndError:
+            return memoryview(b"")
 
     def replaced(self) -> bool:
         return False  # the next request will find out

@@ -6,7 +6,7 @@ from typing import Any
 
 from spillcache._base import checks, machine
 from spillcache._base.budget import VIEW_GB
-from spillcache._base.errors import CacheNotFoundError, IncompleteCacheError
+from spillcache._base.errors import CacheNotFoundError, IncompleteCacheError, StaleCacheError
 from spillcache._read import catalog
 from spillcache._read.parts import Part
 from spillcache._read.snapshot import Snapshot, Subset
@@ -57,7 +57,11 @@ def _snapshot(store: Store, budget: int, partial: bool) -> Snapshot:
         raise catalog.no_commit(store)
     catalog.check_agreement(commits, store.root)
     snapshot = Snapshot([Part(store, commit) for commit in commits], budget)
-    if not partial and (shortfall := snapshot.shortfall()):
+    try:
+        shortfall = None if partial else snapshot.shortfall()
+    except StaleCacheError:  # between reading the records and reading the index
+        raise IncompleteCacheError(f"{store.root} is being removed or replaced.") from None
+    if shortfall:
         raise IncompleteCacheError(
             f"{store.root} is unfinished: {shortfall}. It has {snapshot.num_samples:,} samples in "
             f"{snapshot.num_batches:,} batches. Read those with partial=True, wait for its "

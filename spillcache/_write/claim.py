@@ -7,11 +7,16 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from spillcache._base.errors import CacheExistsError, CacheLockedError, StaleCacheError
-from spillcache._format import metadata, names
+from spillcache._format import names
 from spillcache._format.record import Commit
 from spillcache._read import catalog
+from spillcache._read.parts import Part
+from spillcache._read.snapshot import Snapshot
 from spillcache._storage.local import Folder
 from spillcache._storage.lock import Lock
+from spillcache._write import leftovers
+
+_INDEX_BUDGET_NBYTES = 8_000_000
 
 
 class _ExistsAndLockedError(CacheLockedError, CacheExistsError):
@@ -23,6 +28,7 @@ class Claim(NamedTuple):
     start: Commit  # what the writer begins from
     found: Commit | None = None  # the part's last commit, if it is being continued
     others: tuple[Commit, ...] = ()
+    finished: bool = False  # the cache is, and would not be with the `num_samples` that `start` has
 
 
 def claim(folder: Folder, mode: str, wanted: Commit) -> Claim:
@@ -45,8 +51,9 @@ def claim(folder: Folder, mode: str, wanted: Commit) -> Claim:
             start = dataclasses.replace(start, at_root=False)
         catalog.check_agreement([*others, start], folder.root)
         _check_world(commits, start, folder.root)
-        _discard_uncommitted(folder, start)
-        return Claim(lock, start, found, others)
+        finished = _check_count(folder, commits, start.expected_samples)
+        leftovers.discard_uncommitted(folder, start)
+        return Claim(lock, start, found, others, finished)
     except BaseException:
         lock.release()
         raise
@@ -61,6 +68,24 @@ def remove(folder: Folder) -> None:
         folder.sync()  # what marks the folder as a cache must outlast the rest
         folder.delete(names.HIDDEN)
     with contextlib.suppress(OSError):  # a link or a mount point stays, empty
+        os.rmdir(folder.root)
+
+
+def withdraw(folder: Folder, part_id: str) -> None:
+    """Undo a new cache of one part, which was written through `folder`. What else was put there stays."""
+    with _all_locked(folder):
+        if catalog.read_commit(folder, 0).id != part_id:
+            return
+        folder.move(names.record(0), names.retired(0))
+        folder.sync()
+        for directory in sorted(folder.made, reverse=True):
+            for entry in folder.names(directory) if not directory.startswith(names.STATE) else ():
+                if entry == names.METADATA or (directory and names.SHARD.fullmatch(entry)):
+                    folder.delete(f"{directory}/{entry}".lstrip("/"))
+            if not folder.names(directory):
+                folder.delete(directory)
+    folder.delete(names.HIDDEN)
+    with contextlib.suppress(OSError):
         os.rmdir(folder.root)
 
 
@@ -114,14 +139,16 @@ def _all_locked(folder: Folder, but: str = "") -> Iterator[None]:
 def _clear(folder: Folder) -> None:
     """Delete all but the locks. The records go first, so that a cache cut short here never opens."""
     for rank in catalog.ranks(folder):
-        folder.delete(names.record(rank))
+        folder.move(names.record(rank), names.retired(rank))
     folder.sync()
-    # The batches go last: they are how data without a record is noticed.
-    for directory in ("", names.STATE, names.HIDDEN):
+    # The batches are how data without a record is noticed, and the retired records say that it is no damage.
+    for directory in ("", names.HIDDEN, names.STATE):
         for entry in sorted(folder.names(directory), key="batches".__eq__):
             name = f"{directory}/{entry}".lstrip("/")
             if name not in (names.HIDDEN, names.STATE) and not name.startswith(f"{names.STATE}/lock-"):
                 folder.delete(name)
+                if directory != names.STATE and folder.names(name):  # NFS keeps it for a view that is open
+                    folder.move(name, names.DELETED + os.urandom(8).hex())
 
 
 def _continued(found: Commit, wanted: Commit, where: str) -> Commit:
@@ -141,6 +168,7 @@ def _continued(found: Commit, wanted: Commit, where: str) -> Commit:
     return dataclasses.replace(
         found,
         generation=found.generation + 1,
+        paused=False,
         world_size=wanted.world_size,
         attrs=found.attrs | wanted.attrs,
         fingerprint=found.fingerprint if wanted.fingerprint is None else wanted.fingerprint,
@@ -158,31 +186,17 @@ def _check_world(commits: list[Commit], start: Commit, where: str) -> None:
             )
 
 
-def _discard_uncommitted(folder: Folder, commit: Commit) -> None:
-    for entry in folder.names(names.STATE):
-        if f"{names.STATE}/{entry}".startswith(names.working(commit.rank)):
-            folder.discard(f"{names.STATE}/{entry}")
-    if not commit.generation:
-        return
-    shards: dict[str, int] = {}
-    for place in commit.places():
-        shards |= dict.fromkeys(place.directories, place.column.grid().shards_for(place.column.rows))
-    _sweep(folder, commit.prefix[:-1], shards, set(metadata.documents(commit)))
-
-
-def _sweep(folder: Folder, directory: str, shards: dict[str, int], known: set[str]) -> None:
-    """Delete shards that the commit does not count, and directories that held nothing else."""
-    for entry in folder.names(directory):
-        name = f"{directory}/{entry}".lstrip("/")
-        path = folder.locate(name)
-        if not os.path.isdir(path):
-            if (match := names.SHARD.fullmatch(entry)) and int(match[1]) >= shards.get(directory, 0):
-                folder.delete(name)
-        elif name in known:
-            _sweep(folder, name, shards, known)
-        elif directory == names.HIDDEN and names.PART.fullmatch(entry):
-            continue  # another rank's
-        elif not os.path.islink(path) and names.METADATA not in folder.names(name):  # else it is the user's
-            _sweep(folder, name, shards, known)
-            if not folder.names(name):
-                folder.delete(name)
+def _check_count(folder: Folder, commits: list[Commit], expected: int | None) -> bool:
+    """Check a new `num_samples` against what is stored. Returns whether the cache is finished without it."""
+    if expected is None or not commits or any(commit.expected_samples == expected for commit in commits):
+        return False
+    stored = Snapshot([Part(folder, commit) for commit in commits], _INDEX_BUDGET_NBYTES)
+    index = stored.order.index
+    least = stored.num_samples if index is None or not len(index) else int(index[-1]) + 1
+    if least > expected:
+        has = f"{least:,} samples" if index is None else f"a sample with index {least - 1:,}"
+        raise StaleCacheError(
+            f"{folder.root} already holds {has}, which num_samples={expected} does not allow. "
+            f"Pass at least {least}, or start again with mode='w' or spillcache.remove(path)."
+        )
+    return stored.shortfall() is None

@@ -275,6 +275,8 @@ class PartWriter:
         columns = list(zip(state.layout.columns, state.rows, strict=True))
         self._committer.publish_data(columns)
         commit = self._describe(state)
+        if self.found and commit.num_batches == self.found.num_batches:
+            commit = self._without_batches(self.found, commit, close)
         try:
             self._committer.record(dataclasses.replace(commit, closed=close or commit.closed))
         finally:
@@ -282,9 +284,17 @@ class PartWriter:
                 for column, rows in columns:
                     column.committed_rows = rows
         if close:
-            self.amend(closed=True, num_batches=commit.num_batches)
+            self.amend(closed=True, num_batches=commit.num_batches, expected_samples=commit.expected_samples)
         now = time.monotonic()
         self._checkpoint_due = now + max(self._checkpoint_s, 10 * (now - began))
+
+    def _without_batches(self, found: Commit, commit: Commit, close: bool) -> Commit:
+        """A writer's arguments take effect with its first batch, or when it closes the part."""
+        if not close:
+            return dataclasses.replace(found, generation=commit.generation)
+        if self._claim.finished:
+            return dataclasses.replace(commit, expected_samples=found.expected_samples)
+        return commit
 
     def _describe(self, state: _State) -> Commit:
         base, tally = self._base, state.tally

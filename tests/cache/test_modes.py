@@ -1,5 +1,7 @@
 """Creating, replacing, continuing and removing a cache, and never harming what is not one."""
 
+import contextlib
+
 import numpy as np
 import pytest
 import zarr
@@ -194,3 +196,68 @@ def test_a_cache_can_be_replaced_through_a_link_to_another_disk(path, first_run,
         expected = fill(cache, [9])
     assert link.is_symlink()
     assert_same_bits(spillcache.open(path)["x"], expected)
+
+
+@pytest.mark.parametrize("runs", [["0", "2", "10"], ["test/0", "validate/0", "validate/1"]])
+def test_opening_a_folder_of_runs_lists_them(tmp_path, runs):
+    (tmp_path / "notes.txt").write_text("")
+    for run in runs:
+        SpillCache(tmp_path / run).close()
+    with pytest.raises(CacheNotFoundError) as error:
+        spillcache.open(tmp_path)
+    assert ", ".join(map(repr, runs)) in str(error.value)
+    assert str(tmp_path / runs[-1]) in str(error.value)
+
+
+@pytest.mark.parametrize("merged", [False, True])
+@pytest.mark.parametrize("ending", ["close", "refused batch", "flush and raise"])
+def test_a_finished_cache_stays_finished_if_no_batch_comes(path, first_run, merged, ending):
+    if merged:
+        spillcache.merge(spillcache.open(path).take(slice(None, None, -1)), path := path.with_name("merged"))
+    with contextlib.suppress(KeyError), SpillCache(path, mode="a", num_samples=2000) as cache:
+        if ending == "refused batch":
+            with pytest.raises(ValueError, match=r"merge|expected"):
+                cache.append({"x": np.zeros(2)})
+        elif ending == "flush and raise":
+            cache.flush()
+            raise KeyError
+    assert spillcache.open(path).num_samples == len(first_run)
+
+
+def test_arguments_take_effect_with_the_first_batch_or_on_closing(path):
+    with SpillCache(path, num_samples=2, attrs={"run": 1}) as cache:
+        cache.append(np.arange(2), index=[1, 0])
+    with SpillCache(path, mode="a", num_samples=4, attrs={"run": 2}) as cache:
+        cache.flush()
+        assert spillcache.open(path).attrs == {"run": 1}
+    assert cache.view().complete
+    assert spillcache.open(path).attrs == {"run": 2}
+    with SpillCache(path, mode="a", num_samples=4) as cache:
+        cache.append(np.arange(1), index=[3])
+    with pytest.raises(IncompleteCacheError, match="1 of 4"):
+        spillcache.open(path)
+
+
+def test_closing_does_not_finish_a_cache_that_falls_short_of_a_new_num_samples(path):
+    with contextlib.suppress(KeyError), SpillCache(path) as cache:
+        cache.append(np.arange(2))
+        raise KeyError
+    SpillCache(path, mode="a", num_samples=4).close()
+    with pytest.raises(IncompleteCacheError, match="2 of 4"):
+        spillcache.open(path)
+
+
+@pytest.mark.parametrize(
+    ("index", "rank"),
+    [(range(10), 0), ([9, 0], 0), (None, 0), ([9, 0], 1)],
+    ids=["all", "gaps", "none", "rank"],
+)
+def test_a_num_samples_that_excludes_stored_samples_is_refused_on_opening(path, index, rank):
+    with SpillCache(path, world_size=rank + 1) as cache:
+        cache.append(np.arange(len(index or range(10))), index=index)
+    before = {file: file.read_bytes() for file, size in files_in(path).items() if size}
+    with pytest.raises(StaleCacheError, match=r"num_samples=5.*at least 10"):
+        SpillCache(path, mode="a", num_samples=5, rank=rank, world_size=rank + 1)
+    assert {file: file.read_bytes() for file, size in files_in(path).items() if size} == before
+    SpillCache(path, mode="a", num_samples=10, rank=rank, world_size=rank + 1).close()
+    assert spillcache.verify(path) == []

@@ -277,7 +277,8 @@ class TestMaxBatches:
         view = predict(nn.Identity(), loader(), path, max_batches=2)
         assert not view.complete
         assert_same_bits(view["output"], X[:8])
-        with pytest.raises(IncompleteCacheError):
+        assert "stopped early, at max_batches" in repr(view)
+        with pytest.raises(IncompleteCacheError, match="unfinished: its writer stopped early"):
             spillcache.open(path)
 
     def test_no_batch_is_taken_that_will_not_be_used(self):

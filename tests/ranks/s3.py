@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import threading
 
 import boto3
 from moto.server import create_backend_app
@@ -22,6 +23,9 @@ class Server:
         self.exchanges = []
         self.intercept = lambda request: None  # may return an HTTP status to answer with
         self._moto = create_backend_app("s3")
+        self._atomic = (
+            threading.Lock()
+        )  # S3 checks a put's condition and stores it in one step; moto does not
 
     def _answer(self, environ, start_response):
         request = Request(environ)
@@ -29,7 +33,8 @@ class Server:
             request.get_data()
             response = Response(f"<Error><Code>Injected{status}</Code></Error>", status)
         else:
-            response = Response.from_app(self._moto, environ, buffered=True)
+            with self._atomic:
+                response = Response.from_app(self._moto, environ, buffered=True)
         self.exchanges.append(Exchange(request.method, request.path, len(response.get_data())))
         return response(environ, start_response)
 

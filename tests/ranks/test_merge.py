@@ -235,3 +235,16 @@ def test_a_cache_whose_samples_were_moved_takes_no_more_batches(tmp_path):
     with SpillCache(tmp_path / "merged", mode="a") as cache, pytest.raises(ValueError, match="merge the two"):
         cache.append(batch([4]), index=[4])
     assert_holds(spillcache.open(tmp_path / "merged"), range(4))
+
+
+@pytest.mark.parametrize("wrap", [lambda array: array, lambda array: [array], np.asarray])
+def test_an_array_is_refused_as_a_source_without_being_computed(path, tmp_path, wrap):
+    with SpillCache(path) as cache:
+        cache.append(np.arange(3))
+    calls = []
+    source = wrap(spillcache.open(path)["output"].map(lambda block: calls.append(1) or block))
+    calls.clear()
+    with pytest.raises(TypeError, match=r"sources must be.*Array|ndarray.*add_fields"):
+        spillcache.merge(source, tmp_path / "merged")
+    assert not calls
+    assert not (tmp_path / "merged").exists()

@@ -6,13 +6,16 @@ import sys
 import threading
 from pathlib import Path
 
+import boto3
 import numpy as np
 import obstore.store
 import pytest
 import zarr
+from obstore.auth.boto3 import Boto3CredentialProvider
 
 import spillcache
 from spillcache import CacheNotFoundError, IncompleteCacheError, SpillCache
+from spillcache._storage import lease
 from tests.ranks.s3 import Server
 from tests.ranks.samples import assert_holds, dense, write
 from tests.support import assert_same_bits, files_in, run_python
@@ -153,7 +156,7 @@ def test_a_refused_read_is_an_os_error_and_not_taken_for_damage_or_absence(s3):
     lazy = spillcache.open(PUBLISHED, storage_options=s3.options)["x"]
     s3.intercept = lambda request: 403
     for read in [lambda: lazy[0], lambda: spillcache.open(PUBLISHED, storage_options=s3.options)]:
-        with pytest.raises(OSError, match=r"published\.zarr") as caught:
+        with pytest.raises(PermissionError, match=r"published\.zarr") as caught:
             read()
         assert not isinstance(caught.value, CacheNotFoundError | spillcache.CorruptCacheError)
     s3.intercept = lambda request: None
@@ -210,7 +213,7 @@ def refuse_writes_after(allowed):
     return lambda request: 403 if request.method not in ("GET", "HEAD") and next(count) >= allowed else None
 
 
-def test_an_upload_cut_off_at_any_point_never_opens_and_can_be_repeated(s3, path, url):
+def test_an_upload_cut_off_at_any_point_never_opens_and_can_be_repeated(s3, path, url, monkeypatch):
     with SpillCache(path) as cache:
         cache.append(X[:3])
     spillcache.merge(path, url, storage_options=s3.options)
@@ -225,6 +228,7 @@ def test_an_upload_cut_off_at_any_point_never_opens_and_can_be_repeated(s3, path
             spillcache.open(f"{url}.{allowed}", storage_options=s3.options)
 
     s3.intercept = lambda request: None
+    monkeypatch.setattr(lease, "EXPIRY_S", 0.5)
     assert_same_bits(spillcache.merge(path, f"{url}.{allowed}", storage_options=s3.options)["output"], X[:3])
     assert_same_bits(spillcache.open(path)["output"], X[:3])
 
@@ -260,8 +264,31 @@ def test_a_url_that_would_mean_another_place_is_refused(s3, url):
         )
 
 
-def test_an_http_endpoint_needs_no_further_option(s3):
+@pytest.mark.parametrize("name", ["endpoint", "endpoint_url", "aws_endpoint", "config", "AWS_ENDPOINT_URL"])
+def test_an_http_endpoint_needs_no_further_option(s3, name, monkeypatch):
     options = {key: value for key, value in s3.options.items() if key != "client_options"}
+    endpoint = options.pop("endpoint")
+    if name.isupper():
+        monkeypatch.setenv(name, endpoint)
+    else:
+        options[name] = {"endpoint": endpoint} if name == "config" else endpoint
     assert_same_bits(spillcache.open(PUBLISHED, storage_options=options)["x"][0], X[0])
     with pytest.raises(ValueError, match="storage_options"):
         spillcache.open(PUBLISHED, storage_options=options | {"client_options": "x"})
+
+
+def test_a_status_in_a_name_is_not_taken_for_the_servers(s3):
+    s3.intercept = lambda request: 400
+    with pytest.raises(OSError, match="Injected400") as caught:
+        spillcache.open("s3://bucket/404 Not Found", storage_options=s3.options)
+    assert type(caught.value) is OSError
+
+
+def test_a_profile_is_used_through_a_credential_provider(s3, tmp_path, monkeypatch):
+    (tmp_path / "keys").write_text("[lab]\naws_access_key_id = fromprofile\naws_secret_access_key = test\n")
+    monkeypatch.setenv("AWS_SHARED_CREDENTIALS_FILE", str(tmp_path / "keys"))
+    monkeypatch.setenv("AWS_EC2_METADATA_DISABLED", "true")
+    provider = Boto3CredentialProvider(boto3.Session(profile_name="lab", region_name="us-east-1"))
+    s3.intercept = lambda request: None if "fromprofile" in request.headers["Authorization"] else 403
+    options = {"endpoint": s3.options["endpoint"], "credential_provider": provider}
+    assert_same_bits(spillcache.open(PUBLISHED, storage_options=options)["x"][0], X[0])

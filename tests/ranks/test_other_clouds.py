@@ -69,6 +69,7 @@ def bucket_of(cloud):
         if key not in objects:
             return Response(status=404)
         headers = {"ETag": f'"{zlib.crc32(objects[key])}"', "Last-Modified": MODIFIED}
+        headers["x-goog-generation"] = str(zlib.crc32(objects[key]))
         response = Response(objects[key], headers=headers)
         return response.make_conditional(request, accept_ranges=True, complete_length=len(objects[key]))
 
