@@ -6,15 +6,21 @@ BIN := $(VENV)/bin
 NO_TORCH := .venv-no-torch
 INSTALL := -m pip install --quiet
 
+# pip leaves the kernel out if it does not build. Here that is an error, and so is any warning.
+ifeq ($(shell uname -m),x86_64)
+KERNEL := spillcache/_kernel/_native.abi3.so
+endif
+WARNINGS := -Wall -Wextra -Wconversion -Wshadow -Werror
+
 # The tests start hundreds of interpreters, and each would compile the package again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test lint test-no-torch soak bench
+.PHONY: demo kernel test lint test-no-kernel test-no-torch soak bench
 
 demo: $(VENV)/.package
 	$(BIN)/python examples/demo.py
 
-test: lint
+test: lint kernel
 	$(BIN)/python -m pytest -n 2 $(ARGS)
 
 lint: $(VENV)/.dev
@@ -23,21 +29,34 @@ lint: $(VENV)/.dev
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
+test-no-kernel: $(VENV)/.dev kernel
+	SPILLCACHE_NO_KERNEL=1 $(BIN)/python -m pytest -n 2 tests/format tests/fixtures tests/cache/test_spilling.py \
+		tests/durability/test_damage.py tests/views/test_indexing.py $(ARGS)
+
 # The newest zarr and numcodecs need Python 3.12. Tests that need torch are left out where it is absent.
+# It runs without the kernel too, so that the suite is run both ways at no extra cost.
 test-no-torch: $(NO_TORCH)/.installed
-	$(NO_TORCH)/bin/python -m pytest -n 2 $(ARGS)
+	SPILLCACHE_NO_KERNEL=1 $(NO_TORCH)/bin/python -m pytest -n 2 $(ARGS)
 
-soak: $(VENV)/.dev
-	SPILLCACHE_SOAK=1 $(BIN)/python -m pytest tests/durability $(ARGS)
+soak: $(VENV)/.dev kernel
+	SPILLCACHE_SOAK=1 $(BIN)/python -m pytest tests/kernel tests/durability $(ARGS)
 
-bench: $(VENV)/.bench
+bench: $(VENV)/.bench kernel
 	$(BIN)/python -m benchmarks $(ARGS)
+
+kernel: $(KERNEL)
+
+# It is built after pip's own attempt, which it replaces.
+$(KERNEL): $(wildcard spillcache/_kernel/*.[ch]) $(VENV)/.package
+	$(CC) -O3 $(WARNINGS) -shared -fPIC $(if $(filter Darwin,$(shell uname)),-undefined dynamic_lookup) \
+		-I"$$($(BIN)/python -c 'import sysconfig; print(sysconfig.get_path("include"))')" \
+		spillcache/_kernel/module.c -o $@
 
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)
 
 # torch goes first, or the package's own range would fetch the newest release.
-$(VENV)/.package: pyproject.toml requirements/torch.txt | $(BIN)/python
+$(VENV)/.package: pyproject.toml setup.py requirements/torch.txt | $(BIN)/python
 	$(BIN)/python $(INSTALL) -r requirements/torch.txt
 	$(BIN)/python $(INSTALL) -e .
 	touch $@
@@ -51,7 +70,7 @@ $(VENV)/.bench: $(VENV)/.dev requirements/bench.txt
 	$(BIN)/python $(INSTALL) -r requirements/bench.txt
 	touch $@
 
-$(NO_TORCH)/.installed: pyproject.toml requirements/no-torch.txt
+$(NO_TORCH)/.installed: pyproject.toml setup.py requirements/no-torch.txt
 	$(NEWER_PYTHON) -m venv $(NO_TORCH)
 	$(NO_TORCH)/bin/python $(INSTALL) --upgrade -r requirements/no-torch.txt
 	$(NO_TORCH)/bin/python $(INSTALL) --no-deps -e .

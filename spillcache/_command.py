@@ -11,6 +11,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 import spillcache
+from spillcache import _kernel
 from spillcache._cache.merge import merge_reporting
 from spillcache._cache.verify import Report, verify_reporting
 from spillcache._format.codec import COMPRESSIONS
@@ -53,7 +54,7 @@ def main(argv: Sequence[str] | None = None) -> int:
 def _parser() -> argparse.ArgumentParser:
     style: dict[str, Any] = {"epilog": _EXIT_CODES, "formatter_class": argparse.RawDescriptionHelpFormatter}
     parser = argparse.ArgumentParser("spillcache", description="Inspect, check and merge caches.", **style)
-    parser.add_argument("--version", action="version", version=spillcache.__version__)
+    parser.add_argument("--version", action="version", version=f"{spillcache.__version__} ({_kernel.STATUS})")
     commands = parser.add_subparsers(required=True, metavar="command")
 
     def command(name: str, run: Any, summary: str) -> argparse.ArgumentParser:

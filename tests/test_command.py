@@ -65,9 +65,11 @@ def damaged(finished):
     return finished
 
 
-def test_the_installed_script_gives_the_version():
+def test_the_installed_script_gives_the_version_and_says_whether_the_kernel_is_in_use():
     script = shutil.which("spillcache", path=sysconfig.get_path("scripts"))
-    assert subprocess.check_output([script, "--version"], text=True).strip() == spillcache.__version__
+    off = os.environ | {"SPILLCACHE_NO_KERNEL": "1"}
+    printed = subprocess.check_output([script, "--version"], text=True, env=off)
+    assert printed == f"{spillcache.__version__} (numcodecs; no kernel, as SPILLCACHE_NO_KERNEL is set)\n"
 
 
 @pytest.mark.parametrize(

@@ -3,6 +3,7 @@
 import functools
 import math
 import os
+import sys
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -71,12 +72,22 @@ def local_ranks(world_size: int) -> int:
     return world_size
 
 
+def open_file_limit() -> int:
+    if sys.platform == "win32":
+        return sys.maxsize
+    limit = os.sysconf("SC_OPEN_MAX")  # the soft limit, as it is now
+    return limit if limit > 0 else sys.maxsize
+
+
 def memory_backed(path: str) -> bool:
     """Whether files written under `path` would occupy RAM."""
+    return file_system(path) in ("tmpfs", "ramfs", "devtmpfs")
+
+
+def file_system(path: str) -> str | None:
     target = Path(path).resolve()
     mounts = {Path(mount.mountpoint): mount.fstype for mount in psutil.disk_partitions(all=True)}
-    kind = next((mounts[folder] for folder in (target, *target.parents) if folder in mounts), None)
-    return kind in ("tmpfs", "ramfs", "devtmpfs")
+    return next((mounts[folder] for folder in (target, *target.parents) if folder in mounts), None)
 
 
 @functools.cache

@@ -1,7 +1,12 @@
-"""Pure functions that turn a read into copies out of single chunks. A plan is plain data."""
+"""Pure functions that turn a read into copies, each of a few chunks of one shard. A plan is plain data.
+
+Long runs of elements are decoded straight into the result. Anything else is decoded into a scratch array,
+for NumPy to pick from. Only where rows are cut into tiles and read in part is there a step for each chunk.
+"""
 
 import itertools
-from collections.abc import Iterator
+import math
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -10,97 +15,176 @@ from spillcache._base.selections import (
     Box,
     Selection,
     Shape,
+    as_array,
     as_key,
     ascending,
+    between,
     by_cell,
-    expand_runs,
+    edges_of,
     outer_key,
     run_edges,
+    shifted,
 )
+from spillcache._columns.pieces import AT, CHUNK, COUNT, START, Pieces, table
 from spillcache._format.grid import Grid
 
-# A gather by index costs about as much for this many elements as one more slice copy does.
-_SHORT_RUN = 128
+ALL_CHUNKS = range(1 << 62)
+_LONG_RUN = 256  # the kernel decodes this many elements at a time
 
 
-class Keyed(NamedTuple):
-    """`out[put] = chunk[take]`, with NumPy keys."""
+class Pick(NamedTuple):
+    """`out[put] = array[take]`, for the array of this shape that begins at `start` of the scratch."""
 
-    out: np.ndarray
-    put: Any
-    chunk_shape: Shape
+    start: int
+    shape: Shape
     take: Any
+    put: Any
 
-    def fill(self, chunk: np.ndarray) -> None:
-        self.out[self.put] = chunk.reshape(self.chunk_shape)[self.take]
-
-
-class Runs(NamedTuple):
-    """Runs of `counts` elements, from the `offsets` of a chunk to the `targets` of flat `out`."""
-
-    out: np.ndarray
-    targets: np.ndarray
-    offsets: np.ndarray
-    counts: np.ndarray
-
-    def fill(self, chunk: np.ndarray) -> None:
-        out, targets, offsets, counts = self
-        if len(counts) > 32 and counts.mean() < _SHORT_RUN:
-            out[expand_runs(targets, counts)] = chunk[expand_runs(offsets, counts)]
-        else:
-            for put, take, count in zip(targets.tolist(), offsets.tolist(), counts.tolist(), strict=True):
-                out[put : put + count] = chunk[take : take + count]
+    @property
+    def stop(self) -> int:
+        return self.start + math.prod(self.shape)
 
 
 class Copy(NamedTuple):
-    """What to do with a chunk's elements from `start` to `stop`."""
+    """Pieces go to `out`, which is then flat, or to a scratch array if there are `picks`."""
 
-    chunk: int
-    start: int
-    stop: int
-    target: (
-        np.ndarray | Keyed | Runs | None
-    )  # an array is contiguous, so they can be decoded straight into it
-    edge: bool = False  # the next read of a scan will probably want the rest of this chunk
-
-    def run(self, chunk: np.ndarray) -> None:
-        if isinstance(self.target, np.ndarray):
-            self.target[...] = chunk[self.start : self.stop].reshape(self.target.shape)
-        elif self.target:
-            self.target.fill(chunk)
+    pieces: Pieces
+    out: np.ndarray
+    picks: Sequence[Pick] = ()
+    used_up: range = ALL_CHUNKS  # the next read of a scan will probably want the rest of any other chunk
 
 
-def plan_box(grid: Grid, rows: Selection, inner: Box, out: np.ndarray, at: Selection) -> Iterator[Copy]:
-    """Copy ascending `rows`, and `inner` within each, to the rows `at` of `out`, which is contiguous."""
-    boxes = _boxes(grid, inner) if grid.band_chunks > 1 else [(0, inner, tuple(map(range, map(len, inner))))]
-    entire = grid.band_chunks == 1 and all(
-        isinstance(selection, range) and selection == range(length)
-        for selection, length in zip(inner, grid.row_shape, strict=True)
-    )
-    row_size = grid.chunk_size // grid.chunk_rows
-    scanning = rows[-1] - rows[0] < 2 * (len(rows) - 1)  # it takes more than every other row
-    for band, within, part in by_cell(rows, grid.chunk_rows):
-        start, stop = int(within[0]) * row_size, (int(within[-1]) + 1) * row_size
-        edge = scanning and len(within) < grid.chunk_rows
-        put = at[part]
-        if entire:
-            if len(put) == 1:
-                yield Copy(band, start, stop, out[put[0], ...], edge)
-            elif isinstance(within, range) and isinstance(put, range) and within.step == put.step == 1:
-                yield Copy(band, start, stop, out[put.start : put.stop], edge)
-            else:
-                yield Copy(band, start, stop, Keyed(out, as_key(put), grid.chunk_shape, as_key(within)), edge)
-            continue
-        all_rows = isinstance(within, range) and len(within) == grid.chunk_rows and isinstance(put, range)
-        for number, source, places in boxes:
-            chunk, key = band * grid.band_chunks + number, outer_key((put, *places))
-            if all_rows and _fills(source, places, grid) and out[key].flags.c_contiguous:
-                yield Copy(chunk, 0, grid.chunk_size, out[key])
-            else:
-                span = (start, stop) if grid.chunk_rows > 1 else _span(source, grid)
-                yield Copy(
-                    chunk, *span, Keyed(out, key, grid.chunk_shape, outer_key((within, *source))), edge
-                )
+class Planner(NamedTuple):
+    grid: Grid
+    most_chunks: int  # in one copy
+    consecutive: bool  # whether a copy's chunks must be, so that one request fetches them
+
+    def box(self, rows: Selection, inner: Box, out: np.ndarray, at: Selection) -> Iterator[Copy]:
+        """Copy ascending `rows`, and `inner` within each, to the rows `at` of `out`."""
+        grid, used_up = self.grid, ALL_CHUNKS
+        first, last = int(rows[0]), int(rows[-1])
+        if last - first < 2 * (len(rows) - 1):  # it takes more than every other row
+            bands = -(-first // grid.chunk_rows), (last + 1) // grid.chunk_rows
+            used_up = range(bands[0] * grid.band_chunks, bands[1] * grid.band_chunks)
+        pieces = self._straight(rows, inner, at) if out.flags.c_contiguous else None
+        if pieces is not None:
+            return self.copies(pieces, out.reshape(-1), used_up)
+        plan = self._from_rows if grid.band_chunks == 1 else self._from_tiles
+        return (Copy(some, out, picks, used_up) for some, picks in plan(rows, inner, at))
+
+    def runs(
+        self, starts: np.ndarray, lengths: np.ndarray, out: np.ndarray, at: np.ndarray
+    ) -> Iterator[Copy]:
+        """Copy non-empty runs of consecutive positions to the offsets `at` of flat `out`."""
+        pieces, used_up = self._split(starts, lengths, at), ALL_CHUNKS
+        if len(pieces) > 1:
+            (first, start, _, _), (last, offset, count, _) = pieces[0].tolist(), pieces[-1].tolist()
+            used_up = range(first + (start > 0), last + (offset + count == self.grid.chunk_size))
+        return self.copies(pieces, out, used_up)
+
+    def copies(self, pieces: Pieces, out: np.ndarray, used_up: range = ALL_CHUNKS) -> Iterator[Copy]:
+        return (Copy(pieces[part], out, (), used_up) for part in self._parts(pieces[:, CHUNK]))
+
+    def _parts(self, chunks: np.ndarray) -> Iterator[slice]:
+        """Cut ascending chunk numbers, which may repeat, into those of each copy."""
+        first, last, shard_chunks = chunks.item(0), chunks.item(-1), self.grid.shard_chunks
+        few = last - first < (1 if self.consecutive else self.most_chunks)
+        if few and first // shard_chunks == last // shard_chunks:
+            yield slice(None)
+            return
+        edges = run_edges(chunks)
+        distinct = chunks[edges[:-1]]
+        groups = distinct // shard_chunks
+        if self.consecutive:
+            groups += distinct - np.arange(len(distinct))
+        for a, b in itertools.pairwise(run_edges(groups).tolist()):
+            for head in range(a, b, self.most_chunks):
+                yield slice(edges.item(head), edges.item(min(head + self.most_chunks, b)))
+
+    def _straight(self, rows: Selection, inner: Box, at: Selection) -> Pieces | None:
+        """The pieces of a read that takes one run of each row, if those runs are worth a piece each."""
+        grid = self.grid
+        run = _as_run(inner, grid.row_shape)
+        if run is None or grid.run_chunks > 1:
+            return None
+        if grid.band_chunks == 1 and len(run) == grid.row_size and _is_run(rows) and _is_run(at):
+            return _unbroken(grid, int(rows[0]), int(rows[-1]) + 1, int(at[0]))
+        if len(run) < _LONG_RUN and grid.chunk_rows > 1:
+            return None
+        starts, targets = as_array(rows) * grid.row_size + run.start, as_array(at) * len(run)
+        if grid.band_chunks == 1:
+            chunks, offsets = grid.locate(starts)
+            return table(chunks, offsets, len(run), targets)
+        return self._split(starts, np.full(len(rows), len(run)), targets)
+
+    def _split(self, starts: np.ndarray, lengths: np.ndarray, at: np.ndarray) -> Pieces:
+        begins, counts, runs = self.grid.split_runs(starts, lengths)
+        chunks, offsets = self.grid.locate(begins)
+        pieces = table(chunks, offsets, counts, at[runs] + (begins - starts[runs]))
+        return pieces.take(np.argsort(chunks * self.grid.chunk_size + offsets, kind="stable"), axis=0)
+
+    def _from_rows(self, rows: Selection, inner: Box, at: Selection) -> Iterator[tuple[Pieces, list[Pick]]]:
+        """The scratch has each chunk's rows from the first that is wanted to the last, end to end."""
+        grid = self.grid
+        if isinstance(rows, range) and rows.step <= grid.chunk_rows:
+            spans, places = _unbroken(grid, rows[0], rows[-1] + 1, 0), shifted(rows, -rows[0])
+        else:
+            chunks, within = np.divmod(as_array(rows), grid.chunk_rows)
+            edges = run_edges(chunks)
+            firsts = within[edges[:-1]]
+            counts = within[edges[1:] - 1] + 1 - firsts
+            packed = edges_of(counts)[:-1]
+            spans = table(chunks[edges[:-1]], firsts, counts, packed)
+            spans[:, START:] *= grid.row_size
+            places = within + np.repeat(packed - firsts, np.diff(edges))
+        for part in self._parts(spans[:, CHUNK]):
+            pieces = spans[part]
+            first, count = pieces.item(0, AT) // grid.row_size, int(pieces[:, COUNT].sum()) // grid.row_size
+            pieces[:, AT] -= first * grid.row_size
+            own = between(places, first, first + count)
+            take = outer_key((shifted(places[own], -first), *inner))
+            yield pieces, [Pick(0, (count, *grid.row_shape), take, as_key(at[own]))]
+
+    def _from_tiles(self, rows: Selection, inner: Box, at: Selection) -> Iterator[tuple[Pieces, list[Pick]]]:
+        """The scratch has room for each chunk, whole."""
+        grid, boxes = self.grid, _boxes(self.grid, inner)
+        tiles = (
+            (band * grid.band_chunks + number, (within, *take), (at[part], *put))
+            for band, within, part in by_cell(rows, grid.chunk_rows)
+            for number, take, put in boxes
+        )
+        while some := list(itertools.islice(tiles, self.most_chunks)):
+            for part in self._parts(np.array([chunk for chunk, _, _ in some])):
+                pieces, picks = [], []
+                for slot, (chunk, take, put) in zip(itertools.count(0, grid.chunk_size), some[part]):
+                    start, stop = _span(take, grid.chunk_shape)
+                    pieces.append((chunk, start, stop - start, slot + start))
+                    picks.append(Pick(slot, grid.chunk_shape, outer_key(take), outer_key(put)))
+                yield np.array(pieces, np.int64), picks
+
+
+def _is_run(selection: Selection) -> bool:
+    return len(selection) == 1 or (isinstance(selection, range) and selection.step == 1)
+
+
+def _as_run(box: Box, shape: Shape) -> range | None:
+    """The positions that a box takes of a flattened array, if they are consecutive."""
+    start, size = 0, 1
+    for selection, length in zip(box, shape, strict=True):
+        if not _is_run(selection) or (size > 1 and len(selection) < length):
+            return None
+        start, size = start * length + int(selection[0]), size * len(selection)
+    return range(start, start + size)
+
+
+def _unbroken(grid: Grid, first: int, stop: int, at: int) -> Pieces:
+    """Whole rows from `first` to `stop`, of chunks that hold whole rows, bound for the rows from `at`."""
+    head, skipped = divmod(first * grid.row_size, grid.chunk_size)
+    chunks = np.arange(head, (stop - 1) // grid.chunk_rows + 1)
+    pieces = table(chunks, 0, grid.chunk_size, chunks * grid.chunk_size + (at - first) * grid.row_size)
+    pieces[0] = head, skipped, grid.chunk_size - skipped, at * grid.row_size
+    pieces[-1, COUNT] -= -stop % grid.chunk_rows * grid.row_size
+    return pieces
 
 
 def _boxes(grid: Grid, inner: Box) -> list[tuple[int, Box, Box]]:
@@ -118,37 +202,9 @@ def _boxes(grid: Grid, inner: Box) -> list[tuple[int, Box, Box]]:
     return boxes
 
 
-def _fills(source: Box, places: Box, grid: Grid) -> bool:
-    return all(
-        isinstance(taken, range) and isinstance(put, range) and taken == range(extent)
-        for taken, put, extent in zip(source, places, grid.chunk_shape[1:], strict=True)
-    )
-
-
-def _span(source: Box, grid: Grid) -> tuple[int, int]:
+def _span(box: Box, shape: Shape) -> tuple[int, int]:
+    """Where an ascending box starts and stops in a flattened array."""
     first = last = 0
-    for selection, extent in zip(source, grid.chunk_shape[1:], strict=True):
-        ends = (selection[0], selection[-1]) if isinstance(selection, range) else selection
-        first, last = first * extent + int(np.min(ends)), last * extent + int(np.max(ends))
+    for selection, length in zip(box, shape, strict=True):
+        first, last = first * length + int(selection[0]), last * length + int(selection[-1])
     return first, last + 1
-
-
-def plan_runs(
-    grid: Grid, starts: np.ndarray, lengths: np.ndarray, out: np.ndarray, at: np.ndarray
-) -> Iterator[Copy]:
-    """Copy non-empty runs of consecutive positions to the offsets `at` of flat `out`."""
-    begins, counts, runs = grid.split_runs(starts, lengths)
-    targets = at[runs] + (begins - starts[runs])
-    chunks, offsets = grid.locate(begins)
-    order = np.argsort(chunks, kind="stable")
-    chunks, offsets, counts, targets = chunks[order], offsets[order], counts[order], targets[order]
-    edges = run_edges(chunks)
-    firsts = np.minimum.reduceat(offsets, edges[:-1]).tolist()
-    lasts = np.maximum.reduceat(offsets + counts, edges[:-1]).tolist()
-    groups = zip(chunks[edges[:-1]].tolist(), firsts, lasts, itertools.pairwise(edges.tolist()), strict=True)
-    for chunk, start, stop, (a, b) in groups:
-        edge = stop - start < grid.chunk_size and len(chunks) > 1 and (a == 0 or b == len(chunks))
-        if b - a == 1:
-            yield Copy(chunk, start, stop, out[targets[a] : targets[a] + stop - start], edge)
-        else:
-            yield Copy(chunk, start, stop, Runs(out, targets[a:b], offsets[a:b], counts[a:b]), edge)

@@ -1,6 +1,7 @@
 """Reading the first rows of a column, from a writer's RAM, its working files or the published shards."""
 
 import contextlib
+import errno
 import functools
 import itertools
 import operator
@@ -9,15 +10,16 @@ from collections.abc import Callable, Iterable, Iterator
 
 import numpy as np
 
-from spillcache._base import threads
+from spillcache._base import machine, threads
 from spillcache._base.budget import Budget
 from spillcache._base.recent import Recent
 from spillcache._base.selections import Box, Selection, everything
-from spillcache._columns import planning
-from spillcache._columns.planning import Copy
+from spillcache._columns import pieces
+from spillcache._columns.pieces import CHUNK, COUNT, START, Pieces
+from spillcache._columns.planning import ALL_CHUNKS, Copy, Planner
 from spillcache._columns.shard_reader import ColumnFiles, OpenShard
 from spillcache._columns.writer import ColumnWriter
-from spillcache._format import FormatError, codec
+from spillcache._format import FormatError
 from spillcache._format.record import ColumnRecord
 from spillcache._storage.store import ReplacedError
 
@@ -26,7 +28,9 @@ Task = Callable[[], None]
 # A thread takes this much at a time. In an object store, it is also the most that one request fetches.
 _TASK_NBYTES = 2 << 20
 # One bound for all views, on both open files and the indices that go with them.
-_open_shards: Recent[tuple[int, int, int], OpenShard] = Recent(128)
+_INDICES_NBYTES = 8 << 20
+_MAX_OPEN_SHARDS = 512  # `select` cannot take descriptors past 1,023
+_open_shards: Recent[tuple[int, int, int], OpenShard] = Recent(_INDICES_NBYTES)
 _numbers = itertools.count()
 
 
@@ -51,6 +55,12 @@ def _close_shards(number: int) -> None:
     _open_shards.discard(lambda key: key[0] == number)
 
 
+def _weight(shard: OpenShard) -> int:
+    """Its index's bytes, or more, so that a quarter at most of the files that may be open are shards."""
+    allowed = max(1, min(machine.open_file_limit() // 4, _MAX_OPEN_SHARDS))
+    return min(max(shard.entries.nbytes, _INDICES_NBYTES // allowed), _INDICES_NBYTES)
+
+
 class ColumnReader:
     """The rows that one commit counts of a column. Any thread may read, and none takes a lock."""
 
@@ -68,7 +78,8 @@ class ColumnReader:
         self._context = context
         self._writer = writer
         self._number = next(_numbers)
-        self._task_chunks = max(1, _TASK_NBYTES // self.grid.chunk_nbytes)
+        self._planner = Planner(self.grid, max(1, _TASK_NBYTES // self.grid.chunk_nbytes), files.store.remote)
+        self._decoder = pieces.Decoder(self.grid, column.codec)
         self._last_chunk = -1
 
     @property
@@ -80,7 +91,7 @@ class ColumnReader:
 
     def plan(self, rows: Selection, inner: Box, out: np.ndarray, at: Selection) -> Iterator[Task]:
         """The tasks that copy ascending `rows`, and `inner` within each, to the rows `at` of `out`."""
-        return self._tasks(planning.plan_box(self.grid, rows, inner, out, at) if out.size else ())
+        return self._tasks(self._planner.box(rows, inner, out, at) if out.size else ())
 
     def read_row(self, row: int, out: np.ndarray) -> None:
         """One whole row. Planning it as any other read would take as long as reading it."""
@@ -89,7 +100,7 @@ class ColumnReader:
             self.read(range(row, row + 1), everything(grid.row_shape), out[None], range(1))
         else:
             chunk, within = divmod(row, grid.chunk_rows)
-            self._perform([Copy(chunk, within * grid.row_size, (within + 1) * grid.row_size, out)])
+            self._fill(pieces.single(chunk, within * grid.row_size, grid.row_size), out.reshape(-1))
 
     def take(self, rows: Selection) -> np.ndarray:
         """These ascending rows, whole."""
@@ -101,56 +112,79 @@ class ColumnReader:
         self, starts: np.ndarray, lengths: np.ndarray, out: np.ndarray, at: np.ndarray
     ) -> Iterator[Task]:
         """The tasks that copy non-empty runs of consecutive positions to the offsets `at` of flat `out`."""
-        return self._tasks(planning.plan_runs(self.grid, starts, lengths, out, at))
+        return self._tasks(self._planner.runs(starts, lengths, out, at))
 
     def check(self, chunks: range) -> None:
         """Decode chunks of one shard, only to see that they can be."""
-        self.run(self._tasks(Copy(chunk, 0, self.grid.chunk_size, None) for chunk in chunks))
+        if chunks:
+            wanted = pieces.table(np.arange(chunks.start, chunks.stop), 0, self.grid.chunk_size, 0)
+            ignored = np.empty(self.grid.chunk_size, self.grid.dtype)
+            self.run(self._tasks(self._planner.copies(wanted, ignored)))
 
     def run(self, tasks: Iterable[Task]) -> None:
         self._context.run(tasks, self.grid.chunk_nbytes)
 
     def _tasks(self, copies: Iterable[Copy]) -> Iterator[Task]:
-        shard_chunks = self.grid.shard_chunks
-        for number, group in itertools.groupby(copies, lambda copy: copy.chunk // shard_chunks):
-            for run in self._runs(number, group):
-                while some := list(itertools.islice(run, self._task_chunks)):
-                    yield functools.partial(self._perform, some)
+        if self.files.store.remote:
+            copies = self._with_indices(copies)
+        return (functools.partial(self._perform, copy) for copy in copies)
 
-    def _runs(self, number: int, group: Iterator[Copy]) -> Iterator[Iterator[Copy]]:
-        """A shard's copies. In an object store they are parted at gaps, to be fetched at the same time."""
-        if not self.files.store.remote:
-            yield group
-            return
-        copies = list(group)
-        if copies[-1].chunk - copies[0].chunk >= min(len(copies), self._task_chunks):
-            with contextlib.suppress(OSError, FormatError):  # a task will meet it again, and explain it
-                self._shard(number, None)  # or each task would fetch the index
-        for _, run in itertools.groupby(enumerate(copies), lambda pair: pair[1].chunk - pair[0]):
-            yield (copy for _, copy in run)
+    def _with_indices(self, copies: Iterable[Copy]) -> Iterator[Copy]:
+        """Fetch the index of a shard that has several copies, or each of their tasks would."""
+        for number, group in itertools.groupby(copies, lambda copy: self._shard_of(copy.pieces)):
+            if len(of_shard := list(group)) > 1:
+                with contextlib.suppress(OSError, FormatError):  # a task will meet it again, and explain it
+                    self._shard(number, None)
+            yield from of_shard
 
-    def _perform(self, copies: list[Copy]) -> None:
-        """Make copies out of chunks of one shard."""
-        number = copies[0].chunk // self.grid.shard_chunks
+    def _shard_of(self, wanted: Pieces) -> int:
+        chunk: int = wanted.item(0, CHUNK)
+        return chunk // self.grid.shard_chunks
+
+    def _perform(self, copy: Copy) -> None:
+        target = np.empty(copy.picks[-1].stop, self.grid.dtype) if copy.picks else copy.out
+        self._fill(copy.pieces, target, copy.used_up)
+        for pick in copy.picks:
+            copy.out[pick.put] = target[pick.start : pick.stop].reshape(pick.shape)[pick.take]
+
+    def _fill(self, wanted: Pieces, out: np.ndarray, used_up: range = ALL_CHUNKS) -> None:
+        """Put pieces of one shard in flat `out`."""
+        number = self._shard_of(wanted)
         writer = self._writer if self._writer and self._writer.serves(self.rows) else None
-        if writer and not (copies := [copy for copy in copies if not self._from_ram(writer, copy)]):
+        if writer and not len(wanted := self._from_ram(writer, wanted, out)):
             return
         for last_try in (False, False, True):
             try:
-                self._from_shard(self._shard(number, writer), copies)
+                self._from_shard(self._shard(number, writer), wanted, out, used_up)
                 return
             except (OSError, FormatError) as error:
+                crowded = getattr(error, "errno", None) in (errno.EMFILE, errno.ENFILE)
                 _open_shards.discard(lambda key: key[1:] == (self._number, number))
+                if crowded:
+                    _open_shards.discard(lambda _: True)
                 # A commit may have replaced or moved the file under us; the new one has the same rows.
-                if last_try or not isinstance(error, ReplacedError | FileNotFoundError):
+                if last_try or not (crowded or isinstance(error, ReplacedError | FileNotFoundError)):
                     raise self.files.explain(error, self.grid, number, self.rows) from None
 
-    def _from_ram(self, writer: ColumnWriter, copy: Copy) -> bool:
-        block = writer.block_of(copy.chunk)
-        if block is None:
-            return False
-        copy.run(self.grid.extract(block.data, block.start, copy.chunk))
-        return writer.block_of(copy.chunk) is block
+    def _from_ram(self, writer: ColumnWriter, wanted: Pieces, out: np.ndarray) -> Pieces:
+        """Copy the pieces that are in the writer's blocks, and return the others."""
+        grid, missing = self.grid, [wanted[:0]]
+        whole_rows = grid.band_chunks == 1  # then a block is its chunks end to end, and is copied from as one
+        while len(wanted):
+            chunk = wanted.item(0, CHUNK)
+            stop = writer.block_chunks(chunk).stop if whole_rows else chunk + 1
+            count = len(wanted) if wanted.item(-1, CHUNK) < stop else wanted[:, CHUNK].searchsorted(stop)
+            some, wanted = wanted[:count], wanted[count:]
+            block = writer.block_of(chunk)
+            if block and whole_rows:
+                within = some.copy()
+                within[:, START] += some[:, CHUNK] * grid.chunk_size - block.start
+                pieces.copy(block.data, within, out)
+            elif block:
+                pieces.copy(grid.extract(block.data, block.start, chunk), some, out)
+            if block is None or writer.block_of(chunk) is not block:
+                missing.append(some)
+        return np.concatenate(missing) if len(missing) > 1 else wanted
 
     def _shard(self, number: int, writer: ColumnWriter | None) -> OpenShard:
         if writer and writer.is_writing(number):
@@ -161,33 +195,32 @@ class ColumnReader:
             if known and not known.file.replaced():
                 return known
             shard = self.files.open(self.column, self.grid, number, self.rows)
-            _open_shards.put(key, shard, min(128, 1 + shard.entries.nbytes // 65536))
+            _open_shards.put(key, shard, _weight(shard))
         if writer and self.files.is_later(shard) and self.rows > writer.committed_rows:
             raise self.files.stale()  # the writer failed, and a later one has put other rows there
         return shard
 
-    def _from_shard(self, shard: OpenShard, copies: list[Copy]) -> None:
+    def _from_shard(self, shard: OpenShard, wanted: Pieces, out: np.ndarray, used_up: range) -> None:
+        """Chunks at either end that will be wanted again are decoded whole, and kept."""
         grid, kept = self.grid, self._context.chunks
-        missing = []
-        for copy in copies:
-            chunk = kept.get((self._number, copy.chunk))
+        first, last = wanted.item(0, CHUNK), wanted.item(-1, CHUNK)
+        again = first == self._last_chunk and wanted.item(0, COUNT) < grid.chunk_size
+        if again or kept.get((self._number, first)) is not None:
+            used_up = range(max(used_up.start, first + 1), min(used_up.stop, last + 1))
+        self._last_chunk = last
+        if first in used_up and last in used_up:
+            self._decoder.decode(shard, [(wanted, out)])
+            return
+        a, b = wanted[:, CHUNK].searchsorted((used_up.start, used_up.stop)).tolist() if used_up else (0, 0)
+        jobs, fresh = [(wanted[a:b], out)] if a < b else [], []
+        for number, some in (*pieces.by_chunk(wanted[:a]), *pieces.by_chunk(wanted[b:])):
+            chunk = kept.get((self._number, number))
             if chunk is None:
-                missing.append(copy)
+                fresh.append((number, some, chunk := np.empty(grid.chunk_size, grid.dtype)))
+                jobs.append((pieces.single(number, 0, grid.chunk_size), chunk))
             else:
-                copy.run(chunk)
-        compressed, nbytes, itemsize = self.column.codec is not None, grid.chunk_nbytes, grid.dtype.itemsize
-        for copy, stored in zip(missing, shard.fetch([copy.chunk for copy in missing], grid), strict=True):
-            number, start, stop, target, edge = copy
-            partial = stop - start < grid.chunk_size
-            if edge or (partial and number == self._last_chunk):  # it will be wanted again
-                chunk = np.empty(grid.chunk_size, grid.dtype)
-                codec.decode(stored, compressed, nbytes, chunk)
-                kept.put((self._number, number), chunk, nbytes + 256)
-                copy.run(chunk)
-            elif isinstance(target, np.ndarray):
-                codec.decode(stored, compressed, nbytes, target, start * itemsize)
-            else:
-                chunk = np.empty(grid.chunk_size, grid.dtype)
-                codec.decode(stored, compressed, nbytes, chunk[start:stop], start * itemsize)
-                copy.run(chunk)
-            self._last_chunk = number
+                pieces.copy(chunk, some, out)
+        self._decoder.decode(shard, sorted(jobs, key=lambda job: job[0].item(0, CHUNK)))
+        for number, some, chunk in fresh:
+            kept.put((self._number, number), chunk, grid.chunk_nbytes + 256)
+            pieces.copy(chunk, some, out)

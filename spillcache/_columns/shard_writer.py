@@ -30,10 +30,20 @@ class Encoded(NamedTuple):
         return edges[-1]
 
 
+class _Spare(NamedTuple):
+    """The version before the published one, under the name of the next working file."""
+
+    lasting_end: int
+    retired: bool = False  # a commit has replaced it for good, so no power cut can bring it back
+
+
 class ShardWriter:
     """Chunks are added to a working file in any order. Publishing renames that file into place.
 
-    The next chunk then starts a new working file, as a copy, so a published file is never changed.
+    A published file is never changed, so the next chunk starts a new working file as a copy. Frequent commits
+    would copy the same bytes again and again. So the file that was replaced last is kept as a spare, and
+    if no one can see it any more, it is the next working file and needs only the chunks that it lacks.
+
     Several workers may `add` at once. Call `publish` only within `paused`, which waits for those writes.
     """
 
@@ -49,6 +59,8 @@ class ShardWriter:
         self._working_prefix = working_prefix
         self._versions = 0
         self._writing = 0
+        self._spare: _Spare | None = None
+        self._lasting_end = 0  # up to here, every later version has the bytes of the published file
 
     @property
     def nbytes(self) -> int:
@@ -57,7 +69,7 @@ class ShardWriter:
     def adopt(self, entries: np.ndarray, chunks: int, rows: int) -> None:
         """Carry on from the first `chunks` chunks of the published file, which has this index."""
         self.entries[:chunks] = entries[:chunks]
-        self.end = shard.end_of(self.entries)
+        self.end = self._lasting_end = shard.end_of(self.entries)
         self.published_nbytes = shard.end_of(entries)
         self.published_rows = rows
 
@@ -95,10 +107,11 @@ class ShardWriter:
             self.lock.wait_for(lambda: not self._writing)
             yield
 
-    def publish(self, stamp: shard.Stamp, trailer: bytes, unwritten: Iterable[Encoded]) -> None:
+    def publish(self, stamp: shard.Stamp, trailer: bytes, unwritten: Iterable[Encoded], full: int) -> None:
         """Replace the shard's file with the chunks added so far, and those of blocks still in RAM.
 
-        The latter go past `end`, where the next copy stops, so that commits leave no dead bytes behind.
+        The first `full` chunks will not change, and keep their place. The rest of those from RAM go past
+        `end`, where the next version starts writing, so that commits leave no dead bytes behind.
         """
         working, entries, end = self._open(), self.entries.copy(), self.end
         for encoded in unwritten:
@@ -107,20 +120,44 @@ class ShardWriter:
         if trailer:
             self._folder.write(working, shard.end_of(entries), trailer)
         self._folder.write(working, 0, shard.pack_header(entries, stamp))
+        if self.published_rows and full < len(entries) and self._folder.link(self.name, self._next_name()):
+            self._spare = _Spare(self._lasting_end)
         self._folder.publish(working, self.name)
+        self.entries[:full] = entries[:full]
         self.working = None
+        self._lasting_end = shard.end_of(self.entries)
+        self.end = max(self.end, self._lasting_end)
         self.published_rows, self.published_nbytes = stamp.rows, end
+
+    def committed(self, rows: int) -> None:
+        """The column's first `rows` rows are durable, in the files that were published."""
+        with self.lock:
+            if self._spare and rows >= self.published_rows:
+                self._spare = self._spare._replace(retired=True)
 
     def discard(self) -> None:
         if self.working:
             self._folder.discard(self.working)
+        self.discard_spare()
+
+    def discard_spare(self) -> None:
+        if self._spare:
+            self._folder.discard(self._next_name())
+            self._spare = None
+
+    def _next_name(self) -> str:
+        return f"{self._working_prefix}-{self._versions}"
 
     def _open(self) -> str:
         if self.working is None:
-            working = f"{self._working_prefix}-{self._versions}"
-            self._folder.discard(working)  # what a copy that failed left behind
+            working, spare, start = self._next_name(), self._spare, 0
+            self._spare = None
+            if spare and spare.retired and self._folder.is_unseen(working):
+                start = spare.lasting_end
+            else:
+                self._folder.discard(working)  # a spare, or what a copy that failed left behind
             if self.end > self._header_nbytes:
-                self._folder.copy(self.name, working, self.end)
+                self._folder.copy(self.name, working, start, self.end)
             self._versions += 1
             self.working = working
         return self.working

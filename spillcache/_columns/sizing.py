@@ -1,5 +1,6 @@
 """How a budget is shared out: the sizes of chunks and blocks, and what a set of columns must set aside."""
 
+import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -7,11 +8,11 @@ import numpy as np
 
 from spillcache._base.selections import Shape
 from spillcache._columns.blocks import BLOCK_OVERHEAD_NBYTES, PAGE_NBYTES, mapped_nbytes, round_up
-from spillcache._format import codec, shard
+from spillcache._format import codec, dtypes, shard
 from spillcache._format.grid import Grid
 
 CHUNK_NBYTES = 1 << 18
-BOOKKEEPING_CHUNK_NBYTES = 1 << 16  # offsets and the like are mostly read a few at a time
+SMALL_CHUNK_NBYTES = 1 << 16  # for offsets and the like, which are mostly read a few at a time
 _MAX_BLOCK_NBYTES = 1 << 22
 _COLUMN_OVERHEAD_NBYTES = 1024
 _THREAD_NBYTES = 2_000_000  # the least budget that is worth a writing thread
@@ -45,6 +46,16 @@ class Size(NamedTuple):
         return round_up(self.block_chunks * (self.grid.chunk_nbytes + codec.MAX_OVERHEAD), PAGE_NBYTES)
 
 
+def chunk_nbytes(dtype: str, row_shape: Shape, compression: str) -> int:
+    """The most that a chunk of a field's values should hold.
+
+    Reading a row costs its whole chunk. So chunks are small where the kernel makes their number cost nothing.
+    """
+    if not codec.kernel_writes(compression, dtype):
+        return CHUNK_NBYTES
+    return min(max(math.prod(row_shape) * dtypes.stored(dtype).itemsize, SMALL_CHUNK_NBYTES), CHUNK_NBYTES)
+
+
 def thread_count(budget: int, wanted: int) -> int:
     return max(1, min(wanted, budget // _THREAD_NBYTES))
 
@@ -56,8 +67,8 @@ def plan(specs: Sequence[ColumnSpec], existing: Sequence[Size], budget: int, thr
     share = min(share, budget // max(30, 7 * thread_count(budget, threads)))  # each encodes into as much
     block_nbytes = max(PAGE_NBYTES, _power_of_two(min(share, _MAX_BLOCK_NBYTES)))
     sizes = []
-    for dtype, row_shape, chunk_shape, grid, chunk_nbytes in specs:
-        grid = grid or Grid.choose(dtype, row_shape, min(block_nbytes, chunk_nbytes), chunk_shape)
+    for dtype, row_shape, chunk_shape, grid, most_nbytes in specs:
+        grid = grid or Grid.choose(dtype, row_shape, min(block_nbytes, most_nbytes), chunk_shape)
         runs = max(1, block_nbytes // (grid.chunk_nbytes * grid.run_chunks))
         sizes.append(Size(grid, min(runs * grid.run_chunks, grid.shard_chunks)))
     return sizes

@@ -2,6 +2,7 @@
 
 import dataclasses
 import os
+import sys
 from collections.abc import Iterator
 
 import numpy as np
@@ -45,8 +46,8 @@ class ColumnWriter:
         self._open: Block | None = None
         self._shards: dict[int, ShardWriter] = {}  # a shard that was begun and is not here is final
         self._final_nbytes = found.disk_nbytes
-        self._codec = found.codec
-        self._codec_settled = found.compression == "none"
+        self._encoder = codec.Encoder(found.codec)
+        self._encoder_settled = False
 
     # The appending thread
 
@@ -100,7 +101,7 @@ class ColumnWriter:
             last = self._published(number)
             self._inherited = last.origins
             writer = self._shard(number)
-            writer.adopt(last.entries, self._next_chunks().start % self.grid.shard_chunks, self.rows)
+            writer.adopt(last.entries, self._full_chunks(self.rows) % self.grid.shard_chunks, self.rows)
             self._final_nbytes = max(0, self._final_nbytes - writer.nbytes)
             if self.grid.start(self._next_chunks().start) < self._position:
                 self._open_block()
@@ -118,12 +119,7 @@ class ColumnWriter:
 
     def _next_chunks(self) -> range:
         """The chunks of the block that the next element belongs in."""
-        return self._block_chunks(self.grid.chunk_at(self._position))
-
-    def _block_chunks(self, chunk: int) -> range:
-        within = chunk % self.grid.shard_chunks
-        first = chunk - within % self.size.block_chunks
-        return range(first, min(first + self.size.block_chunks, chunk - within + self.grid.shard_chunks))
+        return self.block_chunks(self.grid.chunk_at(self._position))
 
     def _open_block(self) -> Block:
         grid, chunks = self.grid, self._next_chunks()
@@ -143,7 +139,7 @@ class ColumnWriter:
         try:
             source = self.open_working(number) or self._published(number)
             for chunk, stored in zip(chunks, source.fetch(chunks, grid), strict=True):
-                codec.decode(stored, self._codec is not None, grid.chunk_nbytes, whole)
+                codec.decode(stored, self._found.codec is not None, grid.chunk_nbytes, whole)
                 window = grid.window(block.data, block.start, chunk)
                 window[...] = whole[*map(slice, window.shape)]
         except FormatError as error:
@@ -169,9 +165,8 @@ class ColumnWriter:
         """Put a full block on disk, unless it is there, and publish the shards that are now complete."""
         with block.writing:
             if not block.clean:
-                encoded = self._encode(block, block.chunks)
                 writer = self._shards[block.chunks.start // self.grid.shard_chunks]
-                with writer.add(encoded):
+                with writer.add(self._encode(block, self._unsaved(block, writer))):
                     block.clean = True
         for number in list(self._shards):
             end = (number + 1) * self.grid.shard_rows
@@ -197,35 +192,53 @@ class ColumnWriter:
         with writer.paused():  # while it is held, no block of this shard turns clean, so none is evicted
             if writer.published_rows >= rows:
                 return
-            limit = self.grid.chunks_for(rows)
             unwritten = (
-                self._encode(block, range(block.chunks.start, min(block.chunks.stop, limit)), rows)
+                self._encode(block, self._unsaved(block, writer, self.grid.chunks_for(rows)), rows)
                 for block in self._unwritten(number, rows)
             )
             trailer = self._files.trailer(self._found, number, self._inherited)
-            writer.publish(self._files.stamp(self.id, number, rows), trailer, unwritten)
+            full = self._full_chunks(rows) - number * self.grid.shard_chunks
+            writer.publish(self._files.stamp(self.id, number, rows), trailer, unwritten, full)
             if rows == (number + 1) * self.grid.shard_rows and not any(self._unwritten(number, rows)):
                 self._final_nbytes += writer.nbytes
                 del self._shards[number]
+
+    def committed(self, rows: int) -> None:
+        """A commit that counts `rows` rows is durable."""
+        self.committed_rows = rows
+        for writer in list(self._shards.values()):
+            writer.committed(rows)
+
+    def discard_spares(self) -> None:
+        for writer in list(self._shards.values()):
+            writer.discard_spare()
+
+    def _full_chunks(self, rows: int) -> int:
+        return rows // self.grid.chunk_rows * self.grid.band_chunks
+
+    def _unsaved(self, block: Block, writer: ShardWriter, limit: int = sys.maxsize) -> range:
+        """A block's chunks, less those that were full when their shard was last published."""
+        saved = self._full_chunks(writer.published_rows)
+        return range(max(block.chunks.start, saved), min(block.chunks.stop, limit))
 
     def _unwritten(self, number: int, rows: int) -> Iterator[Block]:
         firsts = range(number * self.grid.shard_chunks, self.grid.chunks_for(rows), self.size.block_chunks)
         return (block for block in map(self.blocks.get, firsts) if block and not block.clean)
 
     def _encode(self, block: Block, chunks: range, rows: int | None = None) -> Encoded:
-        def extract(chunk: int) -> np.ndarray:
-            return self.grid.extract(block.data, block.start, chunk, rows)
-
-        if not self._codec_settled:
+        """Any row past the first `rows` is stored as zeros."""
+        grid, memory = self.grid, self._pool.encoding_buffer(self.size.encoded_nbytes)
+        if not self._encoder_settled:
             # Blosc frames describe themselves, so a choice made from a few rows can still be improved on.
-            self._codec = codec.choose(self._found.compression, [extract(chunks[(len(chunks) - 1) // 2])])
-            self._codec_settled = len(chunks) > 1 or rows is None
-        memory = self._pool.encoding_buffer(self.size.encoded_nbytes)
-        lengths, end = [], 0
-        for chunk in chunks:
-            lengths.append(codec.encode(self._codec, extract(chunk), memory[end:]))
-            end += lengths[-1]
-        return Encoded(chunks.start % self.grid.shard_chunks, lengths, memory)
+            sample = grid.extract(block.data, block.start, chunks[(len(chunks) - 1) // 2], rows)
+            self._encoder = codec.choose(self._found.compression, self._found.dtype, sample, memory)
+            self._encoder_settled = len(chunks) > 1 or rows is None
+        lengths: list[int] = []
+        room = memory
+        for data, edges in grid.unpadded(block.data, block.start, chunks, rows):
+            lengths += (more := self._encoder.encode(data, edges, grid.chunk_size, room))
+            room = room[sum(more) :]
+        return Encoded(chunks.start % grid.shard_chunks, lengths, memory)
 
     # Any thread
 
@@ -236,7 +249,7 @@ class ColumnWriter:
     def describe(self, rows: int) -> ColumnRecord:
         origins = self._files.origins(self._found, rows)
         return dataclasses.replace(
-            self._found, rows=rows, codec=self._codec, disk_nbytes=self.disk_nbytes, origins=origins
+            self._found, rows=rows, codec=self._encoder.codec, disk_nbytes=self.disk_nbytes, origins=origins
         )
 
     def serves(self, rows: int) -> bool:
@@ -250,8 +263,13 @@ class ColumnWriter:
             )
         return rows > self.committed_rows
 
+    def block_chunks(self, chunk: int) -> range:
+        within = chunk % self.grid.shard_chunks
+        first = chunk - within % self.size.block_chunks
+        return range(first, min(first + self.size.block_chunks, chunk - within + self.grid.shard_chunks))
+
     def block_of(self, chunk: int) -> Block | None:
-        return self.blocks.get(self._block_chunks(chunk).start)
+        return self.blocks.get(self.block_chunks(chunk).start)
 
     def is_writing(self, number: int) -> bool:
         return number in self._shards

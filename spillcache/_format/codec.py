@@ -3,15 +3,16 @@
 Blosc crashes or returns wrong values on damaged input, so nothing reaches it unchecked.
 """
 
+import itertools
 import struct
 import threading
-from collections.abc import Sequence
 from typing import NamedTuple
 
 import google_crc32c
 import numpy as np
 from numcodecs import blosc
 
+from spillcache import _kernel
 from spillcache._format import FormatError
 
 COMPRESSIONS = ("fast", "small", "none")
@@ -50,27 +51,71 @@ _CANDIDATES = {
 }
 
 
+# The kernel reads and makes frames of this codec, for items of 2 and 4 bytes.
+_KERNEL_CODEC = _CANDIDATES["fast"][0]
+_KERNEL_DTYPES = ("bfloat16", "float16", "float32")
+_KERNEL_ALLOWANCE = 1.04  # it is several times as fast, which is worth this much in size
+
+
+class Encoder(NamedTuple):
+    codec: Codec | None
+    compiled: bool = False
+
+    def encode(self, data: np.ndarray, edges: np.ndarray, chunk_size: int, out: np.ndarray) -> list[int]:
+        """Put stored chunks end to end in `out`, and return their lengths.
+
+        Chunk `i` is `data[edges[i] : edges[i + 1]]`, padded with zeros. `edges` are int64.
+        """
+        if self.compiled:
+            lengths = _kernel.encode((chunk_size, data.itemsize, self.codec is not None), data, edges, out)
+            return memoryview(lengths).cast("Q").tolist()
+        found = []
+        for start, stop in itertools.pairwise(edges.tolist()):
+            chunk = data[start:stop]
+            if len(chunk) < chunk_size:
+                chunk = np.zeros(chunk_size, data.dtype)
+                chunk[: stop - start] = data[start:stop]
+            found.append(self._encode_one(chunk, out))
+            out = out[found[-1] :]
+        return found
+
+    def _encode_one(self, chunk: np.ndarray, out: np.ndarray) -> int:
+        payload = np.frombuffer(self.codec.compress(chunk), np.uint8) if self.codec else chunk.view(np.uint8)
+        out[: len(payload)] = payload
+        struct.pack_into("<I", out.data, len(payload), google_crc32c.value(payload))
+        return len(payload) + _CRC_NBYTES
+
+
 def usual(compression: str) -> Codec | None:
     """The codec to name for a column that has no data to judge by."""
     return None if compression == "none" else _CANDIDATES[compression][0]
 
 
-def choose(compression: str, sample: Sequence[np.ndarray]) -> Codec | None:
-    """The candidate that suits these chunks best. A later one must win by 1% to be worth a change."""
+def choose(compression: str, dtype: str, sample: np.ndarray, scratch: np.ndarray) -> Encoder:
+    """What suits a flat chunk best. `scratch` has room for its stored form."""
     if compression == "none":
-        return None
-    candidates = _CANDIDATES[compression]
-    sizes = [sum(len(codec.compress(chunk)) for chunk in sample) for codec in candidates]
-    return next(codec for codec, size in zip(candidates, sizes, strict=True) if size <= 1.01 * min(sizes))
+        return Encoder(None, _kernel.IN_USE)
+
+    def nbytes(encoder: Encoder) -> int:
+        return encoder.encode(sample, np.array([0, len(sample)], np.int64), len(sample), scratch)[0]
+
+    sizes = {encoder: nbytes(encoder) for encoder in map(Encoder, _CANDIDATES[compression])}
+    least = min(sizes.values())
+    if kernel_writes(compression, dtype):
+        compiled = Encoder(_KERNEL_CODEC, compiled=True)
+        if nbytes(compiled) <= _KERNEL_ALLOWANCE * least:
+            return compiled
+    # A later candidate must win by 1% to be worth a change.
+    return next(encoder for encoder, size in sizes.items() if size <= 1.01 * least)
 
 
-def encode(codec: Codec | None, chunk: np.ndarray, out: np.ndarray) -> int:
-    """Put the stored form of a flat chunk at the start of `out`, and return its length."""
-    payload = chunk.view(np.uint8) if codec is None else np.frombuffer(codec.compress(chunk), np.uint8)
-    nbytes = len(payload)
-    out[:nbytes] = payload
-    struct.pack_into("<I", out.data, nbytes, google_crc32c.value(payload))
-    return nbytes + _CRC_NBYTES
+def kernel_writes(compression: str, dtype: str) -> bool:
+    return _kernel.IN_USE and (compression == "none" or (compression == "fast" and dtype in _KERNEL_DTYPES))
+
+
+def kernel_reads(codec: Codec | None, itemsize: int) -> bool:
+    """Whether the kernel is worth trying on the chunks of a column."""
+    return _kernel.IN_USE and (codec is None or (codec == _KERNEL_CODEC and itemsize in (2, 4)))
 
 
 def decode(stored: bytes, compressed: bool, nbytes: int, out: np.ndarray, start: int = 0) -> None:

@@ -5,6 +5,7 @@ column. An element's position is its place in the column, flattened in C order.
 """
 
 import math
+from collections.abc import Iterator
 
 import numpy as np
 
@@ -108,6 +109,23 @@ class Grid:
         padded = np.zeros(self.chunk_shape, self.dtype)
         padded[*map(slice, window.shape)] = window
         return padded.reshape(-1)
+
+    def unpadded(
+        self, data: np.ndarray, start: int, chunks: range, rows: int | None = None
+    ) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+        """The same for several chunks, less any zeros at their ends: flat arrays, and where each is cut.
+
+        Chunks that are runs of positions come all at once, with nothing copied.
+        """
+        if self.run_chunks > 1:
+            for chunk in chunks:
+                yield self.extract(data, start, chunk, rows), np.array([0, self.chunk_size], np.int64)
+            return
+        if self.band_chunks == 1:
+            edges = np.arange(chunks.start, chunks.stop + 1, dtype=np.int64) * self.chunk_size
+        else:
+            edges = np.fromiter(map(self.start, range(chunks.start, chunks.stop + 1)), np.int64)
+        yield data, (edges if rows is None else np.minimum(edges, rows * self.row_size)) - start
 
     def locate(self, positions: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """The chunk that holds each position, and the offset within it."""

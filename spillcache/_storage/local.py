@@ -6,7 +6,9 @@ has returned. Writing keeps no file open between calls, however many columns the
 
 import contextlib
 import errno
+import functools
 import os
+import signal
 import sys
 import time
 from collections.abc import Iterator, Sequence
@@ -14,6 +16,7 @@ from pathlib import Path
 
 import numpy as np
 
+from spillcache._base import machine
 from spillcache._storage.lock import Lock
 from spillcache._storage.store import File, ReplacedError
 
@@ -21,6 +24,8 @@ ALIGNMENT = 4096
 _BINARY = getattr(os, "O_BINARY", 0)
 _DIRECT = getattr(os, "O_DIRECT", 0)
 _COPY_NBYTES = 1 << 18
+_MAX_SCAN_NBYTES = 1 << 24
+_ONE_MACHINE_FILE_SYSTEMS = ("btrfs", "ext3", "ext4", "f2fs", "overlay", "tmpfs", "xfs", "zfs")
 
 
 class SyncError(OSError):
@@ -57,7 +62,7 @@ class Folder:
 
     def open(self, name: str) -> File:
         try:
-            return (_OpenFile if hasattr(os, "pread") else _ReopenedFile)(self.locate(name))
+            return (OpenFile if hasattr(os, "pread") else _ReopenedFile)(self.locate(name))
         except NotADirectoryError as error:
             raise FileNotFoundError(errno.ENOENT, error.strerror, error.filename) from None
 
@@ -104,11 +109,39 @@ class Folder:
         finally:
             os.close(fd)  # NFS reports a full disk or quota only here
 
-    def copy(self, source: str, name: str, nbytes: int) -> None:
-        """Begin a working file with the first `nbytes` of another."""
-        steps = [(at, min(_COPY_NBYTES, nbytes - at)) for at in range(0, nbytes, _COPY_NBYTES)]
+    def copy(self, source: str, name: str, start: int, stop: int) -> None:
+        """Give a working file these bytes of another."""
+        steps = [(at, min(_COPY_NBYTES, stop - at)) for at in range(start, stop, _COPY_NBYTES)]
         for (offset, _), data in zip(steps, self.open(source).read(steps), strict=True):
             self.write(name, offset, data)
+
+    def link(self, name: str, working: str) -> bool:
+        """Keep a file that is about to be replaced, if `is_unseen` can be trusted here."""
+        if self._sees_all_readers:
+            self._require_owned()
+            with contextlib.suppress(OSError):  # it only saves a copy
+                os.link(self.locate(name), self.locate(working))
+                return True
+        return False
+
+    @functools.cached_property
+    def _sees_all_readers(self) -> bool:
+        return sys.platform == "linux" and machine.file_system(self.root) in _ONE_MACHINE_FILE_SYSTEMS
+
+    def is_unseen(self, working: str) -> bool:
+        """Whether a file has no other name, and no process has it open or mapped."""
+        if sys.platform != "linux":
+            return False
+        import fcntl
+
+        with contextlib.suppress(OSError), open(self.locate(working), "rb", buffering=0) as file:
+            # Linux grants a write lease only on a file that no one else has open. If someone opened it in
+            # this instant, it would send a signal: let that be one that is ignored, and not SIGIO.
+            fcntl.fcntl(file, fcntl.F_SETSIG, signal.SIGURG)
+            fcntl.fcntl(file, fcntl.F_SETLEASE, fcntl.F_WRLCK)
+            fcntl.fcntl(file, fcntl.F_SETLEASE, fcntl.F_UNLCK)
+            return os.fstat(file.fileno()).st_nlink == 1
+        return False
 
     def publish(self, working: str, name: str) -> None:
         """Give a working file its real name, replacing any file of that name whole."""
@@ -182,49 +215,46 @@ class Folder:
                     _sync_directory(directory)
 
 
-class _OpenFile:
+class OpenFile:
     """Closed when the last thread that reads it lets go."""
 
-    _fd = -1
+    fd = -1
 
     def __init__(self, path: str) -> None:
-        self._fd = os.open(path, os.O_RDONLY | os.O_NONBLOCK)  # a FIFO in a file's place must not hang
-        status = os.fstat(self._fd)
+        self.fd = os.open(path, os.O_RDONLY | os.O_NONBLOCK)  # a FIFO in a file's place must not hang
+        status = os.fstat(self.fd)
         self._nbytes, self._version = status.st_size, _version(status)
 
     def __del__(self, close: object = os.close) -> None:
-        if self._fd >= 0:
-            close(self._fd)  # type: ignore[operator]
+        if self.fd >= 0:
+            close(self.fd)  # type: ignore[operator]
 
     def read(self, ranges: Sequence[Sequence[int]]) -> Iterator[bytes]:
-        if len(ranges) >= 4 and hasattr(os, "RWF_NOWAIT"):
-            self._read_ahead(ranges)
         for offset, length in ranges:
             length = min(length, self._nbytes - offset)
             try:
-                yield os.pread(self._fd, length, offset) if length > 0 else b""
+                yield os.pread(self.fd, length, offset) if length > 0 else b""
             except OSError as error:
                 if error.errno == errno.ESTALE:  # NFS forgets a file that another node replaced
                     raise ReplacedError from error
                 raise
 
-    def _read_ahead(self, ranges: Sequence[Sequence[int]]) -> None:
-        """In a scan, have the disk fetch what comes next while this is decoded.
+    def read_ahead(self, start: int, stop: int) -> None:
+        """A scan is about to read these bytes. Have the disk fetch what comes next while they are decoded.
 
-        The kernel's own read-ahead is small, and loses track of threads that take turns.
+        The system's own read-ahead is small, and loses track of threads that take turns.
         """
-        start, stop = ranges[0][0], min(sum(ranges[-1]), self._nbytes)
-        if 0 < stop - start < 1.1 * sum(length for _, length in ranges):
+        if hasattr(os, "RWF_NOWAIT") and start < stop <= min(self._nbytes, start + _MAX_SCAN_NBYTES):
             ahead = min(start + 4 * (stop - start), self._nbytes)
             with contextlib.suppress(OSError):
                 try:
-                    os.preadv(self._fd, [bytearray(1)], ahead - 1, os.RWF_NOWAIT)
+                    os.preadv(self.fd, [bytearray(1)], ahead - 1, os.RWF_NOWAIT)
                 except BlockingIOError:  # only then: the advice slows a read from the page cache by a tenth
-                    os.posix_fadvise(self._fd, start, ahead - start, os.POSIX_FADV_WILLNEED)
+                    os.posix_fadvise(self.fd, start, ahead - start, os.POSIX_FADV_WILLNEED)
 
     def replaced(self) -> bool:
         try:
-            return _version(os.fstat(self._fd)) != self._version
+            return _version(os.fstat(self.fd)) != self._version
         except OSError:
             return True
 

@@ -126,12 +126,12 @@ class Builder:
     def _new(
         self, leaf: Leaf | None, role: Role, directories: Sequence[str], dtype: str, row_shape: Shape
     ) -> _NewColumn:
-        spec = sizing.ColumnSpec(
-            dtypes.stored(dtype), row_shape, chunk_nbytes=sizing.BOOKKEEPING_CHUNK_NBYTES
-        )
-        if leaf and role in (Role.DENSE, Role.VALUES):
-            spec = sizing.ColumnSpec(spec.dtype, row_shape, _chunk_shape(leaf, role, dtype, row_shape))
         compression = (leaf.compression if leaf else None) or self._compression
+        chunk_shape, chunk_nbytes = None, sizing.SMALL_CHUNK_NBYTES
+        if leaf and role in (Role.DENSE, Role.VALUES):
+            chunk_shape = _chunk_shape(leaf, role, dtype, row_shape)
+            chunk_nbytes = sizing.chunk_nbytes(dtype, row_shape, compression)
+        spec = sizing.ColumnSpec(dtypes.stored(dtype), row_shape, chunk_shape, chunk_nbytes=chunk_nbytes)
         return _NewColumn(leaf.path if leaf else None, role, directories, dtype, spec, compression)
 
     def _build(

@@ -234,9 +234,10 @@ class PartWriter:
 
     # Committing and ending
 
-    def flush(self, *, close: bool = False) -> None:
+    def flush(self, *, close: bool = False, last: bool = False) -> None:
+        """`close` marks the part as finished. `last`: no commit will follow."""
         self._settle()
-        self._run(functools.partial(self._commit, None, time.monotonic(), close=close))
+        self._run(functools.partial(self._commit, None, time.monotonic(), close=close, last=close or last))
 
     def close(self, *, finished: bool) -> None:
         """If this raises, and the writer has not ended, nothing is lost and it can be called again."""
@@ -245,7 +246,7 @@ class PartWriter:
             self._settle()
             self.amend(closed=finished)
         else:
-            self.flush(close=finished)
+            self.flush(close=finished, last=True)
         self.end()
 
     def end(self) -> None:
@@ -270,10 +271,12 @@ class PartWriter:
             finally:
                 self.end()
 
-    def _commit(self, state: _State | None, began: float, *, close: bool = False) -> None:
+    def _commit(self, state: _State | None, began: float, *, close: bool = False, last: bool = False) -> None:
         state = state or self._state
         columns = list(zip(state.layout.columns, state.rows, strict=True))
         self._committer.publish_data(columns)
+        for column in state.layout.columns if last else ():
+            column.discard_spares()
         commit = self._describe(state)
         if self.found and commit.num_batches == self.found.num_batches:
             commit = self._without_batches(self.found, commit, close)
@@ -282,7 +285,7 @@ class PartWriter:
         finally:
             if self.committed_batches == state.tally.num_batches:
                 for column, rows in columns:
-                    column.committed_rows = rows
+                    column.committed(rows)
         if close:
             self.amend(closed=True, num_batches=commit.num_batches, expected_samples=commit.expected_samples)
         now = time.monotonic()

@@ -55,6 +55,8 @@ class Disk:
         elif kind == "replace":
             addition = self._enter(target, self.find(name))
             addition.removal = self._enter(name, None)
+        elif kind == "link":
+            self._enter(target, self.find(name))
         elif kind == "write":
             node = self.find(name)
             node.content = _written(node.content, offset, data)

@@ -8,7 +8,7 @@ from typing import NamedTuple
 from unittest import mock
 
 CHANGES = ("write", "fsync", "replace", "mkdir", "unlink", "rmdir")
-_REAL = {name: getattr(os, name) for name in (*CHANGES, "open", "close")}
+_REAL = {name: getattr(os, name) for name in (*CHANGES, "link", "open", "close")}
 
 
 class Operation(NamedTuple):
@@ -79,6 +79,15 @@ class Storage:
 
     def _replace(self, old, new):
         self._change(Operation("replace", self._name(old), self._name(new)), old, new)
+
+    def _link(self, old, new):
+        """Never made to fail: the library does without a link, and so has nothing to report."""
+        with self._lock:
+            operation = Operation("link", self._name(old), self._name(new))
+            if self.dead:
+                raise self._error(operation)
+            _REAL["link"](old, new)
+            self.journal.append(operation)
 
     def _open(self, path, flags, mode=0o777, *, dir_fd=None):
         operation = Operation("open", self._name(path, dir_fd))
