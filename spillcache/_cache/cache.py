@@ -7,6 +7,8 @@ from dataclasses import dataclass
 from types import TracebackType
 from typing import Any, Self
 
+import numpy as np
+
 from spillcache._base import checks, machine
 from spillcache._base.budget import VIEW_NBYTES
 from spillcache._base.errors import SchemaError, StaleCacheError
@@ -114,6 +116,7 @@ class SpillCache:
         self._adopted = self._writer.others if world_size == 1 else ()
         self._needs_index = any(commit.index for commit in self._adopted)
         self._merged = self._writer.start.reordered
+        self._added = [path for part in self._writer.additions for path in part.types()]
 
     def __enter__(self) -> Self:
         return self
@@ -159,6 +162,12 @@ class SpillCache:
                     f"cannot append to {self._writer.folder.root}: merge has moved its samples, so it has no "
                     "batches to continue. Write the new ones to another cache, and merge the two."
                 )
+            if self._added:
+                raise SchemaError(
+                    f"cannot append to {self._writer.folder.root}: its added fields, "
+                    f"{checks.listed(self._added)}, would lack the new samples. Remove them with "
+                    "spillcache.drop_fields(path, '*'), or write to another cache."
+                )
             before = session.staging.tally
             if index is not None:
                 index = as_indices(index, session.expected_samples, f"batch {before.num_batches}, index")
@@ -183,7 +192,9 @@ class SpillCache:
                     "pending needs a cache that was written with index=. Without one, skip the first "
                     "cache.num_samples samples."
                 )
-            wanted = wanted[~found.order.has(wanted)]
+            wanted = wanted[
+                ~(np.isin(wanted, found.order.index) if found.unsorted else found.order.has(wanted))
+            ]
         return wanted if is_array else wanted.tolist()
 
     def view(self, budget_gb: float | str | None = None) -> CacheView:
@@ -235,9 +246,8 @@ class SpillCache:
         parts = sorted(
             [own, *(Part(own.store, commit) for commit in self._adopted)], key=lambda p: p.commit.rank
         )
-        return Snapshot(
-            parts, budget, functools.partial(self._session.make_shareable, own.commit.num_batches)
-        )
+        share = functools.partial(self._session.make_shareable, own.commit.num_batches)
+        return Snapshot(parts, budget, share, self._writer.additions if own.commit.world_size == 1 else ())
 
     def _check_unindexed(self, batch: Batch) -> None:
         number, expected = batch.after.num_batches - 1, self._session.expected_samples

@@ -9,8 +9,7 @@ from spillcache._base.errors import CorruptCacheError, SchemaError, StaleCacheEr
 from spillcache._base.selections import cuts
 from spillcache._columns.reader import ColumnReader, ReadContext
 from spillcache._format import metadata
-from spillcache._format.record import Commit
-from spillcache._read import catalog
+from spillcache._read import additions, catalog
 from spillcache._read.parts import Part, PartSet
 from spillcache._storage.remote import store_at
 from spillcache._storage.store import Location, Store
@@ -44,20 +43,27 @@ def _problems(store: Store, report: Report) -> Iterator[str]:
         raise catalog.no_commit(store)
     yield from map(str, found)
     parts = [Part(store, commit) for commit in commits]
-    total = sum(place.column.disk_nbytes for commit in commits for place in commit.places())
+    added: list[Part] = []
+    try:
+        added = [] if found else additions.read_parts(store, commits)
+    except CorruptCacheError as error:
+        yield str(error)
+    every = [*parts, *added]
+    total = sum(place.column.disk_nbytes for part in every for place in part.commit.places())
     context = ReadContext(VIEW_NBYTES, remote=store.remote)
     intact = not found
-    for part in parts:
+    for part in every:
         for reader in (reader for roles in part.readers(context).values() for reader in roles.values()):
             for problem in _shards(reader, total, report):
                 intact = False
                 yield problem
         if part.commit.closed:  # until then, the Zarr metadata may lag behind the record
-            yield from _documents(store, part.commit)
+            yield from _documents(part)
     if intact:
         try:
             catalog.check_agreement(commits, store.root)
-            _bookkeeping(PartSet(parts, VIEW_NBYTES))
+            for stored in (parts, *([part] for part in added)):
+                _bookkeeping(PartSet(stored, context))
         except (CorruptCacheError, SchemaError, StaleCacheError) as error:
             yield str(error)
 
@@ -76,18 +82,27 @@ def _shards(reader: ColumnReader, total: int, report: Report) -> Iterator[str]:
         report(reader.column.disk_nbytes * len(shard) / len(chunks), total)
 
 
-def _documents(store: Store, commit: Commit) -> Iterator[str]:
+def _documents(part: Part) -> Iterator[str]:
+    store, documents = part.store, metadata.documents(part.commit)
+    fix = "Opening the cache with mode='a' and closing it writes it again."
+    if part.only:
+        fix = "Adding its field again with overwrite=True writes it again."
+        gone = {
+            p.directory.partition("/")[0] for p in part.commit.places() if p.path not in (None, *part.only)
+        }
+        documents = {name: documents[name] for name in documents if name.partition("/")[0] not in gone}
+
     def check(item: tuple[str, metadata.Document]) -> str | None:
         if is_described(store, *item, any_attributes=True):  # users may add their own
             return None
         name = metadata.file_name(item[0])
         return (
             f"{store.locate(name)} is missing or does not match the commit record. spillcache does not read "
-            "it, but other Zarr readers do. Opening the cache with mode='a' and closing it writes it again."
+            f"it, but other Zarr readers do. {fix}"
         )
 
     width = threads.MAX_THREADS if store.remote else 1
-    return filter(None, threads.map_in_order(check, metadata.documents(commit).items(), width))
+    return filter(None, threads.map_in_order(check, documents.items(), width))
 
 
 def _bookkeeping(stored: PartSet) -> None:

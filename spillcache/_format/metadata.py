@@ -21,14 +21,16 @@ def documents(commit: Commit) -> dict[str, Document]:
     found = {"": _group(), names.HIDDEN: _group(), names.STATE: state}
     found[commit.prefix[:-1]] = _group(commit.attrs)
     kinds = {names.field_path(field.type.keys): field.type for field in commit.fields}
+    # xarray needs a dimension's name to have one length in the whole tree.
+    above = f"{names.addition(commit.id)}/" if commit.added else ""
     for path, role, directory, _, column in commit.places():
-        name = directory.replace("/", ".")  # xarray needs a name to have one length in the whole tree
+        name = (above + directory).replace("/", ".")
         rows = f"{name}_rows"
         if path is not None and kinds[path].row_shape is None and role != Role.ENDS:
             encoding = kinds[path].dtype if kinds[path].dtype in dtypes.TEXT else "ragged"
             found[directory.rpartition("/")[0]] = _group({"spillcache_encoding": encoding})
         elif path is not None and role == Role.DENSE and kinds[path].scope != Scope.OWN:
-            rows = commit.prefix.replace("/", ".") + kinds[path].scope
+            rows = (above + commit.prefix).replace("/", ".") + kinds[path].scope
         axes = [f"{name}_axis{axis + 1}" for axis in range(len(column.row_shape))]
         found[directory] = _array(column) | {"dimension_names": [rows, *axes]}
     for directory in list(found):

@@ -16,6 +16,11 @@ HIDDEN = "_spillcache"
 STATE = f"{HIDDEN}/state"
 UPLOADING = f"{STATE}/uploading"
 DELETED = f"{STATE}/deleted-"  # begins the name of a directory that NFS would not let go of yet
+ADDED = f"{STATE}/added.json"
+ADDED_LOCK = f"{STATE}/added-lock"
+ADDED_WORKING = f"{STATE}/work-added"
+ADDITION = re.compile(r"added-([0-9a-f]{32})")
+ADDING = re.compile(r"adding-([0-9a-f]{32})")
 SHARD = re.compile(r"c\.(\d+)(?:\.0)*")
 PART = re.compile(r"rank-(0|[1-9]\d*)")
 RECORD = re.compile(r"commit-(0|[1-9]\d*)\.json")
@@ -47,6 +52,15 @@ def working(rank: int, label: str = "") -> str:
 def retired(rank: int) -> str:
     """What a record is renamed to while its part is being deleted. A rename needs no free space."""
     return working(rank, "retired")
+
+
+def addition(key: str) -> str:
+    return f"{HIDDEN}/added-{key}"
+
+
+def adding(key: str) -> str:
+    """The lock of an addition that is being written."""
+    return f"{STATE}/adding-{key}"
 
 
 def part_prefix(rank: int, at_root: bool) -> str:

@@ -113,6 +113,8 @@ class Commit:
     closed: bool = False
     paused: bool = False  # its writer was told to stop early, and did so cleanly
     reordered: bool = False  # a merge moved samples, so batches have sizes but no samples of their own
+    unsorted: bool = False  # it reads as stored, and its index may have any order, and repeats
+    added: bool = False  # it holds fields that were added to another cache, and lies within that one
     num_samples: int = 0
     num_batches: int = 0
     tree: Tree = None

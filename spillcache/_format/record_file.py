@@ -3,14 +3,16 @@
 import json
 import math
 import re
-from collections.abc import Collection
-from typing import Any
+from collections.abc import Callable, Collection
+from typing import Any, TypeVar
 
 import google_crc32c
 
 from spillcache._base.selections import Shape
 from spillcache._format import FormatError, codec, dtypes, grid, names, tree
 from spillcache._format.record import ColumnRecord, Commit, FieldRecord, FieldType, Origin, Role, Scope
+
+R = TypeVar("R")
 
 VERSION = 1
 MAX_NBYTES = 1 << 26
@@ -24,7 +26,6 @@ _ENVELOPE = re.compile(rb'\{"crc32c":"([0-9a-f]{8})","commit":(.*)\}\n', re.DOTA
 def pack(commit: Commit) -> bytes:
     """Every key is spelled out here, so that no rename in the code can change what is stored."""
     body = {
-        "format": VERSION,
         "id": commit.id,
         "rank": commit.rank,
         "world_size": commit.world_size,
@@ -41,9 +42,17 @@ def pack(commit: Commit) -> bytes:
         "tree": tree.to_json(commit.tree),
         "fields": list(map(_field_json, commit.fields)),
         "batches": commit.batches and _column_json(commit.batches),
-        "index": commit.index and _column_json(commit.index),
-    } | ({"paused": True} if commit.paused else {})
-    text = json.dumps(body, separators=(",", ":")).encode()
+        "index": None,
+    }
+    # Under a key of its own, so that a reader that does not know of it cannot sort by it.
+    body["unsorted_index" if commit.unsorted else "index"] = commit.index and _column_json(commit.index)
+    flags = {"paused": commit.paused, "added": commit.added}
+    return seal(body | {key: True for key in flags if flags[key]})
+
+
+def seal(body: dict[str, Any]) -> bytes:
+    """The file of any record: its format, its body, and their checksum."""
+    text = json.dumps({"format": VERSION} | body, separators=(",", ":")).encode()
     return b'{"crc32c":"%08x","commit":%s}\n' % (google_crc32c.value(text), text)
 
 
@@ -79,6 +88,11 @@ def _column_json(column: ColumnRecord) -> dict[str, Any]:
 
 
 def parse(data: bytes) -> Commit:
+    return unseal(data, _commit)
+
+
+def unseal(data: bytes, build: Callable[[dict[str, Any]], R]) -> R:
+    """What `build` makes of a record's body. It may stumble over a malformed one in any ordinary way."""
     envelope = _ENVELOPE.fullmatch(data)
     if not envelope or int(envelope[1], 16) != google_crc32c.value(envelope[2]):
         raise FormatError("it fails its checksum")
@@ -89,13 +103,11 @@ def parse(data: bytes) -> Commit:
                 f"it is in format {body['format']!r:.20}, and this release reads format {VERSION}; "
                 "upgrade spillcache"
             )
-        commit = _commit(body)
-        _check_whole(commit)
+        return build(body)
     except KeyError as error:
         raise FormatError(f"it lacks {error}") from None
     except (TypeError, ValueError, RecursionError) as error:
         raise FormatError(f"it is malformed: {error!s:.200}") from None
-    return commit
 
 
 def _commit(data: dict[str, Any]) -> Commit:
@@ -104,7 +116,8 @@ def _commit(data: dict[str, Any]) -> Commit:
     _expect(len(fields) <= names.MAX_FIELDS, "there are too many fields")
     world_size = _count(data["world_size"], "world_size", 1, MAX_WORLD_SIZE)
     expected = data["expected_samples"]
-    return Commit(
+    index = data["unsorted_index" if "unsorted_index" in data else "index"]
+    commit = Commit(
         id=data["id"],
         rank=_count(data["rank"], "rank", 0, world_size - 1),
         world_size=world_size,
@@ -116,14 +129,18 @@ def _commit(data: dict[str, Any]) -> Commit:
         generation=_count(data["epoch"], "epoch", 0, (1 << 32) - 2),
         closed=_typed(data, "closed", bool),
         paused="paused" in data and _typed(data, "paused", bool),
+        added="added" in data and _typed(data, "added", bool),
+        unsorted="unsorted_index" in data,
         reordered=_typed(data, "reordered", bool),
         num_samples=_count(data["num_samples"], "num_samples"),
         num_batches=_count(data["num_batches"], "num_batches"),
         tree=tree.from_json(data["tree"]),
         fields=tuple(map(_field, fields)),
         batches=None if data["batches"] is None else _column(data["batches"]),
-        index=None if data["index"] is None else _column(data["index"]),
+        index=None if index is None else _column(index),
     )
+    _check_whole(commit)
+    return commit
 
 
 def _field(data: dict[str, Any]) -> FieldRecord:

@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator
 
 import numpy as np
 
-from spillcache._base.selections import Selection, compact, compose, sorting
+from spillcache._base.selections import Selection, as_key, compact, compose, sorting
 
 Pages = Callable[[], Iterator[tuple[int, np.ndarray]]]
 
@@ -33,6 +33,14 @@ class Order:
         found: np.ndarray = np.equal(compose(index, np.clip(places, 0, len(index) - 1)), indices)
         return found
 
+    def without_repeats(self, stored: int) -> "Order":
+        """The same order, over a copy of the `stored` rows from which those that it never shows are cut."""
+        if len(self.rows) == stored:
+            return self
+        rows = np.empty(len(self.rows), np.int64)
+        rows[as_key(self.arrange(range(len(rows))))] = np.arange(len(rows))
+        return Order(compact(rows), self.index)
+
     def arrange(self, positions: Selection) -> Selection:
         """The places within `positions`, in the order that their rows are stored."""
         if not (isinstance(positions, range) and positions == range(len(self.rows))):
@@ -42,13 +50,18 @@ class Order:
         return self._visit
 
 
+def as_stored(pages: Pages, count: int) -> Order:
+    """Every stored row, with whatever index it has."""
+    return Order(range(count), compact(_whole(pages, count)))
+
+
 def by_index(pages: Pages, count: int) -> Order:
     """Ascending indices, each with the first of the `count` stored rows that has it."""
-    span, as_stored = 0, True
+    span, unmoved = 0, True
     for first, page in pages():
         span = max(span, int(page.max()) + 1)
-        as_stored = as_stored and np.array_equal(page, np.arange(first, first + len(page)))
-    if as_stored:
+        unmoved = unmoved and np.array_equal(page, np.arange(first, first + len(page)))
+    if unmoved:
         return Order(range(count), range(count))
     rows, index = _scattered(pages, count, span) if span <= 1.5 * count else _sorted(pages, count)
     return Order(compact(rows), compact(index))
@@ -65,11 +78,16 @@ def _scattered(pages: Pages, count: int, span: int) -> tuple[np.ndarray, Selecti
 
 
 def _sorted(pages: Pages, count: int) -> tuple[np.ndarray, Selection]:
-    index = np.empty(count, np.int64)
-    for first, page in pages():
-        index[first : first + len(page)] = page
+    index = _whole(pages, count)
     rows = np.argsort(index, kind="stable")
     index.sort()
     firsts = np.concatenate([[True], index[1:] != index[:-1]])
     rows = rows[firsts]
     return rows, index[firsts]
+
+
+def _whole(pages: Pages, count: int) -> np.ndarray:
+    index = np.empty(count, np.int64)
+    for first, page in pages():
+        index[first : first + len(page)] = page
+    return index

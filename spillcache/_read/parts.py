@@ -25,12 +25,15 @@ class Part(NamedTuple):
         None  # its writer's columns by id, if they may hold rows of this commit
     )
     samples_only: bool = False
+    only: tuple[str, ...] | None = None  # the paths of an addition's fields that were not dropped
 
     def readers(self, context: ReadContext) -> dict[str | None, dict[Role, ColumnReader]]:
         """A reader for each column, by field and role."""
         commit = self.commit
         found: dict[str | None, dict[Role, ColumnReader]] = {None: {}}
         for path, role, _, directories, column in commit.places():
+            if path is not None and not self._counts(path):
+                continue
             files = ColumnFiles(
                 self.store, PartId(commit.id, commit.rank, commit.generation), directories, label(path, role)
             )
@@ -40,18 +43,24 @@ class Part(NamedTuple):
         return found
 
     def types(self) -> dict[str, FieldType]:
-        kinds = (field.type for field in self.commit.fields)
+        kinds = {names.field_path(field.type.keys): field.type for field in self.commit.fields}
         return {
-            names.field_path(k.keys): k for k in kinds if k.scope == Scope.SAMPLE or not self.samples_only
+            path: kind
+            for path, kind in kinds.items()
+            if self._counts(path) and (kind.scope == Scope.SAMPLE or not self.samples_only)
         }
+
+    def _counts(self, path: str) -> bool:
+        return self.only is None or path in self.only
 
 
 class PartSet:
     """Parts read as one, rank after rank. They must agree on their fields."""
 
-    def __init__(self, parts: Sequence[Part], budget: int) -> None:
+    def __init__(self, parts: Sequence[Part], budget: int | ReadContext) -> None:
         self.parts = parts
-        self.context = ReadContext(budget, remote=any(part.store.remote for part in parts))
+        remote = any(part.store.remote for part in parts)
+        self.context = budget if isinstance(budget, ReadContext) else ReadContext(budget, remote=remote)
         self.sample_edges = [0, *itertools.accumulate(part.commit.num_samples for part in parts)]
         self.batch_edges = [0, *itertools.accumulate(part.commit.num_batches for part in parts)]
         self.commits = [part.commit for part in parts]
@@ -148,7 +157,7 @@ def _joined_tree(parts: Sequence[Part], kinds: list[dict[str, FieldType]]) -> tr
     joined: tree.Tree = None
     for part, found in zip(parts, kinds, strict=True):
         try:
-            own = tree.prune(part.commit.tree, found) if part.samples_only else part.commit.tree
+            own = tree.prune(part.commit.tree, found) if part.samples_only or part.only else part.commit.tree
             joined = tree.union(joined, own)
         except tree.MismatchError as error:
             path = names.field_path(error.args[0] or tree.BARE)

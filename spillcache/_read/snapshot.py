@@ -1,5 +1,6 @@
 """What a view is of: parts at fixed counts, and perhaps a choice of their samples."""
 
+import functools
 import itertools
 import zlib
 from collections.abc import Callable, Iterable, Sequence
@@ -7,11 +8,12 @@ from typing import Any
 
 import numpy as np
 
+from spillcache._base.errors import CorruptCacheError
 from spillcache._base.selections import Selection, as_array, compose
-from spillcache._format import record_file, tree
+from spillcache._format import names, record_file, tree
 from spillcache._format.record import Scope
-from spillcache._read import catalog
-from spillcache._read.order import Order, by_index
+from spillcache._read import additions, catalog
+from spillcache._read.order import Order, as_stored, by_index
 from spillcache._read.parts import Part, PartSet
 from spillcache._storage.store import Store
 
@@ -22,27 +24,51 @@ class Snapshot(PartSet):
     """The parts of one cache, at fixed counts, and the order in which their samples read."""
 
     def __init__(
-        self, parts: Sequence[Part], budget: int, on_pickle: Callable[[], None] | None = None
+        self,
+        parts: Sequence[Part],
+        budget: int,
+        on_pickle: Callable[[], None] | None = None,
+        added: Sequence[Part] = (),
     ) -> None:
         """`on_pickle` sees to it that a writer's rows are on disk, or raises."""
         super().__init__(parts, budget)
         self._store = parts[0].store
         self.root = self._store.root
         self._on_pickle = on_pickle
+        self.additions = added
+        self.added = {
+            path: field for part in added for path, field in PartSet([part], self.context).fields.items()
+        }
+        self.unsorted = any(commit.unsorted for commit in self.commits)
         self._order: Order | None = None
 
     def __reduce__(self) -> tuple[Any, ...]:
         if self._on_pickle:
             self._on_pickle()
-        records = zlib.compress(b"".join(map(record_file.pack, self.commits)))
-        return _unpickle, (self._store, records, self.context.budget.nbytes)
+        commits = [*self.commits, *(part.commit for part in self.additions)]
+        records = zlib.compress(b"".join(map(record_file.pack, commits)))
+        added = {part.commit.id: part.only for part in self.additions}
+        return _unpickle, (self._store, records, self.context.budget.nbytes, added)
 
     @property
     def order(self) -> Order:
         if self._order is None:
             count = self.num_stored
-            self._order = by_index(self.indices, count) if self.indexed else Order(range(count))
+            ordered = as_stored if self.unsorted else by_index
+            self._order = ordered(self.indices, count) if self.indexed else Order(range(count))
         return self._order
+
+    @functools.cached_property
+    def added_order(self) -> Order:
+        """Added fields have one row for each sample, in the order in which the samples are stored."""
+        order = self.order.without_repeats(self.num_stored)
+        for part in self.additions:
+            if part.commit.num_samples != len(order.rows):
+                raise CorruptCacheError(
+                    f"{part.store.locate(names.record(0))} is damaged: it has {part.commit.num_samples:,} "
+                    f"samples, and the cache has {len(order.rows):,}. Restore it from a copy."
+                )
+        return order
 
     @property
     def num_samples(self) -> int:
@@ -110,9 +136,12 @@ class Subset:
         return Subset(self.snapshot, positions if self.taken is None else compose(self.taken, positions))
 
 
-def _unpickle(store: Store, records: bytes, budget: int) -> Snapshot:
-    lines = zlib.decompress(records).splitlines(keepends=True)
-    return Snapshot([Part(store, record_file.parse(line)) for line in lines], budget)
+def _unpickle(store: Store, records: bytes, budget: int, paths: dict[str, tuple[str, ...]]) -> Snapshot:
+    commits = list(map(record_file.parse, zlib.decompress(records).splitlines(keepends=True)))
+    added = [additions.part_of(store, commit, paths[commit.id]) for commit in commits if commit.id in paths]
+    return Snapshot(
+        [Part(store, commit) for commit in commits if commit.id not in paths], budget, added=added
+    )
 
 
 def _ranks(ranks: list[int]) -> str:

@@ -1,4 +1,4 @@
-"""An exclusive lock on a file, held by one process and never by its forked children."""
+"""A lock on a file, held by one process and never by its forked children."""
 
 import errno
 import os
@@ -9,14 +9,14 @@ _held: set["Lock"] = set()
 
 
 class Lock:
-    """Raises `BlockingIOError` if anyone holds it, in this process or another."""
+    """Raises `BlockingIOError` if anyone holds it, in this process or another, unless both share it."""
 
-    def __init__(self, path: str) -> None:
+    def __init__(self, path: str, *, shared: bool = False) -> None:
         self._fd: int | None = os.open(path, os.O_RDWR | os.O_CREAT, 0o666)
         self._path = path
         _held.add(self)
         try:
-            _acquire(self._fd, path)
+            _acquire(self._fd, path, shared)
             if os.fstat(self._fd).st_nlink == 0:  # its last holder removed the cache meanwhile
                 raise BlockingIOError(errno.EAGAIN, "the lock file was removed", path)
         except BaseException:
@@ -51,8 +51,8 @@ class Lock:
 _NO_LOCKS = (errno.ENOSYS, errno.ENOLCK, errno.ENOTSUP)
 
 
-def _acquire(fd: int, path: str) -> None:
-    if sys.platform == "win32":
+def _acquire(fd: int, path: str, shared: bool) -> None:
+    if sys.platform == "win32":  # it has no shared locks
         import msvcrt
 
         try:
@@ -63,7 +63,7 @@ def _acquire(fd: int, path: str) -> None:
         import fcntl
 
         try:
-            fcntl.flock(fd, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            fcntl.flock(fd, (fcntl.LOCK_SH if shared else fcntl.LOCK_EX) | fcntl.LOCK_NB)
         except OSError as error:
             if error.errno not in _NO_LOCKS:
                 raise

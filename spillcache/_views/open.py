@@ -7,7 +7,7 @@ from typing import Any
 from spillcache._base import checks, machine
 from spillcache._base.budget import VIEW_GB
 from spillcache._base.errors import CacheNotFoundError, IncompleteCacheError, StaleCacheError
-from spillcache._read import catalog
+from spillcache._read import additions, catalog
 from spillcache._read.parts import Part
 from spillcache._read.snapshot import Snapshot, Subset
 from spillcache._storage.remote import store_at
@@ -56,7 +56,9 @@ def _snapshot(store: Store, budget: int, partial: bool) -> Snapshot:
     if not commits:
         raise catalog.no_commit(store)
     catalog.check_agreement(commits, store.root)
-    snapshot = Snapshot([Part(store, commit) for commit in commits], budget)
+    snapshot = Snapshot(
+        [Part(store, commit) for commit in commits], budget, added=additions.read_parts(store, commits)
+    )
     try:
         shortfall = None if partial else snapshot.shortfall()
     except StaleCacheError:  # between reading the records and reading the index

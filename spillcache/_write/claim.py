@@ -3,13 +3,14 @@
 import contextlib
 import dataclasses
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from spillcache._base.errors import CacheExistsError, CacheLockedError, StaleCacheError
+from spillcache._base.selections import as_array
 from spillcache._format import names
 from spillcache._format.record import Commit
-from spillcache._read import catalog
+from spillcache._read import additions, catalog
 from spillcache._read.parts import Part
 from spillcache._read.snapshot import Snapshot
 from spillcache._storage.local import Folder
@@ -29,6 +30,7 @@ class Claim(NamedTuple):
     found: Commit | None = None  # the part's last commit, if it is being continued
     others: tuple[Commit, ...] = ()
     finished: bool = False  # the cache is, and would not be with the `num_samples` that `start` has
+    additions: Sequence[Part] = ()
 
 
 def claim(folder: Folder, mode: str, wanted: Commit) -> Claim:
@@ -39,7 +41,7 @@ def claim(folder: Folder, mode: str, wanted: Commit) -> Claim:
     folder.lock = lock
     try:
         if mode == "w":
-            with _all_locked(folder, but=names.lock(wanted.rank)):
+            with all_locked(folder, but=names.lock(wanted.rank)):
                 _clear(folder)
         elif mode == "x":
             _require_new(folder, wanted)
@@ -52,8 +54,9 @@ def claim(folder: Folder, mode: str, wanted: Commit) -> Claim:
         catalog.check_agreement([*others, start], folder.root)
         _check_world(commits, start, folder.root)
         finished = _check_count(folder, commits, start.expected_samples)
+        added = additions.read_parts(folder, commits) if commits else []
         leftovers.discard_uncommitted(folder, start)
-        return Claim(lock, start, found, others, finished)
+        return Claim(lock, start, found, others, finished, added)
     except BaseException:
         lock.release()
         raise
@@ -63,7 +66,7 @@ def remove(folder: Folder) -> None:
     _require_cache_or_nothing(folder, "If you mean to delete it, do so yourself.")
     if folder.names(""):
         folder.make_directory(names.STATE)
-        with _all_locked(folder):
+        with all_locked(folder):
             _clear(folder)
         folder.sync()  # what marks the folder as a cache must outlast the rest
         folder.delete(names.HIDDEN)
@@ -73,7 +76,7 @@ def remove(folder: Folder) -> None:
 
 def withdraw(folder: Folder, part_id: str) -> None:
     """Undo a new cache of one part, which was written through `folder`. What else was put there stays."""
-    with _all_locked(folder):
+    with all_locked(folder):
         if catalog.read_commit(folder, 0).id != part_id:
             return
         folder.move(names.record(0), names.retired(0))
@@ -112,9 +115,11 @@ def _require_new(folder: Folder, wanted: Commit) -> None:
         )
 
 
-def _lock(folder: Folder, name: str, refusal: type[Exception] = CacheLockedError) -> Lock:
+def _lock(
+    folder: Folder, name: str, refusal: type[Exception] = CacheLockedError, shared: bool = False
+) -> Lock:
     try:
-        return Lock(folder.locate(name))
+        return Lock(folder.locate(name), shared=shared)
     except BlockingIOError:
         raise refusal(
             f"{folder.root} has a live writer on rank {name.rpartition('-')[2]}. Close that one first, or "
@@ -123,13 +128,13 @@ def _lock(folder: Folder, name: str, refusal: type[Exception] = CacheLockedError
 
 
 @contextlib.contextmanager
-def _all_locked(folder: Folder, but: str = "") -> Iterator[None]:
+def all_locked(folder: Folder, but: str = "", *, shared: bool = False) -> Iterator[None]:
     """Hold rank 0's lock, having seen that no other is held. One at a time: there may be thousands."""
-    first = None if but == names.lock(0) else _lock(folder, names.lock(0))
+    first = None if but == names.lock(0) else _lock(folder, names.lock(0), shared=shared)
     try:
         for entry in folder.names(names.STATE):
             if entry.startswith("lock-") and f"{names.STATE}/{entry}" not in (but, names.lock(0)):
-                _lock(folder, f"{names.STATE}/{entry}").release()
+                _lock(folder, f"{names.STATE}/{entry}", shared=shared).release()
         yield
     finally:
         if first:
@@ -141,14 +146,22 @@ def _clear(folder: Folder) -> None:
     for rank in catalog.ranks(folder):
         folder.move(names.record(rank), names.retired(rank))
     folder.sync()
+    for name in (*map(names.addition, additions.folders(folder)), names.ADDED):
+        if os.path.lexists(folder.locate(name)):
+            _delete(folder, name)
+            folder.sync()  # a new cache here must not find them
     # The batches are how data without a record is noticed, and the retired records say that it is no damage.
     for directory in ("", names.HIDDEN, names.STATE):
         for entry in sorted(folder.names(directory), key="batches".__eq__):
             name = f"{directory}/{entry}".lstrip("/")
             if name not in (names.HIDDEN, names.STATE) and not name.startswith(f"{names.STATE}/lock-"):
-                folder.delete(name)
-                if directory != names.STATE and folder.names(name):  # NFS keeps it for a view that is open
-                    folder.move(name, names.DELETED + os.urandom(8).hex())
+                _delete(folder, name)
+
+
+def _delete(folder: Folder, name: str) -> None:
+    folder.delete(name)
+    if folder.names(name):  # NFS keeps it for a view that is open
+        folder.move(name, names.DELETED + os.urandom(8).hex())
 
 
 def _continued(found: Commit, wanted: Commit, where: str) -> Commit:
@@ -192,7 +205,7 @@ def _check_count(folder: Folder, commits: list[Commit], expected: int | None) ->
         return False
     stored = Snapshot([Part(folder, commit) for commit in commits], _INDEX_BUDGET_NBYTES)
     index = stored.order.index
-    least = stored.num_samples if index is None or not len(index) else int(index[-1]) + 1
+    least = stored.num_samples if index is None or not len(index) else int(as_array(index).max()) + 1
     if least > expected:
         has = f"{least:,} samples" if index is None else f"a sample with index {least - 1:,}"
         raise StaleCacheError(

@@ -11,7 +11,7 @@ import math
 import os
 import time
 import warnings
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
@@ -112,6 +112,10 @@ class PartWriter:
     @property
     def found(self) -> Commit | None:
         return self._claim.found
+
+    @property
+    def additions(self) -> Sequence[Part]:
+        return self._claim.additions
 
     @property
     def committed_batches(self) -> int | None:
