@@ -40,7 +40,7 @@ def piece_size(array: Array) -> int:
 
 
 def checked(value: Any) -> Array:
-    """A tensor or ndarray for anything with `__array__`."""
+    """A tensor or ndarray for anything with `__array__`, unless that would lose some of it."""
     if is_tensor(value):
         torch = sys.modules["torch"]
         odd = {"quantized": value.is_quantized, "nested": value.is_nested, "meta": value.is_meta}
@@ -51,14 +51,50 @@ def checked(value: Any) -> Array:
         if kind != "strided":
             raise UnsuitableError("a dense tensor", f"a {kind} {type(value).__name__}")
         return value.detach() if value.requires_grad else value
-    if type(value) is not np.ndarray and isinstance(value, np.ma.MaskedArray):
+    if type(value) is np.ndarray:
+        return value
+    if isinstance(value, np.ma.MaskedArray):
         raise UnsuitableError("an array", "a MaskedArray", "Pass .filled(value), or Rows(data, mask=...)")
+    if with_gaps(value):
+        raise UnsuitableError("an array", f"a {type(value).__name__} with missing values", "Fill them in")
+    array = _converted(value)
+    if array.dtype.kind == "f" and hasattr(value, "is_null") and "Int" in str(getattr(value, "dtype", "")):
+        raise UnsuitableError(
+            "integers that stay exact", f"{value.dtype}, which converts to floats", "Unnest it"
+        )
+    return array
+
+
+def _converted(value: Any) -> np.ndarray:
     try:
         return np.asarray(value)
     except (TypeError, ValueError, RuntimeError) as error:
         raise UnsuitableError(
             "an array", f"a {type(value).__name__} that does not convert ({error})"
         ) from error
+
+
+def with_gaps(value: Any) -> tuple[np.ndarray, np.ndarray] | None:
+    """For a column of pandas, Arrow or polars with nulls: its other values, and where the nulls are.
+
+    `None` for anything else, and for floats, whose nulls become NaN without harm to the rest.
+    """
+    find = getattr(type(value), "isna", None) or getattr(type(value), "is_null", None)
+    if find is None or (missing := _converted(find(value))).ndim != 1 or not missing.any():
+        return None
+    present = checked(value[~missing] if hasattr(value, "isna") else value.filter(~missing))
+    return None if present.dtype.kind in "fc" else (present, missing)
+
+
+def is_shapeless(value: Any) -> bool:
+    """Like `torch.Tensor([])`, which `torch.cat` joins to anything."""
+    return (isinstance(value, np.ndarray) or (is_tensor(value) and not value.is_nested)) and value.shape == (
+        0,
+    )
+
+
+def is_nested(value: Any) -> bool:
+    return is_tensor(value) and value.is_nested
 
 
 @functools.cache

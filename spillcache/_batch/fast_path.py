@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from spillcache._batch import arrays
+from spillcache._batch import arrays, containers
 from spillcache._batch.options import Rules
 from spillcache._format.tree import Tree
 from spillcache._write.schema import Batch, Leaf, Schema, Tally
@@ -65,7 +65,9 @@ def _gather(tree: Tree, value: Any, found: list[np.ndarray]) -> bool:
         else:
             return False
     elif isinstance(tree, dict):
-        if not isinstance(value, dict) or len(value) != len(tree):
+        if type(value) is not dict and not (isinstance(value, dict) and containers.contents(value) is value):
+            return False
+        if len(value) != len(tree):
             return False
         for key, node in tree.items():
             if key not in value or not _gather(node, value[key], found):

@@ -8,12 +8,12 @@ import numpy as np
 
 from spillcache._base.checks import listed
 from spillcache._base.errors import SchemaError
+from spillcache._base.selections import Shape
 from spillcache._batch import options
 from spillcache._batch.fast_path import FastPath
 from spillcache._batch.options import Rules
 from spillcache._batch.walk import Walk
 from spillcache._format import names
-from spillcache._format.record import Scope
 from spillcache._format.tree import Tree
 from spillcache._write import schema
 from spillcache._write.schema import Batch, Tally
@@ -23,23 +23,21 @@ class Flattener:
     def __init__(self, rules: Rules) -> None:
         self._rules = rules
         self._warned = False
+        self._trailing: dict[str, Shape] = {}
         self._fast_path: FastPath | None = None
 
     def admit(self, outputs: Any, index: np.ndarray | None, before: Tally) -> tuple[Batch, Collection[str]]:
         """The batch to store, and the paths of its leaves that are on a GPU."""
         if self._fast_path and (batch := self._fast_path.admit(outputs, index, before)):
             return batch, ()
-        walk = Walk(
-            self._rules, before, decide=index is not None, batch_size=None if index is None else len(index)
-        )
+        walk = Walk(self._rules, before, self._trailing, None)
         found = walk.root(outputs)
-        if walk.undecided:  # only until the first batch has settled what its lists are
-            sizes = (leaf.rows for leaf in walk.leaves.values() if leaf.type.scope == Scope.SAMPLE)
-            walk = Walk(self._rules, before, decide=True, batch_size=next(sizes, None))
+        if walk.undecided:  # seldom after the first batch, which settles what its lists are
+            walk = Walk(self._rules, before, self._trailing, walk.evidence(index))
             found = walk.root(outputs)
         if not before.num_batches:
             self._check_first(walk, found)
-        walk.check_squeezed()
+        walk.check_squeezed(index)
         if walk.key_value_cache and not self._warned:
             self._warned = True
             warnings.warn(

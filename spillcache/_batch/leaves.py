@@ -20,12 +20,15 @@ from spillcache._write.schema import Leaf
 class LeafMaker:
     """Makes one leaf, and raises `UnsuitableError` if the value is not sound."""
 
-    def __init__(self, keys: Keys, rule: Rule, known: FieldType | None) -> None:
+    def __init__(self, keys: Keys, rule: Rule, known: FieldType | None, trailing: dict[str, Shape]) -> None:
+        """`trailing` has, by path, the other axes of the latest row, which a shapeless one then takes."""
         self.on_gpu = False
         self.squeezed = False  # a ragged field's value was taken for one row, which the batch must bear out
         self._keys = keys
         self._rule = rule
         self._known = known
+        self._trailing = trailing
+        self._optional = rule.field.optional or bool(known and known.optional)
         self._scope = Scope.SAMPLE if rule.field.per_sample else Scope.OWN
 
     def leaf(self, value: Any) -> Leaf:
@@ -34,10 +37,12 @@ class LeafMaker:
             return self._items(value)
         if isinstance(value, Rows):
             return self._rows(value)
-        if isinstance(value, str | bytes) or lists.is_number(type(value)):
+        if lists.is_lone(value):
             return self._lone(value)
+        if column := arrays.with_gaps(value):
+            return self._gapped(*column)
         array = self._array(value)
-        if isinstance(array, np.ndarray) and array.dtype.kind in "USOT":
+        if _is_text(array):
             return self._text_array(array)
         if self._is_one_row(tuple(array.shape)):
             array = array[None]
@@ -67,8 +72,7 @@ class LeafMaker:
             fix = f"If that is to be expected, pass fields={{{self._rule.path!r}: Field(optional=True)}}"
             raise UnsuitableError("a value for every sample", "None, or no such key, for one", fix)
         if dtype := lists.text_dtype(kinds):
-            most = 4 * sum(map(len, filter(None, items)))
-            return self._leaf(dtype, len(items), most, lists.text_pieces(items), 1, lists.text_shapes(items))
+            return self._texts(dtype, items)
         if lists.all_sequences(kinds):
             return self._lists(items)
         if lists.all_numbers(kinds):
@@ -79,16 +83,43 @@ class LeafMaker:
             return self._leaf(dtype, len(items), len(items), pieces, 0, [shapes])
         return self._arrays(items, gaps)
 
+    def _texts(self, dtype: str, rows: Sequence[Any]) -> Leaf:
+        most = lists.most_text_nbytes(rows)
+        return self._leaf(dtype, len(rows), most, lists.text_pieces(rows), 1, lists.text_shapes(rows))
+
+    def _gapped(self, present: np.ndarray, missing: np.ndarray) -> Leaf:
+        """A column with nulls, whose own type says that they are to be expected."""
+        self._optional = True
+        if _is_text(present) and len(present):
+            rows = np.full(len(missing), None, object)
+            rows[~missing] = present
+            return self._text_array(rows)
+        shapes = [np.where(missing, -1, 1)[:, None]]
+        if _is_text(present):  # with no value, only the earlier batches can say what it holds
+            known = self._known if self._known and self._known.dtype else None
+            dtype, ndim = (known.dtype, known.row_ndim) if known else ("str", 1)
+            return self._leaf(dtype, len(missing), 0, (), ndim, [np.full((len(missing), ndim or 1), -1)])
+        if present.ndim > 1:
+            raise UnsuitableError("nulls only among numbers or strings", "some among arrays", "Fill them in")
+        dtype = self._cast(arrays.dtype_name(present.dtype))
+        return self._leaf(dtype, len(missing), len(present), arrays.pieces(present, dtype), 0, shapes)
+
     def _rows(self, rows: Rows) -> Leaf:
         """`Rows` of one array."""
         array, axis = self._array(rows.items), self._rule.field.batch_dim
         if rows.mask is not None:
             array, mask = runs.masked(array, rows.mask, axis)
+            if _is_text(array):
+                return self._items([row[kept != 0].tolist() for row, kept in zip(array, mask, strict=True)])
             return self._runs(array, mask.sum(axis=1, dtype=np.int64), 2, runs.kept(array, mask))
         if rows.lengths is None:
+            if _is_text(array):
+                return self._text_array(array)
             return self._runs(array, np.broadcast_to(array.shape[1], len(array)), 2, [array])
         array = arrays.batch_first(array, axis)
         runs.check_lengths(rows.lengths, tuple(array.shape))
+        if _is_text(array):
+            return self._items([run.tolist() for run in runs.split(array, rows.lengths)])
         if not rows.lengths.ndim:
             return self._dense(runs.grouped(array, int(rows.lengths)))
         return self._runs(array, rows.lengths, 1, [array])
@@ -96,36 +127,59 @@ class LeafMaker:
     def _runs(self, array: Array, lengths: np.ndarray, axes: int, blocks: Iterable[Array]) -> Leaf:
         """Ragged rows that were cut from the first `axes` axes of the array."""
         dtype, rest = self._cast(arrays.dtype_name(array.dtype)), tuple(array.shape[axes:])
+        self._trailing[self._rule.path] = rest
         size = int(lengths.sum()) * math.prod(rest)
         pieces = (piece for block in blocks for piece in arrays.pieces(block, dtype))
         return self._leaf(dtype, len(lengths), size, pieces, 1 + len(rest), runs.shapes(lengths, rest))
 
     def _arrays(self, items: Sequence[Any], gaps: bool) -> Leaf:
         found = [None if item is None else self._array(item) for item in items]
-        kinds = {(arrays.dtype_name(array.dtype), array.ndim) for array in found if array is not None}
+        present = [array for array in found if array is not None]
+        if all(_is_text(array) or arrays.is_shapeless(array) for array in present) and any(
+            map(_is_text, present)
+        ):
+            return self._lists([None if array is None else np.atleast_1d(array).tolist() for array in found])
+        shaped = [array for array in present if array.shape != (0,)]
+        if not shaped:
+            return self._shapeless(found, arrays.dtype_name(present[0].dtype))
+        kinds = {
+            (arrays.dtype_name(array.dtype), array.ndim) for array in (shaped if shaped[0].ndim else present)
+        }
         if len(kinds) > 1:
             got = " and ".join(f"{name} with {ndim} axes" for name, ndim in sorted(kinds))
             raise UnsuitableError("rows of one dtype and one number of axes", got, "Convert or reshape them")
         name, ndim = kinds.pop()
-        dtype, width = self._cast(name), ndim or 1
-        pieces = (piece for array in found if array is not None for piece in arrays.pieces(array, dtype))
+        dtype = self._cast(name)
+        pieces = (piece for array in shaped for piece in arrays.pieces(array, dtype))
         if ndim == 0 and not gaps:
             return self._leaf(dtype, len(found), len(found), pieces, row_shape=())
-        axes = (n for array in found for n in ((-1,) * width if array is None else array.shape or (1,)))
-        shapes = np.fromiter(axes, np.int64, len(found) * width).reshape(-1, width)
+        rest = self._trailing[self._rule.path] = tuple(shaped[-1].shape[1:])
+        shapes = _shapes(found, rest)
         return self._leaf(dtype, len(found), int(abs(shapes.prod(axis=1)).sum()), pieces, ndim, [shapes])
+
+    def _shapeless(self, rows: Sequence[Array | None], dtype: str) -> Leaf:
+        """Rows like `torch.Tensor([])`. Their dtype stands only until a row with a shape comes."""
+        if self._may_stay_unsettled():
+            wanted = self._rule.field.dtype if self._rule.named else None
+            return self._leaf(wanted or self._cast(dtype), len(rows), 0, (), None)
+        known = self._known
+        ndim = (known and known.row_ndim) or 1
+        rest = known.row_shape[1:] if known and known.row_shape else self._trailing.get(self._rule.path, ())
+        rest = rest if len(rest) == ndim - 1 else (0,) * (ndim - 1)
+        return self._leaf(None, len(rows), 0, (), ndim, [_shapes(rows, rest)])
 
     def _lists(self, rows: Sequence[Any]) -> Leaf:
         ndim, kinds = lists.nesting(rows)
+        if ndim == 1 and lists.text_dtype(kinds) == "str":
+            return self._texts("str_list", rows)
         if not lists.all_numbers(kinds):
-            odd = next(kind for kind in kinds if not lists.is_number(kind))
-            fix = "Make one string of each list, as with json.dumps" if odd is str else "Convert it"
-            raise UnsuitableError(
-                "lists of numbers, equally deep", f"a list that holds a {odd.__name__}", fix
-            )
+            names = " and ".join(sorted(kind.__name__ for kind in kinds))
+            fix = "Make one string of each list, as with json.dumps" if str in kinds else "Convert it"
+            expected = "lists of numbers, equally deep, or flat lists of strings"
+            raise UnsuitableError(expected, f"lists {ndim} deep that hold {names}", fix)
         if not kinds:  # only empty lists, which settle nothing that they need not
             known = self._known.row_ndim if self._known else None
-            if ndim == 1 and known is None and self._scope == Scope.SAMPLE and not self._optional:
+            if ndim == 1 and self._may_stay_unsettled():
                 return self._leaf(None, len(rows), 0, (), None)
             ndim = max(ndim, known or 0)
             return self._leaf(None, len(rows), 0, (), ndim, lists.list_shapes(rows, ndim))
@@ -140,9 +194,11 @@ class LeafMaker:
 
     def _text_array(self, array: np.ndarray) -> Leaf:
         kinds = set(map(type, array.flat)) - {lists.NONE}
+        if array.ndim == 2 and array.dtype.kind != "S":
+            return self._items(array.tolist())
         if array.ndim > 1 or not (lists.text_dtype(kinds) or (array.dtype.kind != "O" and not array.size)):
             got = f"an array of dtype {array.dtype} and shape {array.shape}"
-            raise UnsuitableError("numbers, or one string for each sample", got)
+            raise UnsuitableError("numbers, or a string or a row of strings for each sample", got)
         if not array.size:
             return self._leaf("bytes" if array.dtype.kind == "S" else "str", 0, 0, (), 1)
         return self._items(array) if array.ndim else self._lone(array.item())  # type: ignore[arg-type]
@@ -150,9 +206,19 @@ class LeafMaker:
     def _array(self, value: Any) -> Array:
         if not (arrays.is_array(value) or isinstance(value, list | tuple) or lists.is_number(type(value))):
             raise UnsuitableError("a tensor, an array, numbers or strings", f"a {type(value).__name__}")
-        array = arrays.checked(value)
+        array = lists.as_array(value) if isinstance(value, list | tuple) else arrays.checked(value)
+        if type(value) is not np.ndarray and (isinstance(value, np.ndarray) or arrays.is_tensor(value)):
+            for name, extra in getattr(value, "__dict__", {}).items():
+                if arrays.is_array(extra) and np.ndim(extra) > 0 and not name.startswith("_"):
+                    got = f"a {type(value).__name__} that also holds .{name}"
+                    raise UnsuitableError("one array", got, "Pass a dict of the two as plain arrays")
         self.on_gpu = self.on_gpu or arrays.on_gpu(array)
         return array
+
+    def _may_stay_unsettled(self) -> bool:
+        """Whether empty rows can be stored with no columns, which leaves their number of axes open."""
+        known = self._known.row_ndim if self._known else None
+        return known is None and self._scope == Scope.SAMPLE and not self._optional
 
     def _is_one_row(self, shape: Shape) -> bool:
         known = self._known
@@ -165,10 +231,6 @@ class LeafMaker:
             return False
         self.squeezed = known.row_shape is None and bool(shape)
         return known.row_shape in (None, shape)
-
-    @property
-    def _optional(self) -> bool:
-        return self._rule.field.optional or bool(self._known and self._known.optional)
 
     def _cast(self, found: str) -> str:
         wanted: str | None = self._rule.field.dtype
@@ -212,3 +274,16 @@ class LeafMaker:
         kind = FieldType(self._keys, self._scope, dtype, row_ndim, row_shape, optional, stacked)
         nbytes = size * dtypes.stored(dtype).itemsize if dtype else 0
         return Leaf(rule.path, kind, rows, nbytes, pieces, shapes, chunks or None, rule.field.compression)
+
+
+def _is_text(array: Array) -> bool:
+    return isinstance(array, np.ndarray) and array.dtype.kind in "USOT"
+
+
+def _shapes(rows: Sequence[Array | None], rest: Shape) -> np.ndarray:
+    """Each row's shape. A shapeless one gets `rest` as its other axes."""
+    width = 1 + len(rest)
+    stand_ins: dict[Shape | None, Shape] = {None: (-1,) * width, (): (1,), (0,): (0, *rest)}
+    shapes = (None if row is None else row.shape for row in rows)
+    axes = (n for shape in shapes for n in stand_ins.get(shape, shape) or ())
+    return np.fromiter(axes, np.int64, len(rows) * width).reshape(-1, width)

@@ -1,6 +1,7 @@
 """Python numbers, nested lists of them, and strings, as arrays. Long lists are converted in pieces."""
 
 import itertools
+import os
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from typing import Any
 
@@ -8,7 +9,7 @@ import numpy as np
 
 from spillcache._batch import arrays
 from spillcache._batch.arrays import UnsuitableError
-from spillcache._format import dtypes
+from spillcache._format import dtypes, text
 from spillcache._format.record_file import MAX_ROW_NDIM
 
 NONE = type(None)
@@ -29,7 +30,13 @@ def all_sequences(kinds: Collection[type]) -> bool:
 
 
 def text_dtype(kinds: Collection[type]) -> str | None:
-    return next((t.__name__ for t in (str, bytes) if kinds and all(issubclass(k, t) for k in kinds)), None)
+    if kinds and all(issubclass(kind, str | os.PathLike) for kind in kinds):
+        return "str"
+    return "bytes" if kinds and all(issubclass(kind, bytes) for kind in kinds) else None
+
+
+def is_lone(value: Any) -> bool:
+    return isinstance(value, str | bytes | os.PathLike) or is_number(type(value))
 
 
 def number_dtype(kinds: Collection[type], known: str | None) -> str:
@@ -69,9 +76,24 @@ def number_pieces(numbers: Iterable[Any], found: str, dtype: str) -> Iterator[np
         yield arrays.exported(piece, dtype)
 
 
-def _rounded(numbers: list[Any], piece: np.ndarray) -> bool:
+def _rounded(numbers: Iterable[Any], piece: np.ndarray) -> bool:
     pairs = zip(numbers, piece.tolist(), strict=True)
     return any(isinstance(given, int | np.integer) and int(given) != kept for given, kept in pairs)
+
+
+def as_array(values: Sequence[Any]) -> np.ndarray:
+    """A list as one array, unless NumPy would unmask or round some of it. Strings stay objects."""
+    ndim, kinds = nesting([values])
+    if text_dtype(kinds - {NONE}):
+        return np.array(values, object)
+    if not all_numbers(kinds):
+        for entry in list_elements([values], ndim):
+            arrays.checked(entry)
+    array: np.ndarray = arrays.checked(values)
+    given = np.array(values, object).flat if array.dtype.kind in "fc" else None
+    if given is not None and _rounded(given, array.ravel()):
+        raise UnsuitableError(f"numbers that {array.dtype} holds exactly", "an integer too large for it")
+    return array
 
 
 def nesting(rows: Sequence[Any]) -> tuple[int, set[type]]:
@@ -109,18 +131,20 @@ def _list_shape(row: Any, ndim: int) -> tuple[int, ...]:
     return tuple(shape)
 
 
-def text_shapes(texts: Iterable[Any]) -> Iterator[np.ndarray]:
-    for group in _groups(texts):
-        yield np.array([-1 if text is None else _text_nbytes(text) for text in group], np.int64)[:, None]
+def text_shapes(rows: Iterable[Any]) -> Iterator[np.ndarray]:
+    for group in _groups(rows):
+        yield np.array([-1 if row is None else _text_nbytes(row) for row in group], np.int64)[:, None]
 
 
-def _text_nbytes(text: str | bytes) -> int:
-    return len(text) if isinstance(text, bytes) or text.isascii() else sum(map(len, _encoded(text)))
+def _text_nbytes(row: Any) -> int:
+    if isinstance(row, bytes) or (isinstance(row, str) and row.isascii()):
+        return len(row)
+    return sum(map(len, _encoded(row)))
 
 
-def text_pieces(texts: Iterable[Any]) -> Iterator[np.ndarray]:
+def text_pieces(rows: Iterable[Any]) -> Iterator[np.ndarray]:
     pending = bytearray()
-    for data in _chain(map(_encoded, filter(None, texts))):
+    for data in _chain(map(_encoded, filter(None, rows))):
         pending += data
         if len(pending) >= _TEXT_STEP:
             yield np.frombuffer(pending, np.uint8)
@@ -128,11 +152,21 @@ def text_pieces(texts: Iterable[Any]) -> Iterator[np.ndarray]:
     yield np.frombuffer(pending, np.uint8)
 
 
-def _encoded(text: str | bytes) -> Iterable[bytes]:
-    if len(text) > _TEXT_STEP:
-        return _chain(_encoded(text[at : at + _TEXT_STEP]) for at in range(0, len(text), _TEXT_STEP))
-    # Python gives lone surrogates to file names that are not UTF-8.
-    return (text if isinstance(text, bytes) else text.encode(errors="surrogatepass"),)
+def _encoded(row: Any) -> Iterable[bytes]:
+    """A string, a path, or a list of them, in parts of bounded size."""
+    if not isinstance(row, str | bytes):
+        if isinstance(row, os.PathLike):
+            return _encoded(os.fsdecode(row))
+        return (data for string in row for data in itertools.chain(_encoded(string), [text.END]))
+    if len(row) > _TEXT_STEP:
+        return _chain(_encoded(row[at : at + _TEXT_STEP]) for at in range(0, len(row), _TEXT_STEP))
+    return (row if isinstance(row, bytes) else text.encode(row),)
+
+
+def most_text_nbytes(rows: Iterable[Any]) -> int:
+    return sum(
+        4 * len(row) if isinstance(row, str | bytes) else _text_nbytes(row) for row in filter(None, rows)
+    )
 
 
 def _chain(iterables: Iterable[Any]) -> Iterator[Any]:

@@ -1,11 +1,12 @@
 """What the `mask` or `lengths` of `Rows` picks from an array. Both are on the host by now."""
 
+import itertools
 import math
 from collections.abc import Iterator
 
 import numpy as np
 
-from spillcache._base.selections import Shape, cuts, tiles
+from spillcache._base.selections import Shape, cuts, edges_of, tiles
 from spillcache._batch import arrays
 from spillcache._batch.arrays import Array, UnsuitableError
 
@@ -67,6 +68,11 @@ def check_lengths(lengths: np.ndarray, shape: Shape) -> None:
 def grouped(array: Array, length: int) -> Array:
     """Each `length` rows as one. Splitting an axis never copies."""
     return array.reshape(len(array) // length, length, *array.shape[1:])
+
+
+def split(array: Array, lengths: np.ndarray) -> Iterator[Array]:
+    edges = edges_of(lengths).tolist() if lengths.ndim else range(0, len(array) + 1, int(lengths))
+    return (array[start:stop] for start, stop in itertools.pairwise(edges))
 
 
 def shapes(lengths: np.ndarray, rest: Shape) -> Iterator[np.ndarray]:

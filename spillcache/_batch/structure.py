@@ -3,11 +3,12 @@
 import copy
 import dataclasses
 import sys
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Sized
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence, Sized
 from typing import Any
 
 import numpy as np
 
+from spillcache._base.selections import Shape
 from spillcache._batch import arrays, lists
 from spillcache._batch.arrays import UnsuitableError
 from spillcache._batch.options import Rows
@@ -56,19 +57,28 @@ def needs_evidence(entries: Sequence[Any]) -> bool:
     return any(entry is not None for entry in entries)
 
 
-def are_rows(entries: Sequence[Any], batch_size: int | None, batch_dim: int) -> bool:
-    """Decide by the batch size that the index or other fields give, if any. This never guesses."""
+def are_rows(
+    entries: Sequence[Any], batch_size: int | None, batch_dim: int, beside: Collection[Shape]
+) -> bool:
+    """Decide by the batch size that the index or other fields give, if any, and by those fields' shapes."""
     if isinstance(entries, tuple):
         return len(entries) == batch_size
-    sizes = set(_leading_sizes(entries, batch_dim))
+    shapes = set(_shapes(entries, batch_dim))
+    sizes = {shape[0] for shape in shapes}
+    present = [entry for entry in entries if entry is not None]
+    mappings = all(members(entry) is not None for entry in present)
+    if all(isinstance(entry, list) for entry in present) and lists.text_dtype(lists.nesting(present)[1]):
+        return len(entries) == batch_size or sizes != {batch_size}
     if batch_size is None:
-        present = [entry for entry in entries if entry is not None]
-        if all(members(entry) is not None for entry in present):
-            return True
-        if len(sizes) > 1 and all(map(arrays.is_array, present)):
+        if mappings or (len(sizes) > 1 and all(map(arrays.is_array, present))):
             return True
     elif (len(entries) == batch_size) != (sizes == {batch_size}):
         return len(entries) == batch_size
+    elif len(entries) == batch_size:
+        # Each sample may just happen to have that many detections. Auxiliary outputs repeat a field's shape.
+        auxiliary = any(len(shape) > 1 and shape in beside for shape in shapes)
+        if batch_size == 1 or (mappings and not auxiliary):
+            return True
     leading = f"leading size {', '.join(map(str, sorted(sizes)[:8]))}" if sizes else "no leading size"
     evidence = "nothing gives the batch size" if batch_size is None else f"the batch size is {batch_size}"
     raise UnsuitableError(
@@ -97,7 +107,8 @@ def _holds_numbers(value: Any) -> bool:
     return lists.all_sequences([type(value)]) and lists.all_numbers(set(map(type, value)))
 
 
-def _leading_sizes(entries: Sequence[Any], batch_dim: int) -> Iterator[int]:
+def _shapes(entries: Sequence[Any], batch_dim: int) -> Iterator[Shape]:
+    """Those of the leaves below, as they would be stored. Ragged ones give only their number of rows."""
     pending = [(entry, 1) for entry in entries[:_MAX_LOOKS]]
     for _ in range(_MAX_LOOKS):
         if not pending:
@@ -108,13 +119,15 @@ def _leading_sizes(entries: Sequence[Any], batch_dim: int) -> Iterator[int]:
         if isinstance(value, Rows):
             counted = next(x for x in (value.lengths, value.mask, value.items) if x is not None)
             if isinstance(counted, Sized) and getattr(counted, "ndim", None) != 0:
-                yield len(counted)
+                yield (len(counted),)
         elif isinstance(value, list | tuple) and members(value) is None and plainly_rows(value):
-            yield len(value)
+            yield (len(value),)
         elif (inner := children(value)) is not None:
             pending.extend((member, depth + 1) for _, member in inner)
-        elif len(shape := getattr(value, "shape", ())) > batch_dim:
-            yield int(shape[batch_dim])
+        elif arrays.is_nested(value):
+            yield (value.size(0),)
+        elif len(shape := tuple(getattr(value, "shape", ()))) > batch_dim:
+            yield (shape[batch_dim], *shape[:batch_dim], *shape[batch_dim + 1 :])
 
 
 def too_deep() -> UnsuitableError:

@@ -3,14 +3,13 @@
 The work is done where the data lies, a slab at a time, and nothing here waits for a device.
 """
 
-import itertools
 import sys
 from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from spillcache._base.selections import edges_of, tiles
+from spillcache._base.selections import tiles
 from spillcache._batch import arrays, runs
 from spillcache._batch.arrays import Array, UnsuitableError
 from spillcache._batch.options import Rows, Rule
@@ -39,7 +38,7 @@ def parts(value: Any, rule: Rule, values: FieldType | None, indices: FieldType |
     top = _Top(k, np.dtype(indices.dtype) if indices and indices.dtype else None)
     try:
         if isinstance(value, list | tuple):
-            return _of_rows(value, top)
+            return _of_rows(value, top, shapeless=True)
         if not isinstance(value, Rows):
             array = _scores(value)
             if known and array.ndim == known.row_ndim:  # a batch of one that was squeezed
@@ -61,6 +60,8 @@ def parts(value: Any, rule: Rule, values: FieldType | None, indices: FieldType |
 
 
 def _scores(value: Any) -> Array:
+    if arrays.with_gaps(value):
+        raise _NoScoresError("floats", "a column with nulls")
     array = arrays.checked(value)
     name = str(array.dtype).removeprefix("torch.")
     if name not in dtypes.FLOATS:
@@ -70,12 +71,19 @@ def _scores(value: Any) -> Array:
     return array
 
 
-def _of_rows(rows: Iterable[Any], top: _Top) -> Parts:
-    given = [None if row is None else _scores(row) for row in rows]
+def _of_rows(rows: Iterable[Any], top: _Top, *, shapeless: bool = False) -> Parts:
+    """`shapeless`: a row like `torch.Tensor([])` has no last axis to fall short on, and stays empty."""
+    rows = list(rows)
+    given = [
+        None if row is None or (shapeless and arrays.is_shapeless(row)) else _scores(row) for row in rows
+    ]
     if top.index_dtype is None:  # a row with one axis varies along it, so later batches may be far wider
         widths = (row.shape[-1] if row.ndim > 1 else 1 << 32 for row in given if row is not None)
         top = _Top(top.k, np.min_scalar_type(max(widths, default=1) - 1))
-    found = [(None,) * len(PARTS) if row is None else _of_array(row, top) for row in given]
+    found = [
+        (row,) * len(PARTS) if array is None else _of_array(array, top)
+        for row, array in zip(rows, given, strict=True)
+    ]
     return tuple([row[at] for row in found] for at in range(len(PARTS)))
 
 
@@ -95,7 +103,7 @@ def _of_runs(array: Array, lengths: np.ndarray, top: _Top) -> Parts:
     if not lengths.ndim:
         return _of_array(runs.grouped(array, int(lengths)), top)
     if array.ndim == 1:
-        return _of_rows((array[a:b] for a, b in itertools.pairwise(edges_of(lengths).tolist())), top)
+        return _of_rows(runs.split(array, lengths), top)
     return tuple(Rows(part, lengths=lengths) for part in _of_array(array, top))
 
 

@@ -5,10 +5,13 @@ import itertools
 import numbers
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
+
+import numpy as np
 
 from spillcache._base.errors import SchemaError
-from spillcache._batch import arrays, lists, structure, topk
+from spillcache._base.selections import Shape
+from spillcache._batch import arrays, containers, lists, structure, topk
 from spillcache._batch.arrays import UnsuitableError
 from spillcache._batch.leaves import LeafMaker
 from spillcache._batch.options import Rows, Rule, Rules
@@ -30,8 +33,18 @@ _OMITTED = _Omitted.OMITTED
 _Node = Tree | _Omitted
 
 
+class Evidence(NamedTuple):
+    """What the index, and the values that are plain in themselves, say of a batch."""
+
+    batch_size: int | None
+    shapes: set[Shape]  # of its dense fields
+
+
 class Walk:
-    def __init__(self, rules: Rules, before: Tally, *, decide: bool, batch_size: int | None) -> None:
+    def __init__(
+        self, rules: Rules, before: Tally, trailing: dict[str, Shape], evidence: Evidence | None
+    ) -> None:
+        """Without `evidence`, a value that needs some is left out, and `undecided` is set."""
         self.leaves: dict[str, Leaf] = {}
         self.empties: set[Keys] = set()
         self.counts: dict[str, int] = {}  # the lengths of lists of None, whose samples count all the same
@@ -42,8 +55,8 @@ class Walk:
         self.undecided = False
         self._rules = rules
         self._before = before
-        self._decide = decide
-        self._batch_size = batch_size
+        self._trailing = trailing
+        self._evidence = evidence
         self._squeezed: list[str] = []
         self._visited = 0
 
@@ -51,14 +64,15 @@ class Walk:
         found = self._visit(self._value, outputs, (), self._before.schema.tree)
         return None if found is _OMITTED else found
 
-    def check_squeezed(self) -> None:
+    def evidence(self, index: np.ndarray | None) -> Evidence:
+        per_sample = (leaf for leaf in self.leaves.values() if leaf.type.scope == Scope.SAMPLE)
+        sure = [leaf for leaf in per_sample if leaf.path not in self._squeezed]
+        shapes = {(leaf.rows, *leaf.type.row_shape) for leaf in sure if leaf.type.row_shape is not None}
+        return Evidence(next((leaf.rows for leaf in sure), None) if index is None else len(index), shapes)
+
+    def check_squeezed(self, index: np.ndarray | None) -> None:
         """Any array could be a row of a ragged field. It is one only in a batch known to be of one sample."""
-        sizes = {
-            leaf.rows
-            for path, leaf in self.leaves.items()
-            if leaf.type.scope == Scope.SAMPLE and path not in self._squeezed
-        }
-        if self._squeezed and 1 not in (*sizes, self._batch_size):
+        if self._squeezed and self.evidence(index).batch_size != 1:
             path = self._squeezed[0]
             expected = field_types.describe(self._before.schema.fields[path])
             fix = "If it is a squeezed batch of one, restore its batch axis with x[None]."
@@ -89,16 +103,33 @@ class Walk:
         if value is None:
             self.nones.append(rule.path)
             return None if rule.selected else _OMITTED
-        if (members := structure.members(value)) is not None:
+        if (members := containers.contents(value)) is not None:
             return self._mapping(self._value, members.items(), keys, known)
         if isinstance(value, list | tuple):
             return self._sequence(value, keys, known, rule)
         if isinstance(value, Rows):
             return self._rows(value, keys, known, rule)
+        if arrays.is_nested(value):
+            return self._items(value.unbind(), keys, known, rule)
+        if arrays.is_shapeless(value):
+            return self._shapeless(value, keys, known, rule)
         if not arrays.is_array(value) and structure.is_key_value_cache(value):
             self.key_value_cache = rule.path if rule.selected else self.key_value_cache
             return _OMITTED
         return self._field(value, keys, rule)
+
+    def _shapeless(self, array: Any, keys: Keys, known: Tree, rule: Rule) -> _Node:
+        """`torch.Tensor([])` is no rows of any field, or the one empty row of a squeezed batch."""
+        kind, field = self._before.schema.fields.get(rule.path), rule.field
+        if known in (None, ()) and not (field.topk or field.optional or field.batch_dim):
+            return self._field(array, keys, rule)
+        if kind and kind.scope == Scope.SAMPLE and kind.row_shape in (None, (0,)) and kind.row_ndim != 0:
+            if not self._evidence:
+                self.undecided = True
+                return None
+            if self._evidence.batch_size == 1:
+                return self._field([array], keys, rule)
+        return self._items([], keys, known, rule)
 
     def _sequence(self, entries: Sequence[Any], keys: Keys, known: Tree, rule: Rule) -> _Node:
         rows = rule.field.rows
@@ -107,11 +138,13 @@ class Walk:
         elif rows is None and not structure.plainly_rows(entries) and entries:
             if not structure.needs_evidence(entries):
                 rows = isinstance(entries, list) and rule.field.optional
-            elif not self._decide:
+            elif not self._evidence:
                 self.undecided = True
                 return None
             elif self._wanted_either_way(entries, keys, rule):
-                rows = structure.are_rows(entries, self._batch_size, rule.field.batch_dim)
+                rows = structure.are_rows(
+                    entries, self._evidence.batch_size, rule.field.batch_dim, self._evidence.shapes
+                )
         if rows is not False or not entries:
             return self._items(entries, keys, known, rule)
         return self._tuple(self._value, entries, keys, known)
@@ -129,6 +162,8 @@ class Walk:
         if rows.lengths is not None:
             return self._cut(Rows(rows.items, lengths=arrays.on_host(rows.lengths)), keys, known, rule)
         items = rows.items
+        if arrays.is_nested(items) or arrays.with_gaps(items):
+            return self._value(items, keys, known, rule)
         if (
             isinstance(items, str | bytes | Mapping)
             or not isinstance(items, Iterable)
@@ -146,7 +181,7 @@ class Walk:
         items = rows.items
         if items is None or structure.is_key_value_cache(items):
             return self._value(items, keys, known, rule)
-        if (members := structure.members(items)) is not None:
+        if (members := containers.contents(items)) is not None:
             inner = ((key, replace(rows, items=member)) for key, member in members.items())
             return self._mapping(self._cut, inner, keys, known)
         if isinstance(items, tuple) and not isinstance(known, str) and not structure.is_one_array(rows):
@@ -164,8 +199,8 @@ class Walk:
             if rule.selected:
                 self.counts[rule.path] = len(items)
             return self._value(None, keys, known, rule)
-        if structure.members(first) is not None:
-            found = [{} if item is None else structure.members(item) for item in items]
+        if containers.contents(first) is not None:
+            found = [{} if item is None else containers.contents(item) for item in items]
             mappings = [mapping for mapping in found if mapping is not None]
             if len(mappings) < len(found):
                 raise UnsuitableError(
@@ -222,7 +257,7 @@ class Walk:
             return self._leaf(value, keys, rule)
         home = keys or tree.BARE
         rules = [self._rules.part(rule, (*home, name)) for name in topk.PARTS]
-        known = (self._before.schema.fields.get(part.path) for part in rules[:2])
+        known = (self._before.schema.settled(part.path) for part in rules[:2])
         parts = topk.parts(value, rule, *known) if any(part.selected for part in rules) else None
         if parts is None:
             return self._leaf(value, keys, rule)
@@ -241,7 +276,7 @@ class Walk:
             raise schema.path_clash(number, rule.path, self.leaves[rule.path].type.keys, keys)
         if len(self.leaves) == names.MAX_FIELDS:
             raise schema.too_many_fields(number)
-        maker = LeafMaker(keys, rule, self._before.schema.fields.get(rule.path))
+        maker = LeafMaker(keys, rule, self._before.schema.settled(rule.path), self._trailing)
         leaf = self.leaves[rule.path] = maker.leaf(value)
         if isinstance(leaf.pieces, Iterator):
             leaf.pieces = _explained(leaf.pieces, number, rule.path)

@@ -13,7 +13,8 @@ AS_BITS = {
     "float8_e5m2fnuz": "uint8",
     "float8_e8m0fnu": "uint8",
 }
-TEXT = ("str", "bytes")
+STRINGS = ("str", "bytes")  # one for each row
+TEXT = (*STRINGS, "str_list")
 INTEGERS = tuple(f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64))
 FLOATS = ("float16", "float32", "float64", *AS_BITS)
 NUMBERS = ("bool", *INTEGERS, *FLOATS, "complex64", "complex128")

@@ -229,7 +229,7 @@ def _check_field(field: FieldRecord, commit: Commit) -> None:
         roles.add(Role.DENSE)
     if kind.row_shape is None and kind.row_ndim is not None:
         roles |= {Role.OFFSETS, Role.SHAPES} | ({Role.VALUES} if kind.dtype else set())
-    _expect(roles == set(columns) and (kind.row_ndim is not None or not (kind.dtype or columns)), problem)
+    _expect(roles == set(columns) and (kind.row_ndim is not None or not columns), problem)
     _expect(not text or (kind.row_ndim == 1 and not dense), problem)
     if dense:
         _expect(dense.dtype == kind.dtype and len(dense.row_shape) == kind.row_ndim, problem)

@@ -8,7 +8,7 @@ import numpy as np
 
 from spillcache._base.ragged import RaggedBlock, row_sizes
 from spillcache._base.selections import PAGE_ROWS, Box, Selection, compose
-from spillcache._format import dtypes
+from spillcache._format import dtypes, text
 from spillcache._read.snapshot import Subset
 from spillcache._sources.dense import DenseSource
 from spillcache._sources.stored import FieldSource
@@ -56,11 +56,11 @@ class RaggedSource(FieldSource):
         rows = map(np.ndarray.reshape, rows, np.maximum(block.shapes, 0).tolist())
         return map(np.ndarray.copy, rows) if len(block.shapes) > 1 else rows  # one must not keep the others
 
-    def _texts(self, block: RaggedBlock) -> Iterator[str | bytes]:
-        data, as_str = block.values.data, self.field.dtype_name == "str"
+    def _texts(self, block: RaggedBlock) -> Iterator[str | bytes | list[str]]:
+        data, dtype = block.values.data, self.field.dtype_name
         try:
             for a, b in itertools.pairwise(block.offsets.tolist()):
-                yield str(data[a:b], "utf-8", "surrogatepass") if as_str else data[a:b].tobytes()
+                yield text.decode(dtype, data[a:b])
         except UnicodeDecodeError:
             raise self.field.implausible() from None
 

@@ -49,7 +49,9 @@ class _Fields(Mapping[str, Any]):
             if path not in self._subset.fields:
                 raise KeyError(f"there is no field {path!r}. The fields are: {checks.listed(self)}.")
             source = field_source(self._subset, path)
-            if isinstance(source, DenseSource) or (source.text and not source.field.type.optional):
+            if isinstance(source, DenseSource) or (
+                source.field.dtype_name in dtypes.STRINGS and not source.field.type.optional
+            ):
                 self._made[path] = LazyArray(source, self._output)
             else:
                 self._made[path] = RaggedArray(source, self._output)

@@ -20,7 +20,9 @@ class Output:
         import torch
 
         array, name = np.asarray(value), value.dtype.name
-        if name in dtypes.AS_BITS:
+        if name in dtypes.AS_BITS and not hasattr(torch, name):  # torch 2.4 lacks float8_e8m0fnu
+            tensor = torch.from_numpy(array.astype(np.float32))
+        elif name in dtypes.AS_BITS:
             tensor = torch.from_numpy(array.view(dtypes.stored(name))).view(getattr(torch, name))
         else:
             tensor = torch.from_numpy(array)

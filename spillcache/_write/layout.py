@@ -103,9 +103,10 @@ class Builder:
             if (
                 path in old.schema.empty
                 and Role.DENSE in columns
-                and columns[Role.DENSE].grid.row_shape != kind.row_shape
+                and (old.schema.fields[path].dtype, columns[Role.DENSE].grid.row_shape)
+                != (kind.dtype, kind.row_shape)
             ):
-                del columns[Role.DENSE]  # batches of no rows had given it a shape
+                del columns[Role.DENSE]  # batches of no rows had given it a shape, or a dtype
             wanted += [
                 self._new(leaf, role, directories_of(prefix, role, home, number), dtype, row_shape)
                 for role, (dtype, row_shape) in encoding.columns_needed(kind).items()

@@ -49,6 +49,16 @@ class Schema:
         indexed = commit.index is not None if commit.num_batches else None
         return cls(commit.tree, {path: f.type for path, f in fields.items()}, frozenset(empty), indexed)
 
+    def is_shapeless(self, path: str) -> bool:
+        """Whether the field has had only the likes of `torch.Tensor([])`, which fix no dtype and no axes."""
+        kind = self.fields[path]
+        return kind.row_ndim is None or (path in self.empty and kind.row_shape == ())
+
+    def settled(self, path: str) -> FieldType | None:
+        """The field's type, without a dtype that may yet change."""
+        kind = self.fields.get(path)
+        return dataclasses.replace(kind, dtype=None) if kind and self.is_shapeless(path) else kind
+
 
 @dataclass(slots=True)
 class Tally:
@@ -139,6 +149,8 @@ def _joined_type(leaf: Leaf, before: Tally, found: Tree) -> FieldType:
                 before, found, new.keys, "nothing there, as in the earlier batches", "a value"
             )
         return new
+    if old.row_shape == () and old.scope == new.scope and before.schema.is_shapeless(leaf.path):
+        return new
     if not compatible(old, new):
         got, fix = describe(new), "Keep its number of axes the same in every batch"
         if old.dtype != new.dtype and None not in (old.dtype, new.dtype):
@@ -164,10 +176,16 @@ def _changed_keys(before: Tally, found: Tree, keys: Keys, expected: str, got: st
                 f"{len(new)}. Join its entries with torch.stack(entries, dim=1), which may be ragged."
             )
         old, new = tree.child(old, key), tree.child(new, key)
-    fix = (
-        f"If it comes and goes, pass fields={{{path!r}: Field(optional=True)}}; or leave it out with "
-        f"exclude=[{path!r}]. The fields so far: {listed(before.schema.fields)}."
-    )
+    given, fields = {path for _, path in tree.leaves(found)}, before.schema.fields
+    fix = ""
+    if given - fields.keys():
+        fix = "To give the stored samples a new field, close the cache and use spillcache.add_fields. "
+    if given & fields.keys() or not given:  # neither option helps a batch that has only new fields
+        fix += (
+            f"If it comes and goes, pass fields={{{path!r}: Field(optional=True)}}; or leave it out with "
+            f"exclude=[{path!r}]. "
+        )
+    fix += f"The fields so far: {listed(fields)}."
     return refusal(before.num_batches, path, expected, got, fix)
 
 

@@ -1,9 +1,9 @@
 """Tensors of every dtype and form, torch's own containers, and reading tensors back."""
 
+import ml_dtypes
 import numpy as np
 import pytest
 import torch
-from tensordict import TensorDict
 
 from spillcache import Field, Rows
 from tests.batch.refusal import assert_refused
@@ -26,7 +26,7 @@ DTYPES = [
         torch.float8_e5m2,
         torch.float8_e4m3fnuz,
         torch.float8_e5m2fnuz,
-        torch.float8_e8m0fnu,
+        *([torch.float8_e8m0fnu] if hasattr(torch, "float8_e8m0fnu") else []),
     ),
 ]
 X = torch.arange(24.0).reshape(4, 3, 2) / 7
@@ -45,6 +45,12 @@ def test_every_dtype_keeps_its_bits_in_every_kind_of_field(store, dtype):
     tensors = view.torch().batches[0]
     assert_same_tree(tensors, expected)
     assert {tensors["dense"].dtype, tensors["lone"].dtype, tensors["ragged"][0].dtype} == {dtype}
+
+
+def test_a_dtype_that_this_torch_lacks_is_read_as_float32(store, monkeypatch):
+    monkeypatch.delattr(torch, "float8_e8m0fnu", raising=False)
+    scales = np.float32([2.0**-127, 1, 2.0**127])
+    assert_same_bits(store(scales.astype(ml_dtypes.float8_e8m0fnu)).torch()["output"][:], scales)
 
 
 def test_tensors_in_every_form(store):
@@ -83,11 +89,6 @@ def test_integer_tensors_are_narrowed_if_they_fit(store, dtype):
     fields = {"output": Field(dtype=torch.uint16)}
     assert_same_bits(store(fits, fields=fields)["output"], np.uint16([0, 65_535]))
     assert_refused(too_large, "uint16", "65536", good=fits, fields=fields)
-
-
-def test_a_tensordict_is_a_mapping(store):
-    batch = {"observation": X, "next": {"reward": X[:, 0]}}
-    assert_same_tree(store(TensorDict(batch, batch_size=[4])), batch)
 
 
 def test_a_list_of_lone_tensors_is_one_number_per_sample(store):
@@ -162,8 +163,8 @@ def test_a_torch_view_reads_to_the_device_it_was_given(store):
         (lambda: X.to_sparse(), "sparse"),
         (lambda: X[:, 0].to_sparse_csr(), "sparse"),
         (lambda: torch.quantize_per_tensor(X, 0.1, 0, torch.qint8), "quantized"),
-        (lambda: torch.nested.nested_tensor(list(X)), "nested"),
-        (lambda: torch.nested.nested_tensor(list(X), layout=torch.jagged), "nested"),
+        (lambda: Rows(torch.nested.nested_tensor(list(X)), mask=MASK), "nested"),
+        (lambda: Rows([torch.nested.nested_tensor(list(X), layout=torch.jagged)] * 4), "nested"),
         (lambda: X.to("meta"), "meta"),
         (lambda: X.to(torch.complex32), "complex32"),
         (lambda: torch.distributions.Normal(X, 1), "Normal"),

@@ -172,6 +172,15 @@ class TestLists:
         assert list(as_rows.view().fields) == ["y"]
         assert list(as_structure.view().fields) == ["y/0", "y/1"]
 
+    @pytest.mark.parametrize(("size", "count"), [(1, 0), (1, 1), (1, 2), (2, 2), (3, 3)])
+    def test_detections_are_rows_however_many_the_first_images_hold(self, store, size, count):
+        images = [detections(count)] * size
+        view = store({"file": ["a"] * size, "preds": images})
+        assert_same_tree(view.samples, [{"file": "a", "preds": image} for image in images])
+
+    def test_one_entry_in_a_batch_of_one_is_its_row(self, store):
+        assert_same_rows(store({"x": X[:1], "boxes": [block(1, 4)]})["boxes"], [block(1, 4)])
+
     def test_without_evidence_dicts_are_rows(self, store):
         images = [detections(1), detections(0), detections(3)]
         assert_same_tree(store(images[:2], images[2:]).samples, images)
@@ -184,7 +193,7 @@ class TestLists:
         "bad",
         [
             pytest.param({"x": X, "unclear": [block(3, 2)] * 3}, id="both match"),
-            pytest.param({"x": X, "unclear": [detections(3)] * 3}, id="both match, in dicts"),
+            pytest.param({"x": X, "unclear": [{"x": X}] * 3}, id="both match, in auxiliary outputs"),
             pytest.param({"x": X, "unclear": [block(5, 2)] * 2}, id="neither matches"),
             pytest.param({"unclear": [block(5, 2)] * 2}, id="no evidence"),
             pytest.param({"unclear": [block(5, 2)]}, id="no evidence, one entry"),

@@ -1,0 +1,92 @@
+"""All that a container holds, also where its usual interface would hide, merge or round some of it."""
+
+import dataclasses
+import functools
+import sys
+from collections import Counter, UserDict
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from spillcache._batch import arrays, structure
+from spillcache._batch.arrays import UnsuitableError
+from spillcache._batch.options import Rows
+
+_DATA = (str, bytes, int, float, list, tuple, dict, Rows)
+
+
+def contents(value: Any) -> Mapping[Any, Any] | None:
+    """The members of a mapping, dataclass, named tuple or table. `None` for anything else."""
+    if type(value) is dict:
+        return value
+    if isinstance(value, np.ndarray) or arrays.is_tensor(value):
+        return None
+    tensordict = sys.modules.get("tensordict")
+    if tensordict and tensordict.is_tensor_collection(value):
+        if tensordict.is_non_tensor(value):
+            raise UnsuitableError("a list", f"a {type(value).__name__} on its own", "Pass its .tolist()")
+        declared = dataclasses.fields(value) if dataclasses.is_dataclass(value) else ()  # of a tensorclass
+        held = _of_tensordict(getattr(value, "_tensordict", value), tensordict)
+        return {field.name: None for field in declared} | held
+    if hasattr(type(value), "columns") and arrays.is_array(value):
+        return _of_table(value)
+    found = structure.members(value)
+    if found is None:
+        return None
+    if isinstance(value, tuple) and len(value) > len(found):
+        found = {**found, **dict(list(enumerate(value))[len(found) :])}
+    hidden = _attributes(value, found)
+    return {**found, **hidden} if hidden else found
+
+
+def _attributes(value: Any, known: Mapping[Any, Any]) -> dict[str, Any]:
+    """Data that was set on a container, beside its members. Another mapping's are its own workings."""
+    if not (isinstance(value, dict | UserDict | tuple) or dataclasses.is_dataclass(value)):
+        return {}
+    return {
+        name: member
+        for name, member in getattr(value, "__dict__", {}).items()
+        if member is not None
+        and name not in known
+        and not name.startswith("_")
+        and (isinstance(member, _DATA) or arrays.is_array(member))
+        and not (name == "data" and isinstance(value, UserDict))
+        and not isinstance(getattr(type(value), name, None), functools.cached_property)
+    }
+
+
+def _of_tensordict(value: Any, tensordict: Any) -> dict[Any, Any]:
+    def plain(member: Any) -> Any:
+        if not tensordict.is_non_tensor(member):
+            return member
+        return Rows(member.tolist()) if member.batch_size else member.data
+
+    if not isinstance(value, tensordict.LazyStackedTensorDict):
+        return {key: plain(member) for key, member in value.items()}
+    # A lazy stack leaves out the keys that some of its members lack, and cannot stack differing shapes.
+    found = {}
+    for key in dict.fromkeys(key for member in value.tensordicts for key in member.keys()):  # noqa: SIM118
+        rows = [member.get(key, None) for member in value.tensordicts]
+        if len({getattr(row, "shape", None) for row in rows}) == 1:
+            found[key] = plain(value.get(key))
+        elif value.stack_dim == 0:
+            found[key] = Rows(list(map(plain, rows)))
+        else:
+            got = f"one along axis {value.stack_dim}, whose members differ in {key!r}"
+            raise UnsuitableError("a lazy stack along the samples", got, "Stack along axis 0, or pad")
+    return found
+
+
+def _of_table(table: Any) -> dict[Any, Any] | None:
+    """By column, since `__array__` gives all of them one dtype, and makes floats of integers with gaps."""
+    names = list(getattr(table, "column_names", table.columns))
+    if repeated := [name for name, count in Counter(names).items() if count > 1]:
+        raise UnsuitableError("columns with distinct names", f"two named {repeated[0]!r}", "Rename one")
+    columns = {name: table[name] for name in names}
+    pandas = sys.modules.get("pandas")
+    if pandas and isinstance(table, pandas.DataFrame):
+        levels = [name for name in table.index.names if name is not None and name not in columns]
+        return {name: table.index.get_level_values(name) for name in levels} | columns
+    kinds = {str(getattr(column, "dtype", None) or column.type) for column in columns.values()}
+    return columns if len(kinds) > 1 or any(map(arrays.with_gaps, columns.values())) else None
