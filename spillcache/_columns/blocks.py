@@ -6,8 +6,11 @@ import threading
 
 import numpy as np
 
+from spillcache import _kernel
+
 PAGE_NBYTES = 4096
 _HUGE_PAGE_NBYTES = 2 << 20
+_LARGE_COPY_NBYTES = 1 << 15
 BLOCK_OVERHEAD_NBYTES = 640  # the Python objects around one
 
 
@@ -21,6 +24,14 @@ class Block:
         self.start, self.stop = start, stop  # positions in the column
         self.clean = False
         self.writing = threading.Lock()
+
+    def put(self, at: int, values: np.ndarray) -> None:
+        target = self.data[at : at + values.size]
+        large = values.nbytes >= _LARGE_COPY_NBYTES and _kernel.IN_USE
+        if large and values.flags.c_contiguous and values.dtype == target.dtype:
+            _kernel.copy(target, values)
+        else:
+            target.reshape(values.shape)[...] = values
 
 
 def mapped_nbytes(nbytes: int) -> int:

@@ -17,6 +17,8 @@ from spillcache._format import FormatError, codec, names
 from spillcache._format.record import ColumnRecord, Origin
 from spillcache._storage.local import Folder
 
+_SAMPLE_NBYTES = 1 << 18  # of the chunks that a codec is chosen by
+
 
 class ColumnWriter:
     """Appends rows to blocks in RAM, and writes full blocks to shards.
@@ -61,7 +63,7 @@ class ColumnWriter:
             block = self._open or self._open_block()
             at, room = self._position - block.start, block.stop - self._position
             if piece.size < room:
-                block.data[at : at + piece.size].reshape(piece.shape)[...] = piece
+                block.put(at, piece)
                 self._position += piece.size
                 return
             if piece.flags.c_contiguous:
@@ -72,7 +74,7 @@ class ColumnWriter:
                 self.extend(piece[0])
                 piece = piece[1:]
                 continue
-            block.data[at : at + head.size].reshape(head.shape)[...] = head
+            block.put(at, head)
             self._position += head.size
             piece = piece[len(head) :]
             if head.size == room:
@@ -230,7 +232,8 @@ class ColumnWriter:
         grid, memory = self.grid, self._pool.encoding_buffer(self.size.encoded_nbytes)
         if not self._encoder_settled:
             # Blosc frames describe themselves, so a choice made from a few rows can still be improved on.
-            sample = grid.extract(block.data, block.start, chunks[(len(chunks) - 1) // 2], rows)
+            step = -(-len(chunks) // max(1, _SAMPLE_NBYTES // grid.chunk_nbytes))
+            sample = [grid.extract(block.data, block.start, at, rows) for at in chunks[(step - 1) // 2 :: step]]
             self._encoder = codec.choose(self._found.compression, self._found.dtype, sample, memory)
             self._encoder_settled = len(chunks) > 1 or rows is None
         lengths: list[int] = []

@@ -6,6 +6,7 @@ Blosc crashes or returns wrong values on damaged input, so nothing reaches it un
 import itertools
 import struct
 import threading
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import google_crc32c
@@ -54,7 +55,7 @@ _CANDIDATES = {
 # The kernel reads and makes frames of this codec, for items of 2 and 4 bytes.
 _KERNEL_CODEC = _CANDIDATES["fast"][0]
 _KERNEL_DTYPES = ("bfloat16", "float16", "float32")
-_KERNEL_ALLOWANCE = 1.04  # it is several times as fast, which is worth this much in size
+_KERNEL_ALLOWANCE = 1.05  # it is several times as fast, and takes 3% more on bfloat16, give or take 1%
 
 
 class Encoder(NamedTuple):
@@ -91,13 +92,14 @@ def usual(compression: str) -> Codec | None:
     return None if compression == "none" else _CANDIDATES[compression][0]
 
 
-def choose(compression: str, dtype: str, sample: np.ndarray, scratch: np.ndarray) -> Encoder:
-    """What suits a flat chunk best. `scratch` has room for its stored form."""
+def choose(compression: str, dtype: str, sample: Sequence[np.ndarray], scratch: np.ndarray) -> Encoder:
+    """What suits these flat chunks best. `scratch` has room for the stored form of one."""
     if compression == "none":
         return Encoder(None, _kernel.IN_USE)
 
     def nbytes(encoder: Encoder) -> int:
-        return encoder.encode(sample, np.array([0, len(sample)], np.int64), len(sample), scratch)[0]
+        edges = np.array([0, size := len(sample[0])], np.int64)
+        return sum(encoder.encode(chunk, edges, size, scratch)[0] for chunk in sample)
 
     sizes = {encoder: nbytes(encoder) for encoder in map(Encoder, _CANDIDATES[compression])}
     least = min(sizes.values())

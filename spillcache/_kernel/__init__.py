@@ -28,5 +28,6 @@ IN_USE = _absence is None
 STATUS = "compiled kernel" if IN_USE else f"numcodecs; no kernel, as {_absence}"
 
 if IN_USE:
+    from spillcache._kernel._native import copy as copy
     from spillcache._kernel._native import encode as encode
     from spillcache._kernel._native import read as read

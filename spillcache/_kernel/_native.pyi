@@ -21,3 +21,6 @@ def read(
     `len(index)`; its first item there; how many; and where in `out` they go. It stops at the first chunk that
     it cannot read, for whatever reason.
     """
+
+def copy(to: np.ndarray, source: np.ndarray, /) -> None:
+    """Copy between contiguous arrays that do not overlap, going round the CPU's caches."""

@@ -11,7 +11,6 @@
 #include "common.h"
 
 enum { GROUP = 8 * VECTOR, MAX_ITEMSIZE = 4, HALF = VECTOR / 2 };
-enum { CACHE_LINE = 64, PREFETCH_DISTANCE = 2048 };
 
 // In rows that are `step` apart, swaps the first's bits under `mask << step` with the second's under `mask`.
 INLINE void swap_bits(Vector rows[8], int step, char mask) {
@@ -90,6 +89,11 @@ FAST void shuffle_any_group(const uint8_t *items, size_t itemsize, uint8_t *plan
     else shuffle_group(items, 4, planes, plane_nbytes);
 }
 
+// Items lie in RAM, and the CPU's own prefetcher is confused by the order in which a group takes them.
+INLINE void prefetch_past(const uint8_t *items, size_t nbytes) {
+    for (size_t line = 0; line < nbytes; line += CACHE_LINE) prefetch_ahead(items + line);
+}
+
 // Shuffles `count` items, a multiple of 8, into `planes`, which needs SLACK.
 FAST void shuffle(const uint8_t *items, size_t count, size_t itemsize, uint8_t *planes) {
     const size_t whole = count - count % GROUP;
@@ -100,9 +104,7 @@ FAST void shuffle(const uint8_t *items, size_t count, size_t itemsize, uint8_t *
         shuffle_any_group(padded, itemsize, planes + whole / 8, count / 8);
     }
     for (size_t first = 0; first < whole; first += GROUP, items += GROUP * itemsize) {
-        // The items come from RAM, and the CPU's own prefetcher is confused by the order of the loads.
-        for (size_t line = 0; line < GROUP * itemsize; line += CACHE_LINE)
-            __builtin_prefetch((const void *)((uintptr_t)items + PREFETCH_DISTANCE + line));
+        prefetch_past(items, GROUP * itemsize);
         shuffle_any_group(items, itemsize, planes + first / 8, count / 8);
     }
 }
@@ -116,6 +118,7 @@ FAST void unshuffle(
     while (start < stop) {
         size_t skipped = start % 8, count = least(GROUP - skipped, stop - start);
         uint8_t *group = count == GROUP ? items : spare;
+        prefetch_past(items, count * itemsize);
         if (itemsize == 2) unshuffle_group(streams, plane_nbytes, start / 8, 2, group);
         else unshuffle_group(streams, plane_nbytes, start / 8, 4, group);
         if (group == spare) memcpy(items, spare + skipped * itemsize, count * itemsize);

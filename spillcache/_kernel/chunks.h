@@ -52,12 +52,15 @@ FAST void encode_chunks(
         const uint8_t *chunk = data + edges[i] * layout.itemsize;
         size_t given = (edges[i + 1] - edges[i]) * layout.itemsize, nbytes = layout.nbytes;
         if (given < nbytes) {
-            chunk = memcpy(workspace.chunk, chunk, given);
-            memset(workspace.chunk + given, 0, nbytes - given);
+            chunk = memcpy(out, chunk, given);
+            memset(out + given, 0, nbytes - given);
         }
-        if (layout.compressed) nbytes = encode_frame(chunk, nbytes, layout.itemsize, out, workspace.block);
-        else memcpy(out, chunk, nbytes);
-        store_u32(out + nbytes, crc32c(out, nbytes));
+        if (layout.compressed) {
+            nbytes = encode_frame(chunk, nbytes, layout.itemsize, workspace.chunk, workspace.block);
+            chunk = workspace.chunk;
+        }
+        store_u32(out + nbytes, crc32c(chunk, nbytes));
+        if (chunk != out) copy_past_caches(out, chunk, nbytes);
         out += sizes[i] = nbytes + CRC_NBYTES;
     }
 }

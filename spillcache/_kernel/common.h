@@ -23,11 +23,31 @@ typedef __m256i Vector;
 // function says which of its buffers must have that much to spare.
 enum { VECTOR = sizeof(Vector), SLACK = 2 * VECTOR };
 
+enum { CACHE_LINE = 64, PREFETCH_DISTANCE = 2048 };
+
 static inline size_t least(size_t a, size_t b) { return a < b ? a : b; }
 
 INLINE Vector load_vector(const uint8_t *from) { return _mm256_loadu_si256((const __m256i_u *)from); }
 
 INLINE void store_vector(uint8_t *to, Vector value) { _mm256_storeu_si256((__m256i_u *)to, value); }
+
+INLINE void prefetch_ahead(const uint8_t *at) {
+    _mm_prefetch((const char *)((uintptr_t)at + PREFETCH_DISTANCE), _MM_HINT_T1);
+}
+
+// `memcpy` for bytes that this core will not read again. They go round its caches, which is up to three
+// times as fast, and evicts nothing.
+FAST void copy_past_caches(uint8_t *to, const uint8_t *from, size_t nbytes) {
+    size_t at = least(-(uintptr_t)to % CACHE_LINE, nbytes);
+    memcpy(to, from, at);
+    for (; nbytes - at >= CACHE_LINE; at += CACHE_LINE) {
+        prefetch_ahead(from + at);
+        _mm256_stream_si256((Vector *)(to + at), load_vector(from + at));
+        _mm256_stream_si256((Vector *)(to + at + VECTOR), load_vector(from + at + VECTOR));
+    }
+    memcpy(to + at, from + at, nbytes - at);
+    _mm_sfence();
+}
 
 static inline uint64_t load_u64(const uint8_t *from) {
     uint64_t value;

@@ -1,5 +1,5 @@
 // The Python module. It checks its arguments, lets go of the GIL, and calls chunks.h.
-// _native.pyi describes the two functions.
+// _native.pyi describes its functions.
 #define Py_LIMITED_API 0x030B0000
 #include <Python.h>
 
@@ -110,9 +110,24 @@ static PyObject *py_read(PyObject *Py_UNUSED(module), PyObject *args) {
     return result;
 }
 
+static PyObject *py_copy(PyObject *Py_UNUSED(module), PyObject *args) {
+    Py_buffer to, from;
+    if (!PyArg_ParseTuple(args, "w*y*", &to, &from)) return NULL;
+    bool possible = require(to.len == from.len, "the sizes differ");
+    if (possible) {
+        PyThreadState *thread = PyEval_SaveThread();
+        copy_past_caches(to.buf, from.buf, (size_t)to.len);
+        PyEval_RestoreThread(thread);
+    }
+    PyBuffer_Release(&to);
+    PyBuffer_Release(&from);
+    return possible ? Py_NewRef(Py_None) : NULL;
+}
+
 static PyMethodDef functions[] = {
     {"encode", py_encode, METH_VARARGS, NULL},
     {"read", py_read, METH_VARARGS, NULL},
+    {"copy", py_copy, METH_VARARGS, NULL},
     {NULL, NULL, 0, NULL},
 };
 

@@ -29,7 +29,7 @@ FIELDS = {
 @pytest.fixture(autouse=True)
 def _kernel_in_use(monkeypatch):
     monkeypatch.setattr(_kernel, "IN_USE", True)
-    for name in ("encode", "read"):
+    for name in ("copy", "encode", "read"):
         monkeypatch.setattr(_kernel, name, getattr(_native, name), raising=False)
 
 

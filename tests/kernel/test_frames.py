@@ -1,5 +1,6 @@
 """The kernel and numcodecs each read what the other wrote, and the kernel refuses what is unsound."""
 
+import itertools
 import json
 import os
 import subprocess
@@ -111,6 +112,16 @@ def test_a_piece_outside_the_chunk_or_the_result_is_an_error(piece):
 def test_encoding_checks_its_arguments(layout, edges, room, message):
     with pytest.raises(ValueError, match=message):
         _native.encode(layout, np.ones(20, np.uint32), np.array(edges, np.int64), np.empty(room, np.uint8))
+
+
+def test_a_copy_is_exact_at_every_alignment_and_touches_nothing_else():
+    source = np.random.default_rng(0).integers(1, 256, 300, np.uint8)
+    for start, count in itertools.product(range(65), (0, 1, 63, 64, 65, 200)):
+        target = np.zeros(300, np.uint8)
+        _native.copy(target[start : start + count], source[3 : 3 + count])
+        assert_same_bits(target, np.pad(source[3 : 3 + count], (start, 300 - start - count)))
+    with pytest.raises(ValueError, match="the sizes differ"):
+        _native.copy(target[1:], source)
 
 
 def sanitized(rounds, folder):
