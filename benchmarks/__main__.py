@@ -1,28 +1,49 @@
-"""The command: runs suites, prints their tables as Markdown, and saves them as JSON."""
+"""The command: runs parts, prints their tables and verdicts, saves them, and puts them in the docs.
+
+A suite is a module with `PARTS`, a dict from a name to a function that takes a `Run` and gives a `Table`.
+To add one, list it in `SUITES`. `publish.py` says how a page shows a part.
+"""
 
 import argparse
+import importlib
 import os
 import sys
 import time
 import traceback
+from collections.abc import Container
 from pathlib import Path
 
-from benchmarks import adapters, analysis, data, loop, ragged, ranks, results, scaling, size, storage
+from benchmarks import data, publish, results
 from benchmarks.harness import Run
 
+SUITES = [
+    "storage",
+    "loop",
+    "commits",
+    "size",
+    "scaling",
+    "ragged",
+    "analysis",
+    "ranks",
+    "adapters",
+]
 PARTS = {
-    f"{suite.__name__.removeprefix('benchmarks.')}:{name}": part
-    for suite in (storage, loop, size, scaling, ragged, analysis, ranks, adapters)
-    for name, part in suite.PARTS.items()
+    f"{suite}:{name}": part
+    for suite in SUITES
+    for name, part in importlib.import_module(f"benchmarks.{suite}").PARTS.items()
 }
 GB, REPEATS = 2.0, 3
-CHART = Path(__file__).parents[1] / "docs/benchmark.svg"
 
 
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser("python -m benchmarks", epilog=f"parts: {', '.join(PARTS)}")
     option = parser.add_argument
-    option("suites", nargs="*", metavar="suite", help="a suite, or a part such as loop:small (default: all)")
+    option(
+        "suites",
+        nargs="*",
+        metavar="suite",
+        help="a suite, a part such as loop:small, or all (default: the parts that the docs show)",
+    )
     option("--gb", type=float, default=GB, help="data per run; some parts use a multiple (default: 2)")
     option("--repeats", type=int, default=REPEATS, help="runs of each contender (default: 3)")
     option("--device", default="cpu", help="where the loop suite's models run, such as cuda")
@@ -31,23 +52,16 @@ def _parser() -> argparse.ArgumentParser:
     option(
         "--json",
         type=Path,
-        help="results to update, keeping the parts that are not run (default: benchmarks/results.json, "
-        "which is left alone by a run that is smaller, uses --only or is not on the CPU)",
+        help="results to update, keeping the parts that are not run (default: benchmarks/results.json and "
+        "the docs, which are left alone by a run that is smaller, uses --only or is not on the CPU)",
     )
-    option("--report", action="store_true", help="run nothing: print the saved results as Markdown")
-    option(
-        "--chart",
-        nargs="?",
-        type=Path,
-        const=CHART,
-        metavar="FILE",
-        help="run nothing: draw the saved results (default: docs/benchmark.svg)",
-    )
+    option("--report", action="store_true", help="run nothing: print the saved results and their verdicts")
+    option("--publish", action="store_true", help="run nothing: put the saved results in the docs")
     return parser
 
 
-def _measure(names: list[str], run: Run, path: Path | None) -> list[str]:
-    """Runs the parts, saving after each, and returns those that failed."""
+def _measure(names: list[str], run: Run, path: Path | None, kept: Container[str]) -> list[str]:
+    """Runs the parts, saving those that are `kept` after each, and returns those that failed."""
     os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
     data.prepare()
     facts = results.machine(run)
@@ -67,7 +81,7 @@ def _measure(names: list[str], run: Run, path: Path | None) -> list[str]:
                 tables.append(table)
                 saved[name] = results.entry(table, run, time.perf_counter() - began, facts)
         if path:
-            results.save(path, {name: saved[name] for name in PARTS if name in saved})
+            results.save(path, {name: saved[name] for name in PARTS if name in saved and name in kept})
     print(results.summary(tables))
     print(f"Saved in {path}." if path else "Not saved: pass --json FILE to keep such a run.", file=sys.stderr)
     return failed
@@ -82,23 +96,19 @@ def _has_device(device: str) -> bool:
 def main() -> None:
     parser = _parser()
     args = parser.parse_args()
-    names = [name for name in PARTS if not args.suites or {name, name.split(":")[0]} & set(args.suites)]
-    if unknown := set(args.suites) - {*names, *(name.split(":")[0] for name in names)}:
+    shown = publish.parts()
+    names = [name for name in PARTS if {name, name.split(":")[0], "all"} & set(args.suites)]
+    if unknown := set(args.suites) - {"all", *names, *(name.split(":")[0] for name in names)}:
         parser.error(f"no suite named {min(unknown)}; the parts are {', '.join(PARTS)}")
 
-    if args.report or args.chart:
-        path = args.json or results.PUBLISHED
-        saved = {name: entry for name, entry in results.load(path).items() if name in names}
+    if args.report or args.publish:
+        saved = results.load(path := args.json or results.PUBLISHED)
         if not saved:
-            parser.error(f"{path} has no such results: run the benchmarks first")
+            parser.error(f"{path} has no results: run the benchmarks first")
         if args.report:
-            print(results.markdown(saved), end="")
-        if args.chart:
-            from benchmarks import chart
-
-            if chart.PART not in saved:
-                parser.error(f"{path} has nothing to draw: run {chart.PART} first")
-            chart.save(saved[chart.PART], args.chart)
+            print(results.markdown({name: saved[name] for name in names or saved if name in saved}), end="")
+        if args.publish:
+            publish.rewrite(results.load(results.PUBLISHED))
         return
 
     if not args.gb > 0 or args.repeats < 1:
@@ -107,7 +117,14 @@ def main() -> None:
         parser.error(f"--device must be cpu, or a CUDA device that this machine has; got {args.device}")
     run = Run(args.gb, args.repeats, args.device, args.only, args.dir)
     full = run.gb >= GB and run.repeats >= REPEATS and run.device == "cpu" and not run.only
-    if failed := _measure(names, run, args.json or (results.PUBLISHED if full else None)):
+    publishing = full and not args.json
+    names = names or [name for name in PARTS if name in shown]
+    failed = _measure(
+        names, run, results.PUBLISHED if publishing else args.json, shown if publishing else PARTS
+    )
+    if publishing:
+        publish.rewrite(results.load(results.PUBLISHED))
+    if failed:
         sys.exit(f"These parts failed: {', '.join(failed)}")
 
 

@@ -18,7 +18,7 @@ PANELS = {
     TAKE: ("256 random rows", "ms, lower is better"),
 }
 GROUPS = {
-    "Compressed": ["spillcache", *reversed(PEERS), "zarr append"],
+    "Compressed": ["spillcache", *PEERS],
     "Uncompressed": ["spillcache, uncompressed", "np.memmap", "list and torch.cat"],
 }
 OURS, OTHERS, INK, FAINT = "#0b6bcb", "#b4bcc6", "#1f2328", "#59636e"
@@ -28,9 +28,9 @@ def draw(table: dict[str, Any]) -> Figure:
     samples = table["samples"]
     lines = [line for group, names in GROUPS.items() for line in (group, *filter(samples.get, names))]
     # An opaque background keeps the contrast the same on light and dark pages.
-    figure = Figure(figsize=(9.6, 4.2), facecolor="white")
+    figure = Figure(figsize=(9.6, 3.7), facecolor="white")
     panels = figure.subplots(
-        1, len(PANELS), gridspec_kw={"left": 0.205, "right": 0.99, "top": 0.79, "bottom": 0.09}
+        1, len(PANELS), gridspec_kw={"left": 0.205, "right": 0.99, "top": 0.77, "bottom": 0.09}
     )
     for axes, (measure, (title, unit)) in zip(panels, PANELS.items(), strict=True):
         values = {
@@ -50,13 +50,13 @@ def draw(table: dict[str, Any]) -> Figure:
         )
 
     settings, machine = table["settings"], table["machine"]
-    heading = f"Keeping {settings['gb']:g} GB of MiniLM hidden states"
+    heading = f"Keeping {settings['gb'] / 2:g} GB of MiniLM hidden states"
     method = f"Medians of {settings['repeats']} runs on {machine['cores']} cores of {machine['cpu']}."
     figure.text(0.015, 0.93, heading, fontsize=13, weight="bold")
     figure.text(
         0.015,
         0.025,
-        f"{method} Writes to disk end synced. zarr append is given less data.",
+        f"{method} Writes to disk end synced.",
         fontsize=9,
         color=FAINT,
     )

@@ -77,6 +77,7 @@ class Meter:
     def __enter__(self) -> Self:
         Path("/proc/self/clear_refs").write_text("5")  # resets the peak
         self._start = _counter("status", "VmRSS"), _counter("io", "rchar"), time.process_time()
+        self._written_nbytes = _counter("io", "wchar")
         self._began = time.perf_counter()
         return self
 
@@ -85,6 +86,7 @@ class Meter:
         rss_kb, read_nbytes, cpu_s = self._start
         self.cpu_s = time.process_time() - cpu_s
         self.read_gb = (_counter("io", "rchar") - read_nbytes) / 1e9
+        self.written_gb = (_counter("io", "wchar") - self._written_nbytes) / 1e9
         self.rss_mb = (_counter("status", "VmHWM") - rss_kb) * 1024 / 1e6
 
 

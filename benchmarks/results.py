@@ -18,13 +18,12 @@ from benchmarks.tables import Table, Target, grid
 Results = dict[str, dict[str, Any]]  # by part
 
 PUBLISHED = Path(__file__).with_name("results.json")
-PACKAGES = (
-    "spillcache torch numpy numcodecs zarr zarrs tensorstore h5py hdf5plugin dask transformers lightning "
-    "catalyst"
-)
+PACKAGES = "torch numpy numcodecs zarr zarrs tensorstore h5py hdf5plugin dask"
 
 
 def machine(run: Run) -> dict[str, Any]:
+    from spillcache import _kernel
+
     with run.scratch() as folder:
         mounts = [mount for mount in psutil.disk_partitions(True) if folder.is_relative_to(mount.mountpoint)]
     cpu = re.search(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())
@@ -36,6 +35,7 @@ def machine(run: Run) -> dict[str, Any]:
         "file_system": max(reversed(mounts), key=lambda mount: len(mount.mountpoint)).fstype,
         "system": f"{platform.system()} {platform.release().split('-')[0]}",
         "python": platform.python_version(),
+        "codec": _kernel.STATUS,
         "versions": {name: installed.get(name) for name in PACKAGES.split()},
     }
     if run.device != "cpu":
@@ -71,7 +71,7 @@ def table(saved: dict[str, Any]) -> Table:
 
 
 def circumstances(facts: dict[str, Any], repeats: int) -> str:
-    hardware = "{cpu}, {cores} cores, {ram_gb} GB of RAM, {file_system}, {system}, Python {python}"
+    hardware = "{cpu}, {cores} cores, {ram_gb} GB of RAM, {file_system}, {system}, Python {python}, {codec}"
     versions = ", ".join(f"{name} {version}" for name, version in facts["versions"].items() if version)
     return (
         f"{hardware.format(**facts)}{', ' + facts['gpu'] if 'gpu' in facts else ''}. {versions}.\n"

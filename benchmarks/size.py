@@ -20,6 +20,7 @@ BASELINE = "zarr's default"
 
 
 def sizes(run: Run) -> Table:
+    import ml_dtypes
     import zarr
 
     note = (
@@ -31,11 +32,14 @@ def sizes(run: Run) -> Table:
     for name, (title, judged) in KINDS.items():
         rows = pool(name)
         rows = rows[: int(min(run.gb, 0.1) * 1e9) // rows[0].nbytes + 1]
+        typed = rows.view(ml_dtypes.bfloat16) if name == "hidden-bfloat16" else rows
         with run.scratch() as folder:
             for compression in ("fast", "small"):
-                batches = np.split(rows, range(POOLS[name][1], len(rows), POOLS[name][1]))
+                batches = np.split(typed, range(POOLS[name][1], len(rows), POOLS[name][1]))
                 spill(folder / f"spillcache, {compression}", batches, compression=compression)
-                if not np.array_equal(spillcache.open(folder / f"spillcache, {compression}")["output"], rows):
+                if not np.array_equal(
+                    spillcache.open(folder / f"spillcache, {compression}")["output"], typed
+                ):
                     raise AssertionError(f"wrong values in the {title}")
             chunks = zarr.open_array(folder / "spillcache, fast/output", mode="r").chunks
             zarr.create_array(folder / BASELINE, data=rows, chunks=chunks)

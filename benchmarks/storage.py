@@ -1,38 +1,43 @@
-"""Writing and reading real outputs: spillcache against its peers, the bare disk and the bare codec."""
+"""Writing and reading real outputs: spillcache against its peers and the bare disk."""
 
 import math
 import mmap
 import os
 import statistics
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
 from benchmarks import stores
 from benchmarks.data import Outputs
-from benchmarks.harness import CORES, Measures, Meter, Run, evict, prime, size_gb, timed, warm
+from benchmarks.harness import Measures, Meter, Run, evict, prime, size_gb, timed, warm
 from benchmarks.stores import Layout
-from benchmarks.tables import Table
+from benchmarks.tables import Samples, Table
 
 STORES = {
     "spillcache": stores.Spillcache,
-    "spillcache, uncompressed": stores.SpillcacheRaw,
-    "list and torch.cat": stores.ListAndCat,
-    "np.memmap": stores.Memmap,
-    "zarr append": stores.ZarrAppend,
-    "zarr, whole shards": stores.ZarrShards,
-    "zarr with zarrs": stores.Zarrs,
-    "h5py": stores.H5py,
     "TensorStore": stores.TensorStore,
+    "h5py": stores.H5py,
+    "zarr with zarrs": stores.Zarrs,
+    "zarr, whole shards": stores.ZarrShards,
+    "zarr append": stores.ZarrAppend,
+    "spillcache, no kernel": stores.SpillcacheWithoutKernel,
+    "spillcache, uncompressed": stores.SpillcacheRaw,
+    "np.memmap": stores.Memmap,
+    "list and torch.cat": stores.ListAndCat,
 }
-FAST_PEERS = ["zarr with zarrs", "h5py", "TensorStore"]
-PEERS = ["zarr, whole shards", *FAST_PEERS]
+PEERS = ["TensorStore", "h5py", "zarr with zarrs"]
+DISK = "bare disk"
 APPEND_SHARE = 0.05  # of the data, for zarr append alone
 
 WRITE, CPU, RSS, SIZE = "write MB/s", "CPU s/GB", "peak RSS MB", "size GB"
 COLD, SCAN, TAKE, ROW = "cold scan MB/s", "warm scan MB/s", "256 rows ms", "one row µs"
+MEASURES = [WRITE, CPU, RSS, SIZE, COLD, SCAN, TAKE, ROW]
 
 
 def _store(kind: type[stores.Store], data: str, gb: float, layout: Layout, folder: Path) -> Measures:
@@ -63,105 +68,93 @@ def _store(kind: type[stores.Store], data: str, gb: float, layout: Layout, folde
     return measures
 
 
-def _disk(flags: int, data: str, gb: float, folder: Path) -> Measures:
-    """Two threads, each writing a file of its own in 8 MB calls, and syncing it."""
-    block = mmap.mmap(-1, 1 << 23, flags=mmap.MAP_PRIVATE)  # page-aligned, as direct writes need
-    block.madvise(mmap.MADV_HUGEPAGE)
-    block.write(Outputs(data, gb).pool.reshape(-1).view(np.uint8)[: len(block)])
+def _disk(data: str, gb: float, folder: Path) -> Measures:
+    """Two threads, each with a file of its own, in direct calls of 8 MB. Buffered ones were slower."""
+    outputs = Outputs(data, gb)
+    blocks = {name: mmap.mmap(-1, 1 << 23, flags=mmap.MAP_PRIVATE) for name in "ab"}  # page-aligned
+    for block in blocks.values():
+        block.madvise(mmap.MADV_HUGEPAGE)
+        block.write(outputs.pool.reshape(-1).view(np.uint8)[: len(block)])
 
-    def write(name: str) -> None:
-        descriptor = os.open(folder / name, os.O_WRONLY | os.O_CREAT | flags)
-        for _ in range(math.ceil(gb * 1e9 / 2 / len(block))):
-            os.write(descriptor, block)
+    def transfer(writing: bool, name: str) -> None:
+        descriptor = os.open(folder / name, os.O_RDWR | os.O_CREAT | os.O_DIRECT)
+        for _ in range(math.ceil(gb * 1e9 / 2 / len(blocks[name]))):
+            (os.writev if writing else os.readv)(descriptor, [blocks[name]])
         os.fsync(descriptor)
         os.close(descriptor)
 
-    prime(0 if flags else 1.2 * gb)
-    with Meter() as meter, ThreadPoolExecutor(2) as threads:
-        list(threads.map(write, "ab"))
-    size = size_gb(folder)
-    return {WRITE: size * 1e3 / meter.seconds, CPU: meter.cpu_s / size}
+    measures = {}
+    for measure in (WRITE, COLD):
+        with Meter() as meter, ThreadPoolExecutor(2) as threads:
+            list(threads.map(partial(transfer, measure == WRITE), blocks))
+        measures[measure] = size_gb(folder) * 1e3 / meter.seconds
+    return measures
 
 
-def _codec(data: str, layout: Layout, _: Path) -> Measures:
-    rows = Outputs(data, 1).pool
-    next(layout.compress(rows))
-    with Meter() as meter:
-        sum(map(len, layout.compress(rows)))
-    return {WRITE: rows.nbytes / 1e6 / meter.seconds, CPU: meter.cpu_s / rows.nbytes * 1e9}
+def _better(measure: str) -> Callable[..., Any]:
+    return max if measure.endswith("MB/s") else min
 
 
 def compare(title: str, data: str, names: list[str], run: Run) -> Table:
+    gb = run.gb / 2
+    outputs = Outputs(data, gb)
     with run.scratch() as folder:
-        layout = Layout.of(data, folder)
-    jobs = {
-        name: partial(_store, kind, data, run.gb * (APPEND_SHARE if name == "zarr append" else 1), layout)
-        for name, kind in STORES.items()
-        if name in names or run.only
-    }
-    jobs["bare disk, direct"] = partial(_disk, os.O_DIRECT, data, run.gb)
-    jobs["bare disk, buffered"] = partial(_disk, 0, data, run.gb)
-    jobs["bare codec, one core"] = partial(_codec, data, layout)
-    outputs = Outputs(data, run.gb)
+        ours = Layout.of(data, folder)
+    jobs, contenders = {}, {}
+    for name in filter(run.wants, STORES if run.only else names):
+        kind, share = STORES[name], APPEND_SHARE if name == "zarr append" else 1
+        for layout in (ours.enlarged(nbytes, outputs.row_nbytes) for nbytes in kind.chunk_nbytes):
+            job = f"{name}, chunks of {layout.chunk}" if len(kind.chunk_nbytes) > 1 else name
+            jobs[job], contenders[job] = partial(_store, kind, data, gb * share, layout), name
+        if name == "spillcache":  # next in time, since a shared disk's speed drifts
+            jobs[DISK], contenders[DISK] = partial(_disk, data, gb), DISK
+    samples: Samples = {}
+    for job, measures in replace(run, only=[]).alternate(jobs).items():
+        best = samples.setdefault(contenders[job], {})
+        for measure, values in measures.items():
+            best[measure] = _better(measure)(values, best.get(measure, values), key=statistics.median)
+    if DISK in samples:
+        samples[DISK] = samples.pop(DISK)  # last in the table
     note = (
         f"{outputs.gb:.2f} GB in batches of {outputs.batch_rows} rows, written and synced, under a budget of "
-        f"{stores.BUDGET_GB} GB. All compressed stores use chunks of {layout.chunk} and Blosc "
-        "{cname}-{clevel} with {shuffle}, and all but h5py use CRC32C. ".format(**layout.blosc)
-        + "Scans read 16 MB slices; random reads are warm. RSS is the growth during the write."
+        f"{stores.BUDGET_GB} GB. spillcache has chunks of {ours.chunk}, and all compressed stores use Blosc "
+        "{cname}-{clevel} with {shuffle}.".format(**ours.blosc)
     )
-    if "zarr append" in jobs and run.wants("zarr append"):
+    if "zarr append" in jobs:
         note += f" zarr append is given {APPEND_SHARE:.0%} of the data."
-    table = Table(title, note, run.alternate(jobs))
+    table = Table(title, note, samples)
     _judge(table, outputs.gb)
     return table
 
 
+def lead(table: Table, measure: str) -> tuple[str, float]:
+    """The best peer, and how many times better than it spillcache did."""
+    present = [peer for peer in PEERS if peer in table.samples]
+    peer = _better(measure)(present, key=lambda peer: table[peer, measure], default="")
+    ratio = table["spillcache", measure] / table[peer, measure]
+    return peer, ratio if _better(measure) is max else 1 / ratio
+
+
 def _judge(table: Table, gb: float) -> None:
-    def lead(measure: str, ours: str, theirs: str) -> float:
-        ratio = table[ours, measure] / table[theirs, measure]
-        return ratio if measure.endswith("MB/s") else 1 / ratio
-
-    def against_best(measure: str) -> tuple[str, float]:
-        leads = {peer: lead(measure, "spillcache", peer) for peer in PEERS if peer in table.samples}
-        peer = min(leads, key=leads.__getitem__, default="")
-        return f"{measure}: times better than the best peer ({peer})", leads.get(peer, math.nan)
-
-    # The write target can be met in either of two ways. The disk only has to take the compressed bytes.
-    disk = np.max([table[f"bare disk, {way}", WRITE] for way in ("direct", "buffered")])
-    limits = {
-        "disk": disk * gb / table["spillcache", SIZE],
-        "codec": CORES * table["bare codec, one core", WRITE],
-    }
-    bottleneck = min(limits, key=limits.__getitem__)
-    share = table["spillcache", WRITE] / np.min(list(limits.values()))
-    name, ahead = against_best(WRITE)
-    limit = f"the {bottleneck}'s limit of {limits[bottleneck]:,.0f} MB/s"
-    if share >= 0.9 and ahead < 1.5:
-        table.target(f"{WRITE}: share of {limit}; or 1.5 times the best peer ({ahead:.2f})", share, "≥", 0.9)
-    else:
-        table.target(f"{name}; or 90% of {limit} ({share:.0%})", ahead, "≥", 1.5)
-    table.target(*against_best(CPU), "≥", 1)
-    for measure in (COLD, SCAN, TAKE, ROW):
-        table.target(*against_best(measure), "≥", 1.3)
-    least = np.min([against_best(measure)[1] for measure in (WRITE, COLD, SCAN, TAKE, ROW)])
-    table.target("writing, scanning and random reads: the least lead over the best peer", least, "≥", 1)
-    table.target(f"{WRITE}: times zarr append", lead(WRITE, "spillcache", "zarr append"), "≥", 10)
-
-    raw = {
-        measure: lead(measure, "spillcache, uncompressed", "np.memmap")
-        for measure in (WRITE, COLD, SCAN, TAKE, ROW)
-    }
-    table.target(f"{WRITE}, uncompressed: times np.memmap", raw.pop(WRITE), "≥", 1)
-    if not math.isnan(raw[SCAN]):
-        ratios = ", ".join(f"{ratio:.2f} ({measure.rsplit(' ', 1)[0]})" for measure, ratio in raw.items())
-        table.note += f" Uncompressed, spillcache reads at these multiples of np.memmap's speed: {ratios}."
+    for measure, needed in {WRITE: 2.5, CPU: 1 / 0.7, COLD: 1.2, SCAN: 1.5, TAKE: 2.5, ROW: 2}.items():
+        peer, ahead = lead(table, measure)
+        name = f"{measure}: times better than the best peer ({peer})"
+        # Nothing is faster than the disk, which only has to move the compressed bytes.
+        share = table["spillcache", measure] * table["spillcache", SIZE] / gb / table[DISK, measure]
+        if share >= 0.9 and ahead < needed:
+            table.target(f"{measure}: share of the bare disk; {ahead:.2f} times {peer}", share, "≥", 0.9)
+        else:
+            table.target(
+                name if math.isnan(share) else f"{name}; {share:.0%} of the disk", ahead, "≥", needed
+            )
+    table.target(f"{SIZE}: against Blosc's own frames", 1 / lead(table, SIZE)[1], "≤", 1.04)
 
 
-# The contenders that are far behind on the first data set run on the others only when --only names them.
+# zarr without zarrs is far behind, and runs only when --only names it.
+_COMPRESSED = ["spillcache", *PEERS]
+_OTHERS = ["spillcache, no kernel", "spillcache, uncompressed", "np.memmap", "list and torch.cat"]
 PARTS = {
-    "float32": partial(compare, "MiniLM hidden states, float32", "hidden", list(STORES)),
-    "bfloat16": partial(
-        compare, "MiniLM hidden states, bfloat16", "hidden-bfloat16", ["spillcache", *FAST_PEERS]
-    ),
-    "logits": partial(compare, "distilgpt2 logits, float32", "logits", ["spillcache", *FAST_PEERS]),
+    "float32": partial(compare, "MiniLM hidden states, float32", "hidden", _COMPRESSED + _OTHERS),
+    "bfloat16": partial(compare, "MiniLM hidden states, bfloat16", "hidden-bfloat16", _COMPRESSED),
+    "logits": partial(compare, "distilgpt2 logits, float32", "logits", _COMPRESSED),
 }

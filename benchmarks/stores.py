@@ -1,6 +1,7 @@
 """The ways to store batches of rows that are compared, each set up as well as trials could find.
 
-Every compressed peer takes its codec and chunk shape from what spillcache chose for the same data.
+Every compressed peer takes its codec from what spillcache chose for the same data. Its chunks are either
+spillcache's or of 256 KB: `chunk_nbytes` has whichever trials found better, or both if neither always is.
 """
 
 import itertools
@@ -8,7 +9,7 @@ import json
 import os
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -19,6 +20,7 @@ from benchmarks.harness import sync
 
 Reader = Callable[[Any], Any]  # takes a row number or a slice, and gives memory that the caller owns
 BUDGET_GB = 0.25
+LARGE_CHUNK_NBYTES = 1 << 18
 
 
 def spill(path: Path, batches: Iterable[Any], **options: Any) -> None:
@@ -63,6 +65,12 @@ class Layout:
         shard = (SLICE_NBYTES // outputs.row_nbytes // rows * rows, *outputs.shape[1:])
         return cls(tuple(sharding["chunk_shape"]), blosc, shard)
 
+    def enlarged(self, chunk_nbytes: int, row_nbytes: int) -> "Layout":
+        """With as many rows in a chunk as fit in `chunk_nbytes`, if that is more."""
+        rows = max(self.chunk[0], chunk_nbytes // row_nbytes)
+        shard = (SLICE_NBYTES // row_nbytes // rows * rows, *self.shard[1:])
+        return replace(self, chunk=(rows, *self.chunk[1:]), shard=shard)
+
     def compress(self, rows: np.ndarray) -> Iterator[bytes]:
         from numcodecs import blosc
 
@@ -106,6 +114,8 @@ def _one_by_one(read: Reader, rows: np.ndarray) -> np.ndarray:
 class Store:
     """Writes outputs under a folder, durably, and reads them back."""
 
+    chunk_nbytes: tuple[int, ...] = (0,)  # 0 stands for spillcache's
+
     def __init__(self, folder: Path, layout: Layout) -> None:
         folder.mkdir()
         self.folder, self.path, self.layout = folder, folder / "data", layout
@@ -136,6 +146,16 @@ class SpillcacheRaw(Spillcache):
     compression = "none"
 
 
+class SpillcacheWithoutKernel(Spillcache):
+    def __init__(self, folder: Path, layout: Layout) -> None:
+        super().__init__(folder, layout)
+        os.environ["SPILLCACHE_NO_KERNEL"] = "1"
+        from spillcache import _kernel
+
+        if _kernel.IN_USE:
+            raise AssertionError("spillcache was imported before its kernel could be turned off")
+
+
 class ListAndCat(Store):
     def write(self, outputs: Outputs) -> None:
         import torch
@@ -161,6 +181,7 @@ class Memmap(Store):
 
 
 class ZarrShards(Store):
+    chunk_nbytes = (LARGE_CHUNK_NBYTES,)
     pipeline = "zarr.core.codec_pipeline.BatchedCodecPipeline"
 
     def create(self, outputs: Outputs, rows: int, shards: tuple[int, ...] | None) -> Any:
@@ -216,7 +237,7 @@ class H5py(Store):
         import h5py
         import hdf5plugin
 
-        blosc = self.layout.blosc
+        blosc, chunk_rows = self.layout.blosc, self.layout.chunk[0]
         # The filter has no such option. BLOSC_NTHREADS stays at 1: two threads were slower at everything.
         os.environ["BLOSC_BLOCKSIZE"] = str(blosc["blocksize"])
         shuffle = getattr(hdf5plugin.Blosc, blosc["shuffle"].upper())
@@ -225,7 +246,8 @@ class H5py(Store):
             array = file.create_dataset(
                 "data", outputs.shape, outputs.dtype, chunks=self.layout.chunk, **codec
             )
-            for rows, run in _regroup(outputs, 32 * self.layout.chunk[0]):  # beats a call for each batch
+            run_rows = self.layout.shard[0] // 2 // chunk_rows * chunk_rows  # beats a call for each batch
+            for rows, run in _regroup(outputs, run_rows):
                 array[rows] = run
         sync(self.folder)
 
@@ -240,6 +262,7 @@ class H5py(Store):
 
 
 class TensorStore(Store):
+    chunk_nbytes = (0, LARGE_CHUNK_NBYTES)  # small ones for random rows, large ones for scans
     in_flight = 3  # shards; enough to keep encoding while one syncs, and more only took memory
 
     def _open(self, spec: dict[str, Any], **options: Any) -> Any:

@@ -60,13 +60,18 @@ class Table:
             verdict += ", within noise"
         self.targets.append(Target(name, float(value), interval, relation, bound, verdict))
 
-    def markdown(self) -> str:
-        measures = list(dict.fromkeys(measure for row in self.samples.values() for measure in row))
-        rows = [
+    def rows(self, measures: list[str]) -> list[list[str]]:
+        return [
             [name, *(show(self[name, measure]) if measure in row else "" for measure in measures)]
             for name, row in self.samples.items()
         ]
-        parts = [f"### {self.title}", self.note, grid(["", *measures], rows)]
+
+    def medians(self) -> str:
+        measures = list(dict.fromkeys(measure for row in self.samples.values() for measure in row))
+        return grid(["", *measures], self.rows(measures))
+
+    def markdown(self) -> str:
+        parts = [f"### {self.title}", self.note, self.medians()]
         if self.targets:
             verdicts = [target.cells() for target in self.targets]
             parts.append(grid(["target", "measured", "needs", "verdict"], verdicts))

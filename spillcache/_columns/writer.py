@@ -233,7 +233,9 @@ class ColumnWriter:
         if not self._encoder_settled:
             # Blosc frames describe themselves, so a choice made from a few rows can still be improved on.
             step = -(-len(chunks) // max(1, _SAMPLE_NBYTES // grid.chunk_nbytes))
-            sample = [grid.extract(block.data, block.start, at, rows) for at in chunks[(step - 1) // 2 :: step]]
+            sample = [
+                grid.extract(block.data, block.start, at, rows) for at in chunks[(step - 1) // 2 :: step]
+            ]
             self._encoder = codec.choose(self._found.compression, self._found.dtype, sample, memory)
             self._encoder_settled = len(chunks) > 1 or rows is None
         lengths: list[int] = []
