@@ -8,26 +8,20 @@ it stops there, and leaves it to `_format/codec.py`, which reads it with numcode
 
 import os
 
+__all__ = ["IN_USE", "STATUS", "copy", "encode", "read"]
+
 SWITCH = "SPILLCACHE_NO_KERNEL"
 
-
-def _why_absent() -> str | None:
-    if os.environ.get(SWITCH, "0") not in ("", "0"):
-        return f"{SWITCH} is set"
+_absence = None
+if os.environ.get(SWITCH, "0") not in ("", "0"):
+    _absence = f"{SWITCH} is set"
+else:
     try:
-        import spillcache._kernel._native  # noqa: F401
+        from spillcache._kernel._native import copy, encode, read
     except ModuleNotFoundError:
-        return "it was not built"
-    except ImportError as error:
-        return str(error)
-    return None
+        _absence = "it was not built"
+    except ImportError as error:  # the CPU is too old, or the build is
+        _absence = str(error)
 
-
-_absence = _why_absent()
 IN_USE = _absence is None
 STATUS = "compiled kernel" if IN_USE else f"numcodecs; no kernel, as {_absence}"
-
-if IN_USE:
-    from spillcache._kernel._native import copy as copy
-    from spillcache._kernel._native import encode as encode
-    from spillcache._kernel._native import read as read
