@@ -56,6 +56,20 @@ def _attributes(value: Any, known: Mapping[Any, Any]) -> dict[str, Any]:
     }
 
 
+def check_attributes(array: Any) -> None:
+    """Refuse a subclass of ndarray or tensor that carries other arrays, such as its errors or its mask."""
+    is_subclass = isinstance(array, np.ndarray) or (
+        arrays.is_tensor(array) and type(array).__module__ != "torch"
+    )
+    for name, extra in getattr(array, "__dict__", {}).items() if is_subclass else ():
+        if name.startswith("_") or not (arrays.is_array(extra) and np.ndim(extra)):
+            continue
+        # A wrapper may keep the very tensor that it stands for.
+        if not (arrays.is_tensor(extra) and arrays.is_tensor(array) and extra.data_ptr() == array.data_ptr()):
+            got = f"a {type(array).__name__} that also holds .{name}"
+            raise UnsuitableError("one array", got, "Pass a dict of the two as plain arrays")
+
+
 def _of_tensordict(value: Any, tensordict: Any) -> dict[Any, Any]:
     def plain(member: Any) -> Any:
         if not tensordict.is_non_tensor(member):

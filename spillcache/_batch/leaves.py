@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from spillcache._base.selections import Shape
-from spillcache._batch import arrays, lists, runs
+from spillcache._batch import arrays, containers, lists, runs
 from spillcache._batch.arrays import Array, UnsuitableError
 from spillcache._batch.options import Rows, Rule
 from spillcache._format import dtypes
@@ -207,11 +207,7 @@ class LeafMaker:
         if not (arrays.is_array(value) or isinstance(value, list | tuple) or lists.is_number(type(value))):
             raise UnsuitableError("a tensor, an array, numbers or strings", f"a {type(value).__name__}")
         array = lists.as_array(value) if isinstance(value, list | tuple) else arrays.checked(value)
-        if type(value) is not np.ndarray and (isinstance(value, np.ndarray) or arrays.is_tensor(value)):
-            for name, extra in getattr(value, "__dict__", {}).items():
-                if arrays.is_array(extra) and np.ndim(extra) > 0 and not name.startswith("_"):
-                    got = f"a {type(value).__name__} that also holds .{name}"
-                    raise UnsuitableError("one array", got, "Pass a dict of the two as plain arrays")
+        containers.check_attributes(value)
         self.on_gpu = self.on_gpu or arrays.on_gpu(array)
         return array
 

@@ -56,6 +56,17 @@ class TestTensorDict:
         )
 
 
+def test_a_tensor_subclass_may_carry_settings_but_no_other_data(store):
+    class Boxes(torch.Tensor):
+        pass
+
+    boxes = X.as_subclass(Boxes)
+    boxes.format = "xyxy"
+    assert_same_bits(store(boxes)["output"], X)
+    boxes.scores = X[..., 0] + 1
+    assert_refused(boxes, "Boxes", ".scores", good=X)
+
+
 @pytest.mark.filterwarnings("ignore:.*nested tensors")
 @pytest.mark.parametrize("layout", [torch.strided, torch.jagged], ids=str)
 def test_a_nested_tensor_is_ragged_rows_wherever_it_stands(store, layout):
