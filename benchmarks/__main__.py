@@ -13,6 +13,12 @@ import traceback
 from collections.abc import Container
 from pathlib import Path
 
+if sys.argv[1:2] == ["gpu"]:  # it runs where the packages that the other suites import are missing
+    sys.path.append(str(Path(__file__).with_name("stand_ins")))
+    from benchmarks import gpu
+
+    sys.exit(gpu.main(sys.argv[2:]))
+
 from benchmarks import data, publish, results
 from benchmarks.harness import Run
 
@@ -36,7 +42,9 @@ GB, REPEATS = 2.0, 3
 
 
 def _parser() -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser("python -m benchmarks", epilog=f"parts: {', '.join(PARTS)}")
+    parser = argparse.ArgumentParser(
+        "python -m benchmarks", epilog=f"parts: {', '.join(PARTS)}. See also: gpu --help"
+    )
     option = parser.add_argument
     option(
         "suites",

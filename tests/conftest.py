@@ -1,31 +1,48 @@
-"""Settings for the whole suite: seeded property tests, and what runs without a GPU or without torch."""
+"""Settings for the whole suite: seeded property tests, and what runs without a GPU or without torch.
 
-import importlib.util
+`pytest -m gpu` also runs on a machine that has few of the test tools, so it collects only `cuda_torch/`.
+"""
+
+import sys
+from importlib.util import find_spec
 from pathlib import Path
 
 import pytest
-from hypothesis import HealthCheck, settings
 
-HAS_TORCH = importlib.util.find_spec("torch") is not None
+TESTS = Path(__file__).parent
+HAS_TORCH = find_spec("torch") is not None
 
-settings.register_profile(
-    "seeded", derandomize=True, database=None, deadline=None, suppress_health_check=[HealthCheck.too_slow]
-)
-settings.load_profile("seeded")
+sys.path.append(str(TESTS.parent / "benchmarks/stand_ins"))
+
+if find_spec("hypothesis"):
+    from hypothesis import HealthCheck, settings
+
+    settings.register_profile(
+        "seeded", derandomize=True, database=None, deadline=None, suppress_health_check=[HealthCheck.too_slow]
+    )
+    settings.load_profile("seeded")
 
 
-def pytest_ignore_collect(collection_path):
-    """Without torch the rest of the suite still runs, which shows that the library does not need it."""
-    if HAS_TORCH or not collection_path.is_relative_to(Path(__file__).parent):
+def pytest_addoption(parser):
+    if not find_spec("pytest_timeout"):
+        parser.addini("timeout", "has no effect without pytest-timeout")
+
+
+def pytest_ignore_collect(collection_path, config):
+    if TESTS not in collection_path.parents:
         return None
     name = collection_path.name
-    return True if "torch" in name or name in ("integrations", "examples") else None
+    if config.option.markexpr in ("gpu", "fake_gpu"):
+        return not collection_path.is_relative_to(TESTS / "cuda_torch") or name == "test_any_order.py" or None
+    # Without torch the rest of the suite still runs, which shows that the library does not need it.
+    return True if not HAS_TORCH and ("torch" in name or name in ("integrations", "examples")) else None
 
 
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu"):
         import torch
 
+        assert item.path.parent.name == "cuda_torch", "pytest -m gpu would not find this test"
         if not torch.cuda.is_available():
             pytest.skip("needs a CUDA device")
 

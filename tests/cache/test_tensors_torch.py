@@ -103,24 +103,3 @@ def test_large_tensors_are_copied_in_slices_whatever_their_form(path):
         assert cache.stats().total_gb > 0.38
     """
     assert peak_growth_gb(setup, work, path) <= 0.016 + SLACK_GB
-
-
-@pytest.mark.gpu
-def test_device_memory_stays_flat_over_many_batches(path):
-    allocated = []
-    with SpillCache(path, budget_gb=BUDGET_GB) as cache:
-        for number in range(100):
-            x = torch.full((64, 4096), float(number), device="cuda")
-            cache.append({"logits": x, "hidden": (x + 1, x + 2)})
-            allocated.append(torch.cuda.memory_allocated())
-    assert max(allocated[10:]) <= max(allocated[:10])
-    assert_same_bits(spillcache.open(path)["hidden/1"][::64, 0], torch.arange(100.0) + 2)
-
-
-@pytest.mark.gpu
-def test_closing_right_after_a_slow_kernel_stores_the_true_values(path):
-    x = torch.zeros(64, 1024, device="cuda")
-    with SpillCache(path) as cache:
-        torch.cuda._sleep(1_000_000_000)
-        cache.append(x.add_(7))
-    assert_same_bits(spillcache.open(path)["output"], torch.full((64, 1024), 7.0))

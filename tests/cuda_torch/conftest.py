@@ -39,6 +39,8 @@ def small_pieces(monkeypatch):
     monkeypatch.setattr(arrays, "GPU_PIECE_SIZE", arrays.PIECE_SIZE)
 
 
-@pytest.fixture(params=["fake", pytest.param("real", marks=pytest.mark.gpu)])
+@pytest.fixture(
+    params=[pytest.param("fake", marks=pytest.mark.fake_gpu), pytest.param("real", marks=pytest.mark.gpu)]
+)
 def gpu(request):
     return request.getfixturevalue("fake") if request.param == "fake" else RealGpu()

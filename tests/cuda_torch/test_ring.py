@@ -205,30 +205,3 @@ def test_device_memory_stays_flat_over_many_batches(fake):
     finally:
         gc.enable()
     assert_same_bits(cache.view()["hidden/0"][-64:], batch(29, rows=64) + 1)
-
-
-@pytest.mark.gpu
-def test_append_returns_while_a_real_kernel_runs():
-    x = torch.zeros(250, 1000, device="cuda")
-    with SpillCache() as cache:
-        cache.append(x.add_(1))  # pinning the ring, and loading a kernel, may wait
-        torch.cuda.synchronize()
-        torch.cuda._sleep(4_000_000_000)
-        cache.append(x.add_(1))
-        cache.append(x.add_(1))
-        assert not torch.cuda.current_stream().query()
-    assert cache.view()["output"][::250, -1].tolist() == [1, 2, 3]
-
-
-@pytest.mark.gpu
-def test_replays_of_a_real_cuda_graph_give_different_batches():
-    x, graph = torch.zeros(250, 1000, device="cuda"), torch.cuda.CUDAGraph()
-    with SpillCache(budget_gb=BUDGET_GB) as cache:
-        for _ in range(20):  # so that the capture happens while the cache's threads are writing
-            cache.append(x.add_(1))
-        with torch.cuda.graph(graph):
-            x.add_(1)
-        for _ in range(20):
-            graph.replay()
-            cache.append(x)
-    assert cache.view()["output"][::250, -1].tolist() == list(range(1, 41))

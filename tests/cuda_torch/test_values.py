@@ -1,22 +1,21 @@
 """Whatever a batch holds, the cache gets the values that the device will have computed."""
 
+from importlib.util import find_spec
+
 import numpy as np
 import pytest
 import torch
-from hypothesis import given, settings
-from hypothesis import strategies as st
 from torch.utils.data import DataLoader
 
 import spillcache
 from spillcache import Field, Rows, SpillCache
 from tests.cuda_torch.data import BUDGET_GB, batch, fill
-from tests.cuda_torch.fake import FakeGpu
 from tests.support import assert_same_bits, assert_same_rows, assert_same_tree
 
-DTYPES = (
-    "bool uint8 int8 int16 int32 int64 uint16 uint32 uint64 float16 bfloat16 float32 float64 "
-    "float8_e4m3fn float8_e5m2 complex64 complex128"
-)
+DTYPES = "bool uint8 int8 int16 int32 int64 uint16 uint32 uint64 float16 float32 float64 complex64 complex128"
+# A GPU machine may have little else installed.
+needs_ml_dtypes = pytest.mark.skipif(not find_spec("ml_dtypes"), reason="needs ml_dtypes")
+BFLOAT16 = pytest.param(torch.bfloat16, marks=needs_ml_dtypes)
 
 
 def stored(batches, **options):
@@ -26,17 +25,23 @@ def stored(batches, **options):
     return cache.view()
 
 
-def test_every_dtype_side_by_side_at_odd_sizes(gpu):
+@pytest.mark.parametrize(
+    "names",
+    [DTYPES, pytest.param("bool bfloat16 float8_e4m3fn float8_e5m2 int64", marks=needs_ml_dtypes)],
+    ids=["NumPy's", "ml_dtypes'"],
+)
+def test_every_dtype_side_by_side_at_odd_sizes(gpu, names):
     def typed(number, name):
         x = 100 * batch(number, rows=7)[:, :333]
         return x > 50 if name == "bool" else x.to(getattr(torch, name))
 
-    batches = [{name: typed(number, name) for name in DTYPES.split()} for number in range(8)]
+    batches = [{name: typed(number, name) for name in names.split()} for number in range(8)]
     view = stored({name: gpu.put(x) for name, x in outputs.items()} for outputs in batches)
     for number, outputs in enumerate(batches):
         assert_same_tree(view.batches[number], outputs)
 
 
+@needs_ml_dtypes
 def test_bfloat16_keeps_its_bits(gpu):
     x = torch.tensor([[float("nan"), -0.0, 1e30]], dtype=torch.bfloat16)
     assert_same_bits(stored([gpu.put(x)])["output"], x)
@@ -64,7 +69,7 @@ def test_any_strides(gpu, rows):
 
 
 @pytest.mark.parametrize("rows", [6, 700, 5000], ids=["small", "in pieces", "larger than the ring"])
-@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+@pytest.mark.parametrize("dtype", [torch.float16, BFLOAT16])
 @pytest.mark.usefixtures("small_pieces")
 def test_casts(gpu, dtype, rows):
     with SpillCache(budget_gb=BUDGET_GB, fields={"output": Field(dtype=dtype)}) as cache:
@@ -88,7 +93,7 @@ def test_a_field_that_turns_ragged(gpu, dense_batches):
 
 
 @pytest.mark.parametrize("mask_on_device", [False, True])
-@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.complex128, torch.bool])
+@pytest.mark.parametrize("dtype", [torch.float32, BFLOAT16, torch.complex128, torch.bool])
 def test_masked_rows(gpu, dtype, mask_on_device):
     generator = torch.Generator().manual_seed(0)
     padded = (torch.rand(3, 4, 50, 300, generator=generator) * 9).floor().to(dtype)
@@ -110,11 +115,9 @@ def test_rows_cut_by_lengths(gpu):
 @pytest.mark.parametrize("kept", [None, "runs", "scattered"])
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16])
 def test_topk(gpu, dtype, kept):
-    generator = torch.Generator().manual_seed(0)
-    x = torch.randn(2, 16, 50_000, generator=generator).to(dtype)
-    mask = torch.arange(32).reshape(2, 16) % {None: 1, "runs": 16, "scattered": 3}[kept] < (
-        2 if kept != "runs" else 13
-    )
+    x = torch.randn(2, 16, 50_000, generator=torch.Generator().manual_seed(0)).to(dtype)
+    places = torch.arange(32).reshape(2, 16)
+    mask = {None: places >= 0, "runs": places % 16 < 13, "scattered": places % 3 < 2}[kept]
     top = stored([Rows(gpu.put(x), mask=mask) if kept else gpu.put(x)], fields={"output": Field(topk=8)})
     values, indices, total = (field.joined[:] for field in top.fields.values())
     assert indices.dtype == np.uint16
@@ -136,10 +139,15 @@ def test_every_kind_of_leaf_in_a_batch_larger_than_the_ring(gpu):
     x, mask = batch(0, rows=3000), batch(1, rows=3000) < 0.5
     on = gpu.put(x)
     outputs = {"x": on, "host": x, "loss": on[0, 0], "kept": Rows(on, mask=mask), "none": on[:, :0]}
-    view = stored([outputs | {"mixed": Rows([on[0, :3], x[1, :2]] * 1500), "name": ["a"] * 3000}])
+    view = stored(
+        [
+            outputs
+            | {"mixed": Rows([on[0, :3], x[1, :2], on[2, :1]] + [x[0, :0]] * 2997), "name": ["a"] * 3000}
+        ]
+    )
     assert_same_tree({key: view[key] for key in ("x", "host", "loss")}, {"x": x, "host": x, "loss": x[0, :1]})
     assert_same_bits(view["kept"].joined, x[mask])
-    assert_same_bits(view["mixed"].joined, torch.cat([x[0, :3], x[1, :2]] * 1500))
+    assert_same_bits(view["mixed"].joined, torch.cat([x[0, :3], x[1, :2], x[2, :1]]))
 
 
 def test_rows_of_dicts(gpu):
@@ -211,40 +219,3 @@ def test_predict(gpu, path):
         torch.nn.Identity(), loader, path, step=lambda model, rows: gpu.put(rows) * 2, progress=False
     )
     assert_same_bits(view["output"], x * 2)
-
-
-APPENDS = st.tuples(
-    st.sampled_from(["device", "device", "host"]),
-    st.sampled_from([0, 1, 3, 32, 33, 250, 900, 2100]),  # 32 rows of 1,024 are exactly one buffer
-    st.sampled_from([1024, 1024, 1024, 1021]),
-)
-
-
-@settings(max_examples=40)
-@given(st.lists(APPENDS | APPENDS | st.sampled_from(["finish", "view", "flush"]), max_size=14))
-def test_any_order_of_calls_gives_what_a_list_holds(steps):
-    fake, kept, generator = FakeGpu(), [], torch.Generator().manual_seed(0)
-
-    def check(view):
-        assert view.num_batches == len(kept)
-        if any(map(len, kept)):
-            values = view["output"].shapes.prod(axis=1)
-            assert values.tolist() == [x.shape[1] for x in kept for _ in range(len(x))]
-            for number, x in enumerate(kept):
-                assert np.asarray(view.batches[number]).tobytes() == x.numpy().tobytes()
-
-    with pytest.MonkeyPatch.context() as monkeypatch, SpillCache(budget_gb=BUDGET_GB) as cache:
-        fake.install(monkeypatch)
-        calls = {"finish": fake.finish, "view": lambda: check(cache.view()), "flush": cache.flush}
-        for step in steps:
-            if step in calls:
-                calls[step]()
-            else:
-                kept.append(torch.rand(step[1:], generator=generator))
-                x = fake.put(kept[-1]) if step[0] == "device" else kept[-1].clone()
-                cache.append(x)
-                x.zero_()
-            assert cache.num_samples == sum(map(len, kept))
-    check(cache.view())
-    assert fake.pinned_nbytes() <= BUDGET_GB * 1e9 / 2
-    assert cache.stats().peak_ram_gb <= BUDGET_GB

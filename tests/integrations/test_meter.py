@@ -129,20 +129,6 @@ def test_a_device_is_read_only_when_logging():
     assert history(meter.records) == {"loss": list(range(10))}
 
 
-@pytest.mark.gpu
-def test_updates_do_not_synchronize_a_gpu():
-    meter = Meter(logger=Logger())
-    losses = torch.arange(50.0, device="cuda")
-    meter.update({"loss": losses[0]})
-    torch.cuda.set_sync_debug_mode("error")
-    try:
-        for loss in losses[1:]:
-            meter.update({"loss": loss})
-    finally:
-        torch.cuda.set_sync_debug_mode("default")
-    assert history(meter.records) == {"loss": list(range(50))}
-
-
 def test_held_values_are_stored_even_if_nothing_is_ever_logged(path):
     meter = Meter(silent=True, path=path)
     loss, reads = torch.ones(()).as_subclass(OnDevice), OnDevice.reads

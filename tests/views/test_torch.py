@@ -70,13 +70,6 @@ def test_tensors_go_to_the_device_that_was_asked_for(view):
     assert view["tokens"].torch(torch.device("meta"))[1].device.type == "meta"
 
 
-@pytest.mark.gpu
-def test_tensors_reach_a_gpu(view):
-    batch = next(iter(view.torch("cuda").iter_batches(9)))
-    assert batch["hidden"].is_cuda
-    assert_tensor(batch["hidden"], DATA["hidden"][:9])
-
-
 def test_tensors_read_under_inference_mode_do_not_affect_later_training(view):
     with torch.inference_mode():
         view.torch()["logits"][:4]
