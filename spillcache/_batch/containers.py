@@ -20,7 +20,7 @@ def contents(value: Any) -> Mapping[Any, Any] | None:
     """The members of a mapping, dataclass, named tuple or table. `None` for anything else."""
     if type(value) is dict:
         return value
-    if isinstance(value, np.ndarray) or arrays.is_tensor(value):
+    if type(value) in (list, tuple, Rows) or isinstance(value, np.ndarray) or arrays.is_tensor(value):
         return None
     tensordict = sys.modules.get("tensordict")
     if tensordict and tensordict.is_tensor_collection(value):
@@ -36,14 +36,14 @@ def contents(value: Any) -> Mapping[Any, Any] | None:
         return None
     if isinstance(value, tuple) and len(value) > len(found):
         found = {**found, **dict(list(enumerate(value))[len(found) :])}
-    hidden = _attributes(value, found)
+    if not (isinstance(value, dict | UserDict | tuple) or dataclasses.is_dataclass(value)):
+        return found  # the attributes of any other mapping are its own workings
+    hidden = attributes(value, found)
     return {**found, **hidden} if hidden else found
 
 
-def _attributes(value: Any, known: Mapping[Any, Any]) -> dict[str, Any]:
-    """Data that was set on a container, beside its members. Another mapping's are its own workings."""
-    if not (isinstance(value, dict | UserDict | tuple) or dataclasses.is_dataclass(value)):
-        return {}
+def attributes(value: Any, known: Mapping[Any, Any]) -> dict[str, Any]:
+    """Data that was set on a container, beside its `known` members."""
     return {
         name: member
         for name, member in getattr(value, "__dict__", {}).items()
@@ -58,10 +58,14 @@ def _attributes(value: Any, known: Mapping[Any, Any]) -> dict[str, Any]:
 
 def check_attributes(array: Any) -> None:
     """Refuse a subclass of ndarray or tensor that carries other arrays, such as its errors or its mask."""
-    is_subclass = isinstance(array, np.ndarray) or (
-        arrays.is_tensor(array) and type(array).__module__ != "torch"
-    )
-    for name, extra in getattr(array, "__dict__", {}).items() if is_subclass else ():
+    extras = getattr(array, "__dict__", None)
+    if (
+        not extras
+        or not (isinstance(array, np.ndarray) or arrays.is_tensor(array))
+        or type(array).__module__ == "torch"
+    ):
+        return
+    for name, extra in extras.items():
         if name.startswith("_") or not (arrays.is_array(extra) and np.ndim(extra)):
             continue
         # A wrapper may keep the very tensor that it stands for.

@@ -65,7 +65,7 @@ def _gather(tree: Tree, value: Any, found: list[np.ndarray]) -> bool:
         else:
             return False
     elif isinstance(tree, dict):
-        if type(value) is not dict and not (isinstance(value, dict) and containers.contents(value) is value):
+        if type(value) is not dict and (not isinstance(value, dict) or containers.attributes(value, value)):
             return False
         if len(value) != len(tree):
             return False
