@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import difflib
+import sys
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager
-from functools import partial
+from functools import partial, wraps
 from typing import TYPE_CHECKING, Any
 
 from spillcache._predict.inputs import copied
+from spillcache._predict.models import unwrapped
 
 if TYPE_CHECKING:
     from torch import nn
@@ -25,7 +27,8 @@ def capture(model: nn.Module, names: str | Iterable[str]) -> Iterator[dict[str, 
 
     Names are those of `model.named_modules()`. The outputs are detached copies on the same device, so a
     later in-place operation, such as `ReLU(inplace=True)`, does not change them. Each call of `model`
-    empties the dict first, and a submodule that runs twice in one call is a `RuntimeError`.
+    empties the dict first, and a submodule that runs twice in one call is a `RuntimeError`. A model under
+    `torch.compile` is compiled again, with the copies.
     """
     import torch
 
@@ -55,7 +58,28 @@ def capture(model: nn.Module, names: str | Iterable[str]) -> Iterator[dict[str, 
         hooks.enter_context(model.register_forward_pre_hook(lambda *_: outputs.clear(), prepend=True))
         for name in wanted:
             hooks.enter_context(modules[name].register_forward_hook(partial(record, name)))
+        if "torch._dynamo" in sys.modules:
+            for module in {unwrapped(model), *(modules[name] for name in wanted)}:
+                hooks.enter_context(_recompiled(module))
         yield outputs
+
+
+@contextmanager
+def _recompiled(module: nn.Module) -> Iterator[None]:
+    """Compiled code does not notice a module's first hook, but it does notice a `forward` on the instance."""
+    own = vars(module)
+    if "forward" in own:  # a wrapper's or a patch, which it compares by identity
+        before = own["forward"]
+        own["forward"] = wraps(before)(lambda *args, **kwargs: before(*args, **kwargs))
+    else:
+        before, own["forward"] = None, module.forward
+    try:
+        yield
+    finally:
+        if before is None:
+            del own["forward"]
+        else:
+            own["forward"] = before
 
 
 def _suggest(name: str, known: Iterable[str]) -> str:

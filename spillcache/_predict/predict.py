@@ -1,5 +1,6 @@
 """`predict`."""
 
+import contextlib
 import itertools
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
@@ -49,15 +50,15 @@ def predict(
             and of a tuple or list, the first entry.
         inputs: The keys to pass to the model. By default, those that its `forward` takes.
         keep: Parts of the batch to store beside the outputs: keys, or `{name: key or position}`.
-        index: "auto" takes each sample's position from a `DataLoader`'s sampler. Or a key of the batch,
-            or `None`.
+        index: "auto" takes each sample's position from the sampler of a `DataLoader`, also torchdata's or one
+            that Accelerate has prepared. Or a key of the batch, or `None`.
         device: Where batches are moved. By default, the model's device.
         max_batches: Stop after this many, and leave the cache unfinished.
         model_mode: "eval", "dropout" (eval with dropout on) or "keep". The flags are restored afterwards.
         progress: Whether to show a progress bar.
         **cache_options: Passed to `SpillCache`.
     """
-    from spillcache._predict.feeds import feed_for  # it imports torch
+    from spillcache._predict.feeds import UnindexableError, feed_for  # it imports torch
 
     checks.one_of("model_mode", model_mode, models.MODES)
     if max_batches is not None:
@@ -76,25 +77,26 @@ def predict(
     rules = Rules(cache_options.get("keys"), cache_options.get("exclude"), cache_options.get("fields"))
     if rules.keys is not None:
         cache_options["keys"] = [*rules.keys, *kept]
-    feed = feed_for(loader, index, cache_options)
-    provenance = {
-        "data set length": feed.length,
-        "options": _options(rules, inputs, kept, feed.indexed_by, model_mode),
-    }
     device = device_of(model) if device is None else device
     if step is None:
         step, model = caller(model, inputs), models.without_collectives(model)
-    with models.in_mode(model, model_mode):
+
+    def attempt(stored: dict[str, Any], **options: Any) -> CacheView | None:
+        feed = feed_for(loader, index, options, stored)
+        provenance = {
+            "data set length": feed.length,
+            "options": _options(rules, inputs, kept, feed.indexed_by, model_mode),
+        }
         if path is not None:
             # A model that is left to train changes its statistics, so its weights are taken before it runs.
-            if model_mode == "keep" or (resuming and "weights" in resume.stored_provenance(path)):
+            if model_mode == "keep" or "weights" in stored:
                 provenance |= _weights(model)
             if resuming:
-                resume.require_provenance(path, provenance, cache_options.get("rank", 0))
-        with resume.Run(SpillCache(path, **cache_options)) as run:
+                resume.require_provenance(path, provenance, options.get("rank", 0))
+        with resume.Run(SpillCache(path, **options)) as run:
             run.record(provenance)
             if feed.has_more(run):
-                with Progress(run.cache, progress and not cache_options.get("rank")) as bar:
+                with Progress(run.cache, progress and not options.get("rank")) as bar:
                     count = 0
                     for batch, indices in itertools.islice(feed.start(run), max_batches):
                         extras = {name: copied(pick(batch, key, "keep")) for name, key in kept.items()}
@@ -102,14 +104,18 @@ def predict(
                         if path is not None and "weights" not in run.provenance:
                             # Only now: a GPU has its first batch to work on, and lazy modules have weights.
                             run.record(_weights(model))
-                        run.cache.append(outputs, index=indices)
+                        feed.store(run, outputs, indices)
                         del batch, extras, outputs  # or the device would hold two batches' outputs at once
-                        feed.stored(run)
                         bar.update(feed.num_samples)
                         count += 1
                 if count == max_batches and count != feed.num_batches:
                     run.leave_unfinished()
-    return None if cache_options.get("world_size", 1) > 1 else run.cache.view()
+        return None if options.get("world_size", 1) > 1 else run.cache.view()
+
+    with models.in_mode(model, model_mode):
+        with contextlib.suppress(UnindexableError):
+            return attempt(resume.stored_provenance(path) if resuming and path else {}, **cache_options)
+        return attempt({"options": {}}, **cache_options)  # like a run that was begun without an index
 
 
 def _weights(model: Any) -> dict[str, Any]:

@@ -41,6 +41,8 @@ class Run:
         self._session = session_of(cache)
         self._writer = self._session.writer
         self.provenance: dict[str, Any] = dict(self._writer.start.provenance or {})
+        self.temporary = self._writer.temporary
+        self.resumable = self._writer.start.fingerprint is not None
 
     def __enter__(self) -> Self:
         return self
@@ -51,18 +53,23 @@ class Run:
         except BaseException as failure:  # the caller has no cache to close again, so its lock must go
             self._session.abandon_for(failure)
             raise
-        writer = self._writer
-        # What fails in its first batch is run again, and must not find an empty cache in its way.
-        if error and not (
-            self.cache.num_batches or writer.temporary or writer.found or writer.start.world_size > 1
-        ):
+        if error and not self.temporary and self.leaves_nothing:
             with contextlib.suppress(OSError):
-                remove(writer.folder.root)
+                remove(self._writer.folder.root)
+
+    @property
+    def leaves_nothing(self) -> bool:
+        """What fails in its first batch is run again, and must not find an empty cache in its way."""
+        return not (self.cache.num_batches or self._writer.found or self._writer.start.world_size > 1)
 
     def record(self, provenance: dict[str, Any]) -> None:
         """Have the next commit say this of the part."""
         self.provenance = self.provenance | provenance
         self._writer.amend(provenance=self.provenance)
+
+    def record_with_batch(self, notes: dict[str, Any]) -> None:
+        """Have a commit that ends with the next batch say this too."""
+        self._writer.annotate(self._session.staging.tally.num_batches + 1, notes)
 
     def was_finished(self) -> bool:
         """Whether nothing was left for this rank to do when the cache was opened."""

@@ -12,7 +12,7 @@ from spillcache._batch import arrays, structure
 def size_of(batch: Any) -> int | None:
     """How many samples a batch holds, if every value of it plainly has a row for each."""
     values = list(_values(batch))
-    sizes = {len(value) if _has_rows(value) or _is_plain_list(value) else None for value in values}
+    sizes = {len(value) if _has_rows(value) or is_plain_list(value) else None for value in values}
     size = sizes.pop() if len(sizes) == 1 else None
     return None if _has_list_of(size, batch) else size
 
@@ -21,7 +21,7 @@ def cut(batch: Any, rows: np.ndarray) -> Any:
     """These rows of a batch that has a `size_of`."""
     if _has_rows(batch):
         return batch[rows]
-    if _is_plain_list(batch):
+    if is_plain_list(batch):
         return type(batch)(batch[row] for row in rows)
     return structure.rebuilt(batch, lambda value: cut(value, rows))
 
@@ -39,20 +39,20 @@ def _has_rows(value: Any) -> bool:
     return arrays.is_array(value) and getattr(value, "ndim", 0) > 0
 
 
-def _is_plain_list(value: Any) -> bool:
+def is_plain_list(value: Any) -> bool:
     """Whether it is a list of strings or numbers, as a collate function makes of those."""
     listed = isinstance(value, list | tuple) and bool(value)
     return listed and all(isinstance(item, str | bytes | numbers.Number) for item in value)
 
 
 def _children(value: Any) -> Iterable[Any]:
-    is_rows = structure.members(value) is None and _is_plain_list(value)
+    is_rows = structure.members(value) is None and is_plain_list(value)
     return () if is_rows else (member for _, member in structure.children(value) or ())
 
 
 def _values(batch: Any) -> Iterator[Any]:
     """The arrays, plain lists and other objects of a batch. Lone numbers and strings are no one's rows."""
-    if structure.children(batch) is not None and not _is_plain_list(batch):
+    if structure.children(batch) is not None and not is_plain_list(batch):
         for child in _children(batch):
             yield from _values(child)
     elif _has_rows(batch) or not (batch is None or np.isscalar(batch) or arrays.is_array(batch)):
@@ -62,7 +62,7 @@ def _values(batch: Any) -> Iterator[Any]:
 def _has_list_of(size: int | None, batch: Any) -> bool:
     """Whether a list within it may be one entry for each sample, such as three images of three channels."""
     return any(
-        (isinstance(child, list) and len(child) == size and not _is_plain_list(child))
+        (isinstance(child, list) and len(child) == size and not is_plain_list(child))
         or _has_list_of(size, child)
         for child in _children(batch)
     )

@@ -117,3 +117,33 @@ def test_a_container_that_is_never_called_is_refused():
     model = nn.ModuleDict({"layers": nn.ModuleList([nn.ReLU()])})
     with pytest.raises(ValueError, match=r"layers\.0"), spillcache.capture(model, ["layers"]):
         pass
+
+
+class Halves(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.first, self.second = nn.Linear(4, 4), nn.Tanh()
+
+    def forward(self, x):
+        return self.second(self.first(x))
+
+
+@pytest.mark.parametrize("compiled", ["the model", "a wrapper", "a function", "a patched layer"])
+def test_a_compiled_model_that_has_already_run(compiled):
+    torch.compiler.reset()
+    model = Halves()
+    if compiled == "a patched layer":
+        model.first.forward = model.first.forward
+    run = torch.compile((lambda x: model(x)) if compiled == "a function" else model, backend="eager")
+    root, prefix = (run, "_orig_mod.") if compiled == "a wrapper" else (model, "")
+    run(torch.ones(1, 4))
+    members = [set(vars(module)) for module in model.modules()]
+    for _ in range(2):
+        with spillcache.capture(root, f"{prefix}first") as seen:
+            for x in torch.randn(2, 1, 4):
+                run(x)
+                assert_same_tree(seen, {f"{prefix}first": nn.Linear.forward(model.first, x)})
+        seen.clear()
+        run(x)
+        assert seen == {}
+    assert [set(vars(module)) for module in model.modules()] == members

@@ -1,0 +1,227 @@
+"""`predict` takes indices from torchdata's and Accelerate's loaders, and warns where a loader gives none."""
+
+import itertools
+import random
+import warnings
+
+import pytest
+import torch
+from accelerate import Accelerator, DataLoaderConfiguration, skip_first_batches
+from accelerate.data_loader import prepare_data_loader
+from torch.utils.data import BatchSampler, DataLoader, IterableDataset
+from torchdata.stateful_dataloader import StatefulDataLoader
+from torchdata.stateful_dataloader.sampler import StatefulDistributedSampler
+from tqdm import tqdm
+
+import spillcache
+from tests.integrations.ranks import run_on_two_ranks
+from tests.support import assert_same_bits
+
+pytestmark = pytest.mark.filterwarnings(
+    "ignore:.*use of fork", "ignore:This DataLoader will create", "ignore:'set_vital' is deprecated"
+)
+
+X = torch.arange(8.0)
+RESUME = {"mode": "a", "fingerprint": "f"}
+
+
+def predict(loader, path=None, model=torch.clone, **options):
+    return spillcache.predict(model, loader, path, progress=False, **options)
+
+
+def stored(path):
+    return spillcache.open(path)["output"][:].tolist()
+
+
+class Stream(IterableDataset):
+    def __iter__(self):
+        return iter(X)
+
+
+LOADERS = {
+    "stateful": lambda **options: StatefulDataLoader(X, 2, **options),
+    "stateful, with a worker": lambda **options: StatefulDataLoader(X, 2, num_workers=1, **options),
+    "prepared": lambda **options: prepare_data_loader(DataLoader(X, 2, **options)),
+    "both": lambda **options: prepare_data_loader(DataLoader(X, 2, **options), use_stateful_dataloader=True),
+}
+
+
+@pytest.mark.parametrize("name", LOADERS)
+def test_shuffled_samples_read_in_order_and_resume(path, name):
+    assert_same_bits(predict(LOADERS[name](shuffle=True))["output"], X)
+    assert predict(LOADERS[name](shuffle=True), path, max_batches=2, **RESUME).num_samples == 4
+    assert_same_bits(predict(LOADERS[name](shuffle=True), path, **RESUME)["output"], X)
+
+
+def restored(make, num_batches):
+    first, second = make(), make()
+    assert len(list(itertools.islice(first, num_batches))) == num_batches
+    second.load_state_dict(first.state_dict())
+    return second
+
+
+@pytest.mark.parametrize("name", ["stateful", "both"])
+@pytest.mark.parametrize("done", [1, 2])
+def test_a_restored_state_loses_no_sample(path, name, done):
+    predict(LOADERS[name](), path, max_batches=1, **RESUME)
+    assert_same_bits(predict(restored(LOADERS[name], done), path, **RESUME)["output"], X)
+
+
+def test_a_restored_stream_goes_back_for_its_index_and_is_refused_without_one(tmp_path):
+    def make():
+        return StatefulDataLoader(Stream(), 2, collate_fn=lambda rows: [torch.stack(rows).long()])
+
+    for name, index in ("keyed", 0), ("counted", "auto"):
+        predict(make(), tmp_path / name, max_batches=1, index=index, **RESUME)
+    predict(restored(make, 2), tmp_path / "keyed", index=0, **RESUME)
+    assert stored(tmp_path / "keyed") == X.tolist()
+    with pytest.raises(ValueError, match="Nothing was stored"):
+        predict(restored(make, 2), tmp_path / "counted", **RESUME)
+
+
+def test_skipped_batches_leave_the_cache_unfinished(path):
+    predict(LOADERS["prepared"](), path, max_batches=1, **RESUME)
+    assert not predict(skip_first_batches(LOADERS["prepared"](), 2), path, **RESUME).complete
+
+
+def test_a_new_run_goes_on_from_a_restored_state():
+    assert_same_bits(predict(restored(LOADERS["stateful"], 1))["output"], X[2:])
+
+
+def test_torchdatas_distributed_sampler_gives_the_ranks(path):
+    for rank in range(3):
+        predict(StatefulDataLoader(X, 2, sampler=StatefulDistributedSampler(X, 3, rank)), path)
+    assert stored(path) == X.tolist()
+
+
+def two_patches(rows):
+    return torch.stack(rows).repeat_interleave(2)
+
+
+def test_a_collate_that_changes_the_count_names_index_none():
+    for collate in two_patches, lambda rows: rows[0][None]:
+        loader = DataLoader(X, 2, collate_fn=collate)
+        with pytest.raises(spillcache.SchemaError) as refusal:
+            predict(loader)
+        assert "index=None" in str(refusal.value)
+        assert_same_bits(predict(loader, index=None)["output"], torch.cat(list(loader)))
+
+
+@pytest.mark.parametrize("name", ["stateful", "prepared"])
+def test_these_loaders_go_without_an_index_that_does_not_fit(path, name):
+    predict(LOADERS[name](collate_fn=two_patches), path, max_batches=1, **RESUME)
+    view = predict(LOADERS[name](collate_fn=two_patches), path, **RESUME)
+    assert_same_bits(view["output"], X.repeat_interleave(2))
+
+
+def test_keys_that_are_no_positions_give_no_index():
+    loader = StatefulDataLoader({"a": X[0], "b": X[1]}, 2, sampler=["b", "a"])
+    assert predict(loader)["output"][:].tolist() == [1, 0]
+
+
+def test_ranks_with_a_data_set_each_keep_their_samples_or_are_warned(tmp_path):
+    for rank, share in enumerate(X.split(4)):
+        predict(StatefulDataLoader(share, 2), tmp_path / "stateful", rank=rank, world_size=2)
+        with pytest.warns(UserWarning, match="indices coincide.*index=None"):
+            predict(DataLoader(share, 2), tmp_path / "plain", rank=rank, world_size=2)
+    assert stored(tmp_path / "stateful") == X.tolist()
+
+
+class Drawn:
+    """A sampler of no known class."""
+
+    def __init__(self, draw):
+        self.draw = draw
+        self.generator = random.Random(0)
+
+    def __iter__(self):
+        return iter(self.draw(self))
+
+    def __len__(self):
+        return 8
+
+
+class Prefetcher:
+    def __init__(self, loader):
+        self.loader = loader
+
+    def __iter__(self):
+        yield from self.loader
+
+
+class OwnIter(StatefulDataLoader):
+    def __iter__(self):
+        yield from super().__iter__()
+
+
+HIDDEN = {
+    "a subclass": lambda **options: OwnIter(X, 2, **options),
+    "a wrapper": lambda **options: Prefetcher(Prefetcher(DataLoader(X, 2, **options))),
+    "a progress bar": lambda **options: tqdm(DataLoader(X, 2, **options), disable=True),
+    "an iterator": lambda **options: iter(DataLoader(X, 2, **options)),
+    "a generator": lambda **options: (batch for batch in DataLoader(X, 2, **options)),
+    "a map": lambda **options: map(torch.clone, DataLoader(X, 2, **options)),
+    "no batching": lambda **options: DataLoader(X[:, None], None, **options),
+}
+
+
+@pytest.mark.parametrize("name", HIDDEN)
+def test_a_loader_without_an_index_warns_if_it_shuffles_or_shards(name):
+    def own(sampler):
+        return sampler.generator.sample(range(8), 8)
+
+    for sampler in Drawn(own), Drawn(lambda _: torch.randperm(8).tolist()), range(7, -1, -1), range(4):
+        torch.manual_seed(0)
+        with pytest.warns(UserWarning, match="not in data-set order") as caught:
+            view = predict(HIDDEN[name](sampler=sampler))
+        assert [warning.filename for warning in caught if "order" in str(warning.message)] == [__file__]
+        torch.manual_seed(0)  # Asking drew on none of its random numbers.
+        sampler = Drawn(sampler.draw) if isinstance(sampler, Drawn) else sampler
+        assert_same_bits(view["output"], torch.cat(list(HIDDEN[name](sampler=sampler))))
+    for sampler in None, Drawn(lambda _: range(8)):
+        assert_same_bits(predict(HIDDEN[name](sampler=sampler))["output"], X)
+
+
+def test_asking_does_not_use_up_a_sampler():
+    batches = BatchSampler((i for i in range(8)), 2, drop_last=False)
+    with pytest.warns(UserWarning, match="not in data-set order"):
+        assert_same_bits(predict(Prefetcher(DataLoader(X, batch_sampler=batches)))["output"], X)
+
+
+def test_workers_that_deliver_as_they_finish_warn():
+    with pytest.warns(UserWarning, match="not in data-set order"):
+        predict(Prefetcher(DataLoader(X, 2, num_workers=2, in_order=False)))
+
+
+def test_two_processes(tmp_path):
+    run_on_two_ranks(__name__, tmp_path)
+    assert stored(tmp_path / "0-7-False") == X[:7].tolist()
+
+
+def on_each_rank(folder):
+    configurations = [{}, {"split_batches": True}, {"even_batches": False}, {"use_stateful_dataloader": True}]
+    for number, configuration in enumerate(configurations):
+        accelerator = Accelerator(cpu=True, dataloader_config=DataLoaderConfiguration(**configuration))
+        rank = accelerator.process_index
+        place = {"rank": rank, "world_size": accelerator.num_processes}
+        torch.manual_seed(rank)  # Accelerate gives every rank the first one's shuffle.
+        for length, shuffle in (7, False), (5, True), (1, False):
+            path = folder / f"{number}-{length}-{shuffle}"
+            for max_batches in 1, None:
+                loader = accelerator.prepare(DataLoader(X[:length], 2, shuffle=shuffle))
+                with warnings.catch_warnings(action="error"):
+                    warnings.filterwarnings("ignore", "'set_vital'")
+                    assert predict(loader, path, max_batches=max_batches, **place, **RESUME) is None
+                accelerator.wait_for_everyone()
+            assert stored(path) == X[:length].tolist()
+
+    with pytest.warns(UserWarning, match=f"rank={rank} and world_size=2"):
+        view = predict(accelerator.prepare(DataLoader(X[:7], 2)))
+    assert view["output"][:].tolist() == [[0, 1, 4, 5], [2, 3, 6, 0]][rank]
+
+    for dispatch in True, False:
+        accelerator = Accelerator(
+            cpu=True, dataloader_config=DataLoaderConfiguration(dispatch_batches=dispatch)
+        )
+        with pytest.warns(UserWarning, match=f"share of rank {rank} of 2.*a key of the batch"):
+            predict(accelerator.prepare(DataLoader(Stream(), 2)), folder / f"stream-{dispatch}", **place)
