@@ -19,6 +19,11 @@ class Driver:
         """Whether to copy it without waiting. Other devices get a blocking copy: MPS's are not safe."""
         return tensor.is_cuda
 
+    def uploads_to(self, device: "torch.device") -> bool:
+        import torch
+
+        return device.type == "cuda" and torch.cuda.is_available()
+
     def pinned(self, nbytes: int) -> "torch.Tensor":
         import torch
 

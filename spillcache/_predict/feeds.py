@@ -212,7 +212,7 @@ class SamplerFeed(KeyFeed):
     def has_more(self, run: Run) -> bool:
         # A random sampler may drop other samples each time. Any other asks for these very ones.
         return not run.was_finished() or (
-            len(run.cache.pending(self._indices)) > 0 and not self.order.is_random
+            len(run.cache.pending(self._indices)) > 0 and not self.order.drops_at_random
         )
 
     def start(self, run: Run) -> Iterator[Item]:

@@ -1,8 +1,6 @@
-"""A loader's batches: moving them to a device, and handing them to a model."""
+"""A loader's batches: copying them, picking from them, and handing them to a model."""
 
-import copy
 import inspect
-import itertools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -11,29 +9,6 @@ import numpy as np
 from spillcache._base.checks import listed
 from spillcache._batch import arrays, structure
 from spillcache._predict.models import unwrapped
-
-
-def device_of(model: Any) -> Any:
-    """Where the model's first tensor is, if it has any."""
-    model = getattr(model, "__self__", model)
-    if not hasattr(model, "parameters") or not hasattr(model, "buffers"):
-        return None
-    device = next((tensor.device for tensor in itertools.chain(model.parameters(), model.buffers())), None)
-    offloaded = hasattr(model, "_hf_hook") and device is not None and device.type == "meta"
-    return None if offloaded else device  # Accelerate's hooks move the inputs themselves
-
-
-def to_device(batch: Any, device: Any) -> Any:
-    """A copy of the batch's structure, with its tensors and whatever else has `.to` on `device`."""
-    if device is None:
-        return structure.rebuilt(batch, lambda value: to_device(value, None))
-    if arrays.is_tensor(batch):
-        return batch.to(device, non_blocking=str(device).startswith("cuda"))
-    if callable(getattr(batch, "to", None)):
-        # Some move in place. A named tuple, such as PackedSequence, cannot.
-        movable: Any = batch if isinstance(batch, tuple) else copy.copy(batch)
-        return movable.to(device)
-    return structure.rebuilt(batch, lambda value: to_device(value, device))
 
 
 def copied(value: Any) -> Any:

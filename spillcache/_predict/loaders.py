@@ -132,6 +132,12 @@ class Order:
         passes = self._passes(4, _FEW_DRAWS)
         return any(other != passes[0] for other in passes[1:])
 
+    @property
+    def drops_at_random(self) -> bool:
+        """Whether it is by chance that a pass draws samples that an earlier one left out."""
+        stock = any(isinstance(sampler, _RANDOM) for sampler in self._samplers)
+        return stock or (self.is_random and (self.covers_all or self.share is not None))
+
     @cached_property
     def is_the_data_sets(self) -> bool:
         """Whether it is the data set's own from start to end."""
@@ -181,10 +187,7 @@ class Order:
             return []
         # The copy gets random number generators and counters of its own, and shares the data.
         held = (value for sampler in self._samplers for value in getattr(sampler, "__dict__", {}).values())
-        shared = [
-            self._dataset,
-            *(v for v in held if hasattr(v, "__getitem__") and not isinstance(v, list | np.ndarray)),
-        ]
+        shared = [self._dataset, *filter(_is_data_set, held)]
         one_shot = any(isinstance(sampler, Iterator) for sampler in self._samplers)
         states = random.getstate(), np.random.get_state()
         try:
@@ -196,6 +199,12 @@ class Order:
         finally:
             random.setstate(states[0])
             np.random.set_state(states[1])
+
+
+def _is_data_set(value: Any) -> bool:
+    """Plain containers are not: a sampler may keep its state in them."""
+    plain = type(value).__module__ in ("builtins", "collections", "numpy")
+    return hasattr(value, "__getitem__") and not plain
 
 
 def _drawn(sampler: Iterable[Any], most: int) -> Iterator[list[Any]]:

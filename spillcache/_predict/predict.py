@@ -12,7 +12,7 @@ from spillcache._batch.options import Field, Rules
 from spillcache._cache.cache import SpillCache
 from spillcache._format import tree
 from spillcache._predict import models, resume
-from spillcache._predict.inputs import caller, copied, device_of, pick, to_device
+from spillcache._predict.inputs import caller, copied, pick
 from spillcache._predict.progress import Progress
 from spillcache._storage.store import Location
 from spillcache._views.cache_view import CacheView
@@ -58,7 +58,8 @@ def predict(
         progress: Whether to show a progress bar.
         **cache_options: Passed to `SpillCache`.
     """
-    from spillcache._predict.feeds import UnindexableError, feed_for  # it imports torch
+    from spillcache._predict.devices import device_of, to_device  # these import torch
+    from spillcache._predict.feeds import UnindexableError, feed_for
 
     checks.one_of("model_mode", model_mode, models.MODES)
     if max_batches is not None:

@@ -4,10 +4,11 @@ import contextlib
 from typing import Any, Self
 
 from spillcache._base.errors import StaleCacheError
-from spillcache._cache.cache import SpillCache, remove, session_of
+from spillcache._cache.cache import SpillCache, session_of
 from spillcache._read import catalog
 from spillcache._storage.local import Folder
 from spillcache._storage.store import Location, local_path
+from spillcache._write import claim
 
 STATISTICS = "_statistics"  # in a provenance
 
@@ -55,7 +56,7 @@ class Run:
             raise
         if error and not self.temporary and self.leaves_nothing:
             with contextlib.suppress(OSError):
-                remove(self._writer.folder.root)
+                claim.withdraw(self._writer.folder, self._writer.start.id)
 
     @property
     def leaves_nothing(self) -> bool:

@@ -16,7 +16,7 @@ from tqdm.auto import tqdm
 from spillcache import Field, Rows, SpillCache
 from spillcache._batch import structure
 from spillcache._batch.options import Rules
-from spillcache._predict.inputs import device_of, to_device
+from spillcache._predict.devices import device_of, to_device
 
 
 def cache_preds(

@@ -27,6 +27,20 @@ def check_options(options: Mapping[str, Any]) -> None:
     SpillCache(None, **options).close()
 
 
+def last_run(root: Path | None) -> int:
+    """The highest number in the folder, or -1."""
+    names = os.listdir(root) if root and root.exists() else []
+    return max((int(name) for name in names if name.isdecimal()), default=-1)
+
+
+def require_no_runs(root: Path | None) -> None:
+    if (last := last_run(root)) >= 0:
+        raise CacheExistsError(
+            f"{root} already holds run {last}. Pass mode='w' to replace the runs there, "
+            "or mode='a' to number on from the last."
+        )
+
+
 class NumberedCaches:
     """A new cache for each run, at `root/0`, `root/1` and so on, or temporary ones if there is no root.
 
@@ -40,16 +54,11 @@ class NumberedCaches:
         self.options = dict(options)
         self._number = -1
 
-        names = os.listdir(self.root) if self.root and self.root.exists() else []
-        earlier = [int(name) for name in names if name.isdecimal()]
         mode = self.options.get("mode", "x")
-        if mode == "x" and earlier:
-            raise CacheExistsError(
-                f"{self.root} already holds run {max(earlier)}. Pass mode='w' to replace the runs there, "
-                "or mode='a' to number on from the last."
-            )
+        if mode == "x":
+            require_no_runs(self.root)
         if mode == "a":
-            self._number = max(earlier, default=-1)
+            self._number = last_run(self.root)
             self.options["mode"] = "x"
 
     @property

@@ -3,14 +3,15 @@
 from __future__ import annotations
 
 import warnings
-from collections import deque
-from collections.abc import Iterator
+from functools import cached_property
 from typing import Any
 
 import torch
 from torch.utils.data import DataLoader, IterableDataset, SequentialSampler
 
 from spillcache._extras import require
+from spillcache._predict.loaders import Order
+from spillcache.integrations._tap import Tap
 
 _pt_utils = require("transformers.trainer_pt_utils", "transformers")
 _data_loader = require("accelerate.data_loader", "transformers")
@@ -27,13 +28,22 @@ class SampleOrder:
 
     def __init__(self, loader: Any, accelerator: Any) -> None:
         self._tap = _tap(loader)
+        self._loader = loader
         self._accelerator = accelerator
-        self._num_seen = 0
+        self._num_seen = self._num_batches = 0
+
+    @cached_property
+    def moves_rows(self) -> bool:
+        """Whether any sample may be read at another place than it was computed, or be left out."""
+        if self._accelerator.num_processes > 1:
+            return True
+        return self._tap is not None and not Order(self._loader).is_the_data_sets
 
     def next_index(self, inputs: Any) -> torch.Tensor:
         """The indices of the batch that the loader just gave. All ranks must call it."""
         if self._tap is not None:
-            return torch.tensor(self._tap.pending.popleft(), dtype=torch.int64, device="cpu")
+            self._num_batches += 1
+            return torch.tensor(self._tap.indices(self._num_batches - 1), dtype=torch.int64, device="cpu")
         accelerator = self._accelerator
         size = _pt_utils.find_batch_size(inputs) or 0
         owners = torch.full((size,), accelerator.process_index, device="cpu")
@@ -46,29 +56,7 @@ class SampleOrder:
         return index
 
 
-class _Tap:
-    """A batch sampler that queues what it yields, since the loader runs ahead of the model."""
-
-    def __init__(self, batch_sampler: Any) -> None:
-        self._tapped = batch_sampler
-        self.pending: deque[list[int]] = deque()
-
-    def __iter__(self) -> Iterator[Any]:
-        self.pending.clear()
-        for batch in self._tapped:
-            self.pending.append([int(index) for index in batch])
-            yield batch
-
-    def __len__(self) -> int:
-        return len(self._tapped)
-
-    def __getattr__(self, name: str) -> Any:
-        if name.startswith("_"):
-            raise AttributeError(name)
-        return getattr(self._tapped, name)
-
-
-def _tap(loader: Any) -> _Tap | None:
+def _tap(loader: Any) -> Tap | None:
     """Put a tap on the loader's batch sampler, if this process's batches follow it."""
     base = getattr(loader, "base_dataloader", loader)
     if not isinstance(base, DataLoader) or isinstance(base.dataset, IterableDataset):
@@ -82,9 +70,9 @@ def _tap(loader: Any) -> _Tap | None:
     if base.num_workers and not getattr(base, "in_order", True):
         _warn_of_order("dataloader_in_order=False")
         return None
-    if isinstance(base.batch_sampler, _Tap):  # The Trainer reuses loaders that have persistent workers.
+    if isinstance(base.batch_sampler, Tap):  # The Trainer reuses loaders that have persistent workers.
         return base.batch_sampler
-    tap = _Tap(base.batch_sampler)
+    tap = Tap(base.batch_sampler)
     # DataLoader refuses a new batch sampler, and a persistent iterator would keep the old one.
     vars(base).update(batch_sampler=tap, _iterator=None)
     return tap

@@ -127,6 +127,7 @@ class _Evaluation:
     def __init__(self, trainer: Any, loader: Any, runs: NumberedCaches, stack: ExitStack) -> None:
         self._trainer = trainer
         self._runs = runs
+        self._rules = Rules(None, (), runs.options.get("fields"))
         self._stack = stack
         self._predict = trainer.prediction_step
         self._preprocess = trainer.preprocess_logits_for_metrics
@@ -138,6 +139,7 @@ class _Evaluation:
         self._order = SampleOrder(loader, accelerator)
         self._cache: SpillCache | None = None
         self._paths: dict[str, Any] = {}  # A batch's tree, with each field's path in its place.
+        self._grouped: set[str] = set()  # The fields that have several rows for each sample.
 
     def step(self, model: Any, inputs: Any, *args: Any, **kwargs: Any) -> tuple[Any, Any, Any]:
         """Stands in for `prediction_step`."""
@@ -169,7 +171,11 @@ class _Evaluation:
         def lazy(path: str, _: Any) -> Any:
             if (field := fields.get(path)) is None:
                 return None
-            array = field.padded(_PAD) if isinstance(field, RaggedArray) else field
+            if path in self._grouped and isinstance(field, RaggedArray) and np.ptp(field.shapes[:, 0]):
+                array = field.joined  # Such as a row for each token: padding would add rows.
+            else:
+                array = field.padded(_PAD) if isinstance(field, RaggedArray) else field
+                array = array.joined if path in self._grouped else array
             return array.astype(np.float32) if array.dtype.name == "bfloat16" else array
 
         return dict(structure.map_leaves(lazy, self._paths))
@@ -189,11 +195,23 @@ class _Evaluation:
             self._cache = self._stack.enter_context(self._open(batch, len(index)))
         real = index[index != FILLER]
 
-        def trim(_: str, leaf: Any) -> Any:
-            return leaf[: len(real)] if _num_rows(leaf) == len(index) else leaf
+        def by_sample(path: str, leaf: Any) -> Any:
+            """Without the filler, and with a row for each sample if it has several."""
+            rows, axis = _num_rows(leaf), self._rules.at(tuple(path.split("/"))).field.batch_dim
+            if path in self._grouped and rows is not None:
+                if rows % len(index):
+                    raise SchemaError(
+                        f"field {path!r}: expected as many rows for each sample, as in the first batch, got "
+                        f"{rows} for {len(index)} samples. To keep its rows in the order they are computed, "
+                        f"pass spill_options={{'fields': {{{path!r}: Field(per_sample=False)}}}}."
+                    )
+                return leaf.reshape(len(index), rows // len(index), *leaf.shape[1:])[: len(real)]
+            if getattr(leaf, "ndim", 0) > axis and leaf.shape[axis] == len(index):
+                return leaf[(slice(None),) * axis + (slice(len(real)),)]
+            return leaf
 
         try:
-            self._cache.append(structure.map_leaves(trim, batch, sequence=tuple), index=real)
+            self._cache.append(structure.map_leaves(by_sample, batch, sequence=tuple), index=real)
         except SchemaError as error:
             if is_about_index(error):
                 error.add_note(
@@ -217,13 +235,23 @@ class _Evaluation:
 
     def _open(self, first: dict[str, Any], size: int) -> SpillCache:
         """Start the cache. The first batch shows which outputs do not have one row for each sample."""
-        given = Rules(None, (), self._runs.options.get("fields"))
-        fields = dict(given.fields)
+        fields = dict(self._rules.fields)
 
         def note(path: str, leaf: Any) -> str:
-            field = given.at(tuple(path.split("/"))).field
-            if field.batch_dim == 0 and _num_rows(leaf) not in (None, size):
-                fields[path] = replace(field, per_sample=False)
+            field, rows = self._rules.at(tuple(path.split("/"))).field, _num_rows(leaf)
+            if field.batch_dim or not field.per_sample or rows is None or rows == size:
+                return path
+            if self._order.moves_rows and rows and size and rows % size == 0:
+                self._grouped.add(path)
+                return path
+            fields[path] = replace(field, per_sample=False)
+            if self._order.moves_rows:
+                warnings.warn(
+                    f"{path!r} has {rows} rows for {size} samples, so it stays in the order it was computed, "
+                    "while the other outputs are put in data-set order. If that is meant, pass "
+                    f"spill_options={{'fields': {{{path!r}: Field(per_sample=False)}}}}.",
+                    stacklevel=2,
+                )
             return path
 
         self._paths = structure.map_leaves(note, first)

@@ -85,6 +85,9 @@ class FakeGpu(cuda.Driver):
 
     # What the library calls
 
+    def uploads_to(self, device):
+        return device.type == "cpu" and device.index is not None
+
     def pinned(self, nbytes):
         self.threads.add(threading.current_thread())
         tensor = torch.full((nbytes,), POISON, dtype=torch.uint8, device="cpu")
@@ -99,6 +102,8 @@ class FakeGpu(cuda.Driver):
 
     def _to(self, tensor, *args, **kwargs):
         """A host tensor that is moved to `device(n)` is uploaded."""
+        if torch._C._is_torch_function_mode_enabled():
+            return torch.overrides.handle_torch_function(torch.Tensor.to, (), tensor, *args, **kwargs)
         device = next((x for x in (*args, kwargs.get("device")) if isinstance(x, torch.device)), None)
         if isinstance(tensor, DeviceTensor) or device is None or device.type != "cpu" or device.index is None:
             return torch._C.TensorBase.to(tensor, *args, **kwargs)

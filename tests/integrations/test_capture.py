@@ -147,3 +147,19 @@ def test_a_compiled_model_that_has_already_run(compiled):
         run(x)
         assert seen == {}
     assert [set(vars(module)) for module in model.modules()] == members
+
+
+@pytest.mark.filterwarnings("ignore:The PyTorch API of nested tensors")
+@pytest.mark.parametrize("name", ["layers.0", "layers.1.linear1"])
+def test_an_encoder_that_drops_its_padding_gives_ragged_rows(name):
+    torch.manual_seed(0)
+    encoder = nn.TransformerEncoder(nn.TransformerEncoderLayer(8, 2, 16, batch_first=True), 2).eval()
+    x, lengths = torch.randn(3, 5, 8), [5, 2, 3]
+    padding = torch.arange(5) >= torch.tensor(lengths)[:, None]
+    with spillcache.SpillCache() as cache, spillcache.capture(encoder, name) as seen, torch.no_grad():
+        encoder(x, src_key_padding_mask=padding)
+        assert seen[name].is_nested
+        cache.append(seen)
+        for row, sample, length in zip(cache.view().torch()[name], x, lengths, strict=True):
+            encoder(sample[None, :length])
+            torch.testing.assert_close(row, seen[name][0])

@@ -84,6 +84,13 @@ def test_skipped_batches_leave_the_cache_unfinished(path):
     assert not predict(skip_first_batches(LOADERS["prepared"](), 2), path, **RESUME).complete
 
 
+def test_a_finished_shuffle_that_dropped_its_last_batch_stays_as_it_is(path):
+    for _ in range(3):
+        assert (
+            predict(StatefulDataLoader(X, 5, shuffle=True, drop_last=True), path, **RESUME).num_samples == 5
+        )
+
+
 def test_a_new_run_goes_on_from_a_restored_state():
     assert_same_bits(predict(restored(LOADERS["stateful"], 1))["output"], X[2:])
 
@@ -186,6 +193,13 @@ def test_asking_does_not_use_up_a_sampler():
     batches = BatchSampler((i for i in range(8)), 2, drop_last=False)
     with pytest.warns(UserWarning, match="not in data-set order"):
         assert_same_bits(predict(Prefetcher(DataLoader(X, batch_sampler=batches)))["output"], X)
+
+
+def test_asking_does_not_empty_a_samplers_buckets():
+    sampler = Drawn(lambda self: self.buckets.pop("short") + self.buckets.pop("long"))
+    sampler.buckets = {"short": [4, 5, 6, 7], "long": [0, 1, 2, 3]}
+    with pytest.warns(UserWarning, match="not in data-set order"):
+        assert_same_bits(predict(Prefetcher(DataLoader(X, 2, sampler=sampler)))["output"], X.roll(4))
 
 
 def test_workers_that_deliver_as_they_finish_warn():

@@ -20,6 +20,8 @@ from tests.integrations.ranks import run_on_two_ranks
 from tests.support import assert_same_bits
 
 LENGTHS = [3, 9, 2, 5, 4, 4, 7, 1, 6, 2, 3, 8, 2]
+GROUPED = {"train_sampling_strategy": "group_by_length"}
+BEAMS = {"num_beams": 2, "num_return_sequences": 2, "min_length": 5, "max_length": 5}
 
 
 class SpillTrainer(SpillTrainerMixin, Trainer):
@@ -165,21 +167,76 @@ def test_a_real_classifier_with_scikit_style_metrics(tmp_path):
     assert_same_output(ours.predict(make_data()), theirs.predict(make_data()))
 
 
-def test_generated_tokens_match_the_seq2seq_trainer(tmp_path):
-    class SpillSeq2SeqTrainer(SpillTrainerMixin, Seq2SeqTrainer):
-        pass
+class SpillSeq2SeqTrainer(SpillTrainerMixin, Seq2SeqTrainer):
+    pass
 
+
+def generating(cls, folder, settings=None, **options):
     torch.manual_seed(0)
     sizes = {"d_model": 8, "d_kv": 4, "d_ff": 8, "num_layers": 1, "num_heads": 2}
-    model = transformers.T5ForConditionalGeneration(
-        transformers.T5Config(vocab_size=20, decoder_start_token_id=0, **sizes)
+    config = transformers.T5Config(vocab_size=20, decoder_start_token_id=0, initializer_factor=5.0, **sizes)
+    settings = {"predict_with_generate": True, **(settings or {})}
+    model = transformers.T5ForConditionalGeneration(config)
+    return build(cls, folder, model, settings, Seq2SeqTrainingArguments, compute_metrics=None, **options)
+
+
+def test_generated_tokens_match_the_seq2seq_trainer(tmp_path):
+    ours, theirs = (generating(cls, tmp_path) for cls in (SpillSeq2SeqTrainer, Seq2SeqTrainer))
+    for options in {}, BEAMS:
+        options = {"max_length": 5, **options}
+        assert_same_output(ours.predict(make_data(), **options), theirs.predict(make_data(), **options))
+
+
+def assert_beams_follow_their_labels(folder, settings=None, **options):
+    def masking(samples):
+        batch = collate(samples)
+        return {**batch, "attention_mask": batch["input_ids"] != 0}
+
+    trainer = generating(SpillSeq2SeqTrainer, folder, settings, data_collator=masking, **options)
+    data = make_data()
+    got = trainer.predict(data, **BEAMS)
+    alone = [trainer.model.generate(sample["input_ids"][None], **BEAMS) for sample in data]
+    assert len({str(beams) for beams in alone}) > 2
+    assert_same_bits(got.predictions[:, :5], torch.cat(alone))
+    for labels, sample in zip(got.label_ids, data, strict=True):
+        assert_same_bits(labels[: len(sample["labels"])], sample["labels"])
+
+
+def test_several_sequences_for_each_prompt_stay_in_step_with_their_labels(tmp_path):
+    assert_beams_follow_their_labels(tmp_path, GROUPED)
+
+
+def three_crops(logits):
+    return {"crops": torch.stack([logits, logits + 1, logits + 2], 1).flatten(0, 1)}
+
+
+def assert_crops_follow_their_samples(trainer, data, count=13):
+    logits, crops = trainer.predict(data).predictions
+    assert (len(logits), len(crops)) == (count, 3 * count)
+    assert_same_bits(crops[::3], logits)
+
+
+def test_any_output_with_several_rows_for_each_sample_follows_its_sample(tmp_path):
+    assert_crops_follow_their_samples(
+        build(SpillTrainer, tmp_path, Tagger(three_crops), GROUPED), make_data()
     )
-    options = {"arguments": Seq2SeqTrainingArguments, "compute_metrics": None}
-    ours, theirs = (
-        build(cls, tmp_path, model, {"predict_with_generate": True}, **options)
-        for cls in (SpillSeq2SeqTrainer, Seq2SeqTrainer)
-    )
-    assert_same_output(ours.predict(make_data(), max_length=5), theirs.predict(make_data(), max_length=5))
+    logits, _, by_token = build(SpillTrainer, tmp_path, Tagger(unbatched_extras), GROUPED).predict(
+        make_data()
+    )[0]
+    assert_same_bits(by_token[:][by_token[:, 0] != -100], logits[:][logits[:, :, 0] != -100])
+
+
+def test_an_output_that_cannot_follow_its_samples_says_so(tmp_path):
+    def run(rows, **options):
+        model = Tagger(lambda logits: {"load": torch.ones(rows)})
+        return build(SpillTrainer, tmp_path, model, GROUPED, **options).predict(make_data()[:7])
+
+    with pytest.warns(UserWarning, match="'predictions/1' has 5 rows for 4 samples"):
+        run(5)
+    with pytest.raises(spillcache.SchemaError, match=r"8 for 3 samples.*'predictions/1': Field"):
+        run(8)
+    fields = {"predictions/1": spillcache.Field(per_sample=False)}
+    assert run(8, spill_options={"fields": fields}).predictions[1].shape == (16,)
 
 
 @pytest.mark.parametrize("workers", [0, 1])
@@ -409,3 +466,8 @@ def on_each_rank(folder):
         settings = {"train_sampling_strategy": "group_by_length"}
         grouped = build(SpillTrainer, folder, settings=settings, **options).predict(data)
         assert_same_arrays(grouped[:2], ordered[:2])
+        assert_beams_follow_their_labels(folder, **options)
+        for samples, count in (data, 13), (Stream(even[:11]), 11):  # The stream ends with filler.
+            ours = build(SpillTrainer, folder, Tagger(three_crops), **options)
+            assert_crops_follow_their_samples(ours, samples, count)
+        assert_same_arrays(build(SpillTrainer, folder, **options).predict(data)[:2], ordered[:2])

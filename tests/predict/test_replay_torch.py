@@ -1,7 +1,9 @@
 """Without an index, a run resumes only if the loader is seen to give the stored samples again."""
 
+import itertools
 import json
 import random
+import time
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -138,16 +140,20 @@ def test_batches_that_are_read_ahead_are_safe_from_a_loader_that_reuses_its_buff
 
 
 def test_every_checkpoint_has_the_checksums_of_its_own_batches(path):
-    records = []
+    checkpoints = {}
 
-    def step(_, x):
-        records.extend(json.loads(file.read_bytes())["commit"] for file in path.glob("**/state/commit-*"))
-        return x
+    def loader():
+        (file,) = path.glob("**/state/commit-*")
+        for number in itertools.count():
+            commit = json.loads(file.read_bytes())["commit"]
+            if commit["num_batches"]:
+                checkpoints[commit["num_batches"]] = commit["provenance"]["_seen"]
+            if len(checkpoints) == 2:
+                return
+            time.sleep(0.002)
+            yield torch.tensor([number])
 
-    loader = torch.arange(1000).split(1)
-    predict(loader, path, step, checkpoint_s=0.001)
-    checkpoints = {r["num_batches"]: r["provenance"]["_seen"] for r in records if r["num_batches"]}
-    assert checkpoints
+    predict(loader(), path, lambda _, x: x, checkpoint_s=0.001)
     for count, seen in checkpoints.items():
         assert seen["values"][""][:2] == [count, google_crc32c.value(np.arange(count).tobytes())]
 

@@ -12,6 +12,7 @@ FOREIGN_WARNINGS = [
     "distutils Version classes",
     "`isinstance(treespec",
     "The 'predict_dataloader' does not have many workers",
+    "The 'val_dataloader' does not have many workers",
     "GPU available but not used",
 ]
 
