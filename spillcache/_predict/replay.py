@@ -132,6 +132,8 @@ def _values(value: Any, path: str, fold: bool, objects: int = 0) -> Iterator[tup
     """The values of a batch, by path. With `fold`, like entries of a list share one, as samples do."""
     if arrays.is_tensor(value) and value.is_nested:
         value = list(value.unbind())
+    elif isinstance(value, np.ndarray) and value.dtype == object:
+        value = value.tolist()
     members = (
         None
         if samples.is_plain_list(value) and structure.members(value) is None
@@ -166,17 +168,16 @@ def _is_data(value: Any) -> bool:
 
 def _rows(value: Any, fetch: bool) -> np.ndarray | None:
     """Its bytes, with a row for each of its own. `None` if they cannot be read."""
-    if arrays.is_tensor(value):
-        if not (value.is_cpu or fetch):
-            return None
-        try:
-            value = arrays.on_host(value if value.is_nested or value.is_meta else value.to_dense())
-        except arrays.UnsuitableError:
-            return None
-    elif not (_is_data(value) or isinstance(value, list | tuple)):
+    if not (_is_data(value) or isinstance(value, list | tuple)):
         return None
-    listed = isinstance(value, list | tuple)
-    array = np.atleast_1d(np.asarray(value, object if listed or isinstance(value, str | bytes) else None))
-    if array.dtype.kind in "OUST":  # the width of these follows the batch, and objects are only addresses
+    if arrays.is_tensor(value) and not (value.is_cpu or fetch):
+        return None
+    try:
+        if arrays.is_tensor(value):
+            value = arrays.on_host(value.to_dense())
+        array = np.atleast_1d(np.asarray(value, object if isinstance(value, str | bytes) else None))
+    except (arrays.UnsuitableError, TypeError, ValueError, RuntimeError):  # the model may still take it
+        return None
+    if array.dtype.kind in "UST" or array.dtype.hasobject:  # their bytes are padded, or only addresses
         array = np.array([google_crc32c.value(repr(row).encode()) for row in array.tolist()], np.uint32)
     return np.ascontiguousarray(array).reshape(len(array), array[:1].size).view(np.uint8)

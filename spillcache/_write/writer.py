@@ -210,9 +210,10 @@ class PartWriter:
         return layout
 
     def _accept(self, tally: Tally, layout: Layout) -> None:
-        notes = self._notes.get(tally.num_batches)
+        notes = self._notes.get(tally.num_batches) if self._notes else None
         self._state = _State(tally, layout, [column.rows for column in layout.columns], notes)
-        self._notes.pop(tally.num_batches, None)
+        if notes:
+            del self._notes[tally.num_batches]
         if self.pool.spilled:
             for column in layout.columns:
                 column.accepted_rows = column.rows

@@ -9,7 +9,7 @@ from __future__ import annotations
 import os
 import warnings
 from collections.abc import Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
@@ -17,7 +17,7 @@ import numpy as np
 import torch
 
 import spillcache
-from spillcache import CacheView, RaggedArray, SchemaError, SpillCache
+from spillcache import CacheView, LazyArray, RaggedArray, SchemaError, SpillCache
 from spillcache._base.budget import VIEW_GB
 from spillcache._base.errors import is_about_index
 from spillcache._batch import structure
@@ -29,6 +29,7 @@ from spillcache.integrations._sample_order import FILLER, SampleOrder
 __all__ = ["SpillTrainerMixin"]
 
 _trainer_utils = require("transformers.trainer_utils", "transformers")
+_tokenization = require("transformers.tokenization_utils_base", "transformers")
 
 if TYPE_CHECKING:
     from transformers import Trainer as _Base
@@ -114,7 +115,8 @@ class SpillTrainerMixin(_Base):
         metrics = output.metrics or {}
         complete = predictions is not None and label_ids is not None
         if self.compute_metrics is not None and complete and not args.batch_eval_metrics:
-            computed = self.compute_metrics(_trainer_utils.EvalPrediction(**results))
+            with _decodable():
+                computed = self.compute_metrics(_trainer_utils.EvalPrediction(**results))
             prefix = f"{metric_key_prefix}_"
             for name, value in _trainer_utils.denumpify_detensorize(computed).items():
                 metrics[prefix + name.removeprefix(prefix)] = value
@@ -260,6 +262,16 @@ class _Evaluation:
 
 def _num_rows(leaf: Any) -> int | None:
     return len(leaf) if getattr(leaf, "ndim", 0) else None
+
+
+def _decodable() -> AbstractContextManager[None]:
+    """Let tokenizers decode lazy arrays. By themselves they take only ndarrays, tensors and lists."""
+    convert = _tokenization.to_py_obj
+
+    def to_py_obj(value: Any) -> Any:
+        return convert(value[:] if isinstance(value, LazyArray) else value)
+
+    return _swapped(_tokenization, "to_py_obj", to_py_obj)
 
 
 @contextmanager

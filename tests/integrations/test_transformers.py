@@ -6,6 +6,7 @@ import weakref
 
 import numpy as np
 import pytest
+import tokenizers
 import torch
 import transformers
 from torch import nn
@@ -204,6 +205,25 @@ def assert_beams_follow_their_labels(folder, settings=None, **options):
 
 def test_several_sequences_for_each_prompt_stay_in_step_with_their_labels(tmp_path):
     assert_beams_follow_their_labels(tmp_path, GROUPED)
+
+
+@pytest.mark.parametrize("fill", [lambda p: np.where(p == -100, 0, p), lambda p: np.maximum(p, 0)])
+def test_a_tokenizer_decodes_the_predictions_in_compute_metrics(tmp_path, fill):
+    words = tokenizers.models.WordLevel({f"w{i}": i for i in range(20)}, unk_token="w1")
+    tokenizer = transformers.PreTrainedTokenizerFast(
+        tokenizer_object=tokenizers.Tokenizer(words), pad_token="w0"
+    )
+    texts = []
+
+    def decode(prediction):
+        texts.append([tokenizer.batch_decode(fill(ids), skip_special_tokens=True) for ids in prediction])
+        return {}
+
+    best = {"preprocess_logits_for_metrics": lambda logits, labels: logits.argmax(-1)}
+    for trainer in pair(tmp_path, compute_metrics=decode, **best):
+        trainer.evaluate(make_data())
+    assert texts[0] == texts[1]
+    assert texts[0][1] == [" ".join(f"w{i}" for i in s["labels"].tolist() if i) for s in make_data()]
 
 
 def three_crops(logits):

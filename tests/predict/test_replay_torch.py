@@ -9,10 +9,12 @@ from types import SimpleNamespace
 
 import google_crc32c
 import numpy as np
+import pandas
 import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from tensordict import TensorDict
 from torch.utils.data import DataLoader, IterableDataset, Sampler, get_worker_info
 from torchdata.stateful_dataloader import StatefulDataLoader
 
@@ -94,6 +96,34 @@ SAYING_NOTHING = {
 def test_a_constant_proves_nothing(path, name):
     predict(list(batches(SAYING_NOTHING[name])), path, max_batches=2)
     assert_refused(list(batches(SAYING_NOTHING[name])), path, "'x' differs")
+
+
+class Unreadable:
+    def __array__(self, *args, **kwargs):
+        raise TypeError("it is on another device")
+
+
+def test_no_value_of_a_batch_stops_a_run(path):
+    loop = SimpleNamespace()
+    loop.itself = loop
+    odd = [
+        *(Unreadable(), loop, {1, 2}, b"\xff", "\ud800", 10**30, None, [], iter([]), torch.nn.Linear(2, 2)),
+        *(torch.ones(0, 3), torch.ones(2, 0), torch.ones(2, device="meta"), torch.tensor([1j]).conj()),
+        *(
+            np.ma.array([1, 2]),
+            np.zeros(2, "i4,O"),
+            np.zeros(2, "M8[s]"),
+            np.array([np.ones(2), np.ones(3)], object),
+        ),
+        *(pandas.DataFrame({"a": [1], "b": ["c"]}), TensorDict(x=IDS, name="a", batch_size=[24])),
+        torch.nested.nested_tensor([IDS, IDS[1:]], layout=torch.jagged),
+    ]
+
+    def loader():
+        return [{"x": x, "odd": dict(enumerate(odd))} for x in IDS.split(4)]
+
+    predict(loader(), path, max_batches=2)
+    assert_same_bits(predict(loader(), path)["output"], IDS)
 
 
 def test_a_count_of_the_batches_proves_nothing(path):
