@@ -11,11 +11,11 @@ import numpy as np
 
 from spillcache._base.errors import SchemaError
 from spillcache._base.selections import Shape
-from spillcache._batch import arrays, containers, lists, structure, topk
+from spillcache._batch import arrays, containers, lists, runs, structure, topk
 from spillcache._batch.arrays import UnsuitableError
 from spillcache._batch.leaves import LeafMaker
 from spillcache._batch.options import Rows, Rule, Rules
-from spillcache._format import field_types, names, tree
+from spillcache._format import dtypes, field_types, names, tree
 from spillcache._format.names import Key, Keys
 from spillcache._format.record import Scope
 from spillcache._format.tree import Tree
@@ -121,7 +121,8 @@ class Walk:
     def _shapeless(self, array: Any, keys: Keys, known: Tree, rule: Rule) -> _Node:
         """`torch.Tensor([])` is no rows of any field, or the one empty row of a squeezed batch."""
         kind, field = self._before.schema.fields.get(rule.path), rule.field
-        if known in (None, ()) and not (field.topk or field.optional or field.batch_dim):
+        narrows = field.dtype in dtypes.INTEGERS
+        if known in (None, ()) and not (field.topk or field.optional or field.batch_dim or narrows):
             return self._field(array, keys, rule)
         if kind and kind.scope == Scope.SAMPLE and kind.row_shape in (None, (0,)) and kind.row_ndim != 0:
             if not self._evidence:
@@ -184,6 +185,9 @@ class Walk:
         if (members := containers.contents(items)) is not None:
             inner = ((key, replace(rows, items=member)) for key, member in members.items())
             return self._mapping(self._cut, inner, keys, known)
+        if rows.lengths is not None and (arrays.is_shapeless(items) or (type(items) is list and not items)):
+            runs.check_lengths(rows.lengths, (0,))
+            return self._items([items] * (len(rows.lengths) if rows.lengths.ndim else 0), keys, known, rule)
         if isinstance(items, tuple) and not isinstance(known, str) and not structure.is_one_array(rows):
             return self._tuple(self._cut, [replace(rows, items=entry) for entry in items], keys, known)
         return self._field(rows, keys, rule)

@@ -7,7 +7,8 @@ from typing import Any
 
 from spillcache._base import checks
 from spillcache._base.errors import SchemaError
-from spillcache._batch import structure
+from spillcache._batch import containers
+from spillcache._batch.arrays import UnsuitableError
 from spillcache._batch.options import Field, Rules
 from spillcache._cache.cache import SpillCache
 from spillcache._format import tree
@@ -147,7 +148,10 @@ def _with_kept(outputs: Any, extras: dict[Any, Any]) -> Any:
     """The outputs, at the paths that they would have alone, and the extras beside them."""
     if not extras:
         return outputs
-    members = structure.members(outputs)
+    try:
+        members = containers.contents(outputs)
+    except UnsuitableError:
+        return outputs  # for `append` to refuse, with the fix
     if members is None and isinstance(outputs, tuple):
         members = {str(at): value for at, value in enumerate(outputs)}
     merged = {tree.BARE[0]: outputs} if members is None else dict(members.items())

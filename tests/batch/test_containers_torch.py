@@ -5,6 +5,7 @@ import pytest
 import torch
 from tensordict import TensorDict, lazy_stack, tensorclass
 
+import spillcache
 from spillcache import Field, LazyArray, Rows, SpillCache
 from tests.batch.refusal import assert_refused
 from tests.support import assert_same_bits, assert_same_rows, assert_same_tree
@@ -31,6 +32,13 @@ class TestTensorDict:
         expected = {"y": X, "name": ["a", "b"], "split": ["val", "val"], "inner": {"tag": ["c", "d"]}}
         assert_same_tree(store(batch), expected)
         assert_same_tree(store(Rows(batch.unbind(0))).samples, list(store(batch).samples))
+
+    def test_predict_keeps_all_of_it_beside_what_it_keeps_of_the_batch(self):
+        def model(x):
+            return lazy_stack([TensorDict(x=row, name="n") for row in ROWS])
+
+        view = spillcache.predict(model, [(X,)], keep={"input": 0}, progress=False)
+        assert_same_tree(view, {"x": ROWS, "name": ["n", "n"], "input": X})
 
     def test_a_lazy_stack_is_ragged_where_its_members_differ(self, store):
         members = [{"x": row, "y": row[0], "name": f"n{len(row)}", "in": {"x": -row}} for row in ROWS]
@@ -114,7 +122,14 @@ class TestShapeless:
         ]
         assert_same_rows(store(*batches)["boxes"], [*ROWS, X[0, :0]])
 
+    def test_cut_by_lengths(self, store):
+        view = store(Rows(NOTHING, lengths=[0, 0]), Rows(X[0], lengths=[3]), Rows(NOTHING, lengths=2))
+        assert list(map(len, view["output"])) == [0, 0, 3]
+        assert_same_bits(view["output"].joined, X[0])
+        assert_refused(Rows(NOTHING, lengths=[1]), "sum of 1", good=Rows(X[0], lengths=[3]))
+
     def test_with_options(self, store):
+        assert_same_bits(store(NOTHING, [7], fields={"output": Field(dtype="int8")})["output"], np.int8([7]))
         view = store(Rows([NOTHING]), Rows([NOTHING, X[0]]), fields={"output": Field(topk=2)})
         assert_same_bits(view["output/values"].joined, X[0].topk(2).values)
         view = store(Rows([NOTHING]), Rows([torch.arange(3)]), fields={"output": Field(dtype="int8")})
