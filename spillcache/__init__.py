@@ -9,6 +9,7 @@ preds = spillcache.open("preds.zarr")
 """
 
 from spillcache._base.errors import (
+    BudgetWarning,
     CacheExistsError,
     CacheLockedError,
     CacheNotFoundError,
@@ -26,12 +27,14 @@ from spillcache._cache.verify import verify
 from spillcache._predict.capture import capture
 from spillcache._predict.predict import predict
 from spillcache._views.cache_view import CacheView
+from spillcache._views.combine import concatenate, stack
 from spillcache._views.lazy_array import LazyArray
 from spillcache._views.open import open
 from spillcache._views.ragged_array import RaggedArray
 
 __version__ = "0.1.0"
 __all__ = [
+    "BudgetWarning",
     "CacheExistsError",
     "CacheLockedError",
     "CacheNotFoundError",
@@ -48,9 +51,11 @@ __all__ = [
     "StaleCacheError",
     "WriteError",
     "capture",
+    "concatenate",
     "merge",
     "open",
     "predict",
     "remove",
+    "stack",
     "verify",
 ]

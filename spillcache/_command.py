@@ -17,7 +17,7 @@ from spillcache._cache.verify import Report, verify_reporting
 from spillcache._format.codec import COMPRESSIONS
 from spillcache._storage.store import is_url
 from spillcache._views import display
-from spillcache._views.cache_view import subset_of
+from spillcache._views.cache_view import subset_of, table_of
 
 _OK, _DAMAGED, _MISTAKE, _UNFINISHED, _INTERRUPTED = 0, 1, 2, 3, 130
 _STATUS_OF: dict[type, int] = {
@@ -133,7 +133,7 @@ def _merge(arguments: argparse.Namespace) -> int:
 
 
 def _show(view: spillcache.CacheView, as_json: bool) -> None:
-    snapshot, description = subset_of(view).snapshot, display.of_subset(subset_of(view))
+    snapshot, description = subset_of(view).snapshot, display.of_table(table_of(view))
     if not as_json:
         print(display.text(description, most=None))
         return

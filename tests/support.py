@@ -55,6 +55,8 @@ def peak_growth_gb(setup, work, *args):
 def as_numpy(value):
     """A tensor, lazy array or anything array-like as an ndarray with the same bits."""
     torch = sys.modules.get("torch")
+    if type(value).__name__ == "LazyArray":
+        value = value[...]
     if torch is None or not isinstance(value, torch.Tensor):
         return np.asarray(value)
     value = value.detach().cpu().resolve_conj().resolve_neg()

@@ -1,5 +1,10 @@
 """The library's errors. Each also derives from the built-in that a caller would try first."""
 
+import itertools
+import sys
+import traceback
+import warnings
+
 
 class SpillCacheError(Exception):
     """The base of every error that spillcache defines."""
@@ -42,6 +47,18 @@ class WriteError(SpillCacheError, OSError):
 
     def __str__(self) -> str:
         return str(self.args[-1]) if self.args else ""
+
+
+class BudgetWarning(UserWarning):
+    """More than a view's budget is being loaded on the caller's behalf."""
+
+
+def warn(message: str, category: type[Warning]) -> None:
+    """Warn at the first caller outside this package and NumPy."""
+    frames = (frame for frame, _ in traceback.walk_stack(sys._getframe()))
+    packages = (frame.f_globals.get("__name__", "").partition(".")[0] for frame in frames)
+    depth = sum(1 for _ in itertools.takewhile(("spillcache", "numpy").__contains__, packages))
+    warnings.warn(message, category, stacklevel=depth + 1)
 
 
 def damaged(problem: str, fix: str) -> CorruptCacheError:

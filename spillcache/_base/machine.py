@@ -46,7 +46,7 @@ def free_memory() -> int:
     return max(free, 0)
 
 
-def require_memory(nbytes: int, what: str) -> None:
+def require_memory(nbytes: float, what: str) -> None:
     """Refuse at once a result that would bring on the out-of-memory killer."""
     if nbytes > HARMLESS_NBYTES and nbytes > (free := free_memory()):
         raise MemoryError(

@@ -4,7 +4,7 @@ A box is one selection for each axis. It picks their outer product, and keeps ev
 """
 
 import itertools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any, TypeVar, cast
 
 import numpy as np
@@ -13,6 +13,7 @@ Shape = tuple[int, ...]
 Selection = range | np.ndarray
 Box = tuple[Selection, ...]
 S = TypeVar("S", bound=Selection)
+T = TypeVar("T")
 
 PAGE_ROWS = 1 << 15  # how many rows' shapes, offsets or indices are handled at a time
 
@@ -23,6 +24,19 @@ def everything(shape: Shape) -> Box:
 
 def shape_of(box: Box) -> Shape:
     return tuple(map(len, box))
+
+
+def replaced(box: tuple[T, ...], axis: int, *items: T, count: int = 1) -> tuple[T, ...]:
+    """A box or a shape, with `items` in place of `count` axes."""
+    return (*box[:axis], *items, *box[axis + count :])
+
+
+def unbroken(selection: Selection) -> bool:
+    return isinstance(selection, range) and (selection.step == 1 or len(selection) == 1)
+
+
+def hashable(selection: Selection) -> Hashable:
+    return selection if isinstance(selection, range) else selection.tobytes()
 
 
 def as_array(selection: Selection) -> np.ndarray:
@@ -140,6 +154,18 @@ def by_cell(selection: Selection, extent: int) -> Iterator[tuple[int, Selection,
             yield cell, range(first, first + b - a) if is_range else offsets[a:b], slice(a, b)
 
 
+def by_part(selection: Selection, edges: np.ndarray) -> Iterator[tuple[int, Selection, Selection]]:
+    """For each part between `edges` that is reached: its number, its own positions, and their places."""
+    wanted, places = ascending(selection)
+    done = 0
+    while done < len(wanted):
+        number = int(np.searchsorted(edges, wanted[done], "right")) - 1
+        first, last = edges[number : number + 2].tolist()
+        part = between(wanted, first, last)
+        yield number, compact(shifted(wanted[part], -first)), places[part]
+        done = part.stop
+
+
 def run_edges(values: np.ndarray) -> np.ndarray:
     """Where each run of equal values begins, with the length last."""
     return np.concatenate([[0], np.flatnonzero(values[1:] != values[:-1]) + 1, [len(values)]])
@@ -159,25 +185,29 @@ def expand_runs(starts: np.ndarray, lengths: np.ndarray) -> np.ndarray:
     return positions
 
 
+def run_positions(starts: np.ndarray, lengths: np.ndarray) -> Selection:
+    """`expand_runs`, but a range if the runs touch."""
+    if len(starts) and (starts[1:] == (starts + lengths)[:-1]).all():
+        return range(starts[0], starts[-1] + lengths[-1])
+    return expand_runs(starts, lengths)
+
+
 def cuts(selection: S, step: int = PAGE_ROWS) -> Iterator[S]:
     return (cast(S, selection[start : start + step]) for start in range(0, len(selection), step))
 
 
-def fitted(selection: Selection, fits: Callable[[Selection], bool], unit: int = 1) -> Iterator[Selection]:
-    """The selection, halved at multiples of `unit` until each piece fits or is one unit."""
-    if len(selection) <= unit or fits(selection):
-        yield selection
-    else:
-        for half in cuts(selection, -(-len(selection) // (2 * unit)) * unit):
-            yield from fitted(half, fits, unit)
-
-
-def run_cuts(starts: np.ndarray, lengths: np.ndarray, step: int) -> Iterator[Selection]:
-    """The positions in these runs, at most `step` at a time."""
-    edges = edges_of(lengths)
-    for part in cuts(range(edges[-1]), step):
-        a, b = (np.clip(edge, part[0], part[-1] + 1) for edge in (edges[:-1], edges[1:]))
-        yield expand_runs(starts + a - edges[:-1], b - a)
+def fitted(
+    selection: Selection, fullness: Callable[[Selection], float], step: int, unit: int = 1
+) -> Iterator[Selection]:
+    """Pieces that each have a `fullness` of at most 1, or one `unit`. `step` is a first guess."""
+    while len(selection):
+        piece = selection[: max(unit, step - step % unit)]
+        full = fullness(piece)
+        if full <= 1 or len(piece) <= unit:
+            yield piece
+            selection = selection[len(piece) :]
+        if not 0.3 <= full <= 1:
+            step = int(len(piece) * 0.5 / max(full, 0.125))
 
 
 def tile_shape(shape: Shape, most: int) -> Shape:

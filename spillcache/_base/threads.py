@@ -1,6 +1,7 @@
 """The threads that read. All views share them, and a forked child makes its own.
 
-Work that is already on a pool thread runs its own subtasks in line, so no pool ever waits for a pool.
+Work that is already on a pool thread runs its own subtasks in line, unless it asks to be `helped`. Even
+then it waits only for subtasks that have begun, so no pool ever waits for a pool.
 """
 
 import contextvars
@@ -69,7 +70,17 @@ def map_in_order(function: Callable[[T], R], items: Iterable[T], width: int) -> 
     if width < 2 or _busy():
         return map(function, items)
     calls = (functools.partial(_as_pool_thread, functools.partial(function, item)) for item in items)
-    return _results(_pool(width), calls, width)
+    return _results(_pool(width), calls, width, lend_a_hand=getattr(_this_thread, "helped", False))
+
+
+def helped(call: Callable[[], R]) -> R:
+    """Make a long call in the middle of a task, and let threads that have nothing to do take part of it."""
+    before = dict(vars(_this_thread))
+    _this_thread.helped, _this_thread.busy = _busy() or before.get("helped", False), False
+    try:
+        return call()
+    finally:
+        _this_thread.helped, _this_thread.busy = before.get("helped", False), before.get("busy", False)
 
 
 def read_ahead(calls: Iterable[Callable[[], R]]) -> Iterator[R]:
@@ -81,18 +92,33 @@ def read_ahead(calls: Iterable[Callable[[], R]]) -> Iterator[R]:
         thread.shutdown(wait=False)
 
 
-def _results(pool: ThreadPoolExecutor, calls: Iterable[Callable[[], R]], ahead: int) -> Iterator[R]:
-    running: deque[Future[R]] = deque()
+def _results(
+    pool: ThreadPoolExecutor, calls: Iterable[Callable[[], R]], ahead: int, *, lend_a_hand: bool = False
+) -> Iterator[R]:
+    running: deque[tuple[Future[R], Callable[[], R]]] = deque()
+    pid = os.getpid()
+
+    def oldest() -> R:
+        for at, (future, call) in enumerate(list(running) if lend_a_hand else ()):
+            if not running[0][0].done() and future.cancel():
+                running[at] = _finished(call()), call
+        return running.popleft()[0].result()
+
     try:
-        for call in calls:
-            running.append(_submit(pool, call))
-            if len(running) > ahead:
-                yield running.popleft().result()
-        while running:
-            yield running.popleft().result()
+        for call in itertools.chain(calls, [None] * ahead):
+            if call:
+                running.append((_submit(pool, call), call))
+            if len(running) > (ahead if call else 0):
+                yield oldest()
+                if os.getpid() != pid:
+                    running.clear()
+                    raise RuntimeError(
+                        "this pass began before a fork, and the threads that read for it stayed in the "
+                        "parent. Begin a new pass in this process."
+                    )
     finally:
         # No waiting: the garbage collector may close this generator on the very thread that is reading.
-        for future in running:
+        for future, _ in running:
             future.cancel()
 
 
@@ -100,9 +126,13 @@ def _submit(pool: ThreadPoolExecutor, function: Callable[..., R], *args: object)
     try:
         return pool.submit(contextvars.copy_context().run, function, *args)  # carries np.errstate along
     except RuntimeError:  # the interpreter is exiting, and pools take no more work
-        done: Future[R] = Future()
-        done.set_result(function(*args))
-        return done
+        return _finished(function(*args))
+
+
+def _finished(result: R) -> Future[R]:
+    done: Future[R] = Future()
+    done.set_result(result)
+    return done
 
 
 def _busy() -> bool:

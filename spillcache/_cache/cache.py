@@ -21,6 +21,7 @@ from spillcache._cache.session import Session
 from spillcache._format import codec
 from spillcache._read.parts import Part
 from spillcache._read.snapshot import Snapshot, Subset
+from spillcache._sources.table import Table
 from spillcache._storage.local import Folder
 from spillcache._storage.store import Location, local_path
 from spillcache._storage.temporary import TemporaryFolder
@@ -210,7 +211,7 @@ class SpillCache:
         if self._session.staging.busy and not self._writer.ended:
             with self._session.turn():
                 self._session.staging.drain()
-        return CacheView(Subset(self._snapshot(budget)))
+        return CacheView(Table(Subset(self._snapshot(budget))))
 
     def flush(self) -> None:
         """Commit: all that was appended is durable when this returns."""
@@ -266,8 +267,8 @@ class SpillCache:
         state = "failed" if self._writer.fatal else "closed" if self._writer.ended else "open"
         facts = [state, f"{display.size(stats.ram_gb * 1e9)} of {display.size(stats.budget_gb * 1e9)} in RAM"]
         try:
-            found = display.of_subset(
-                Subset(self._snapshot(VIEW_NBYTES)), "SpillCache", state=self._writer.ended
+            found = display.of_table(
+                Table(Subset(self._snapshot(VIEW_NBYTES))), "SpillCache", state=self._writer.ended
             )
         except StaleCacheError:
             found = display.Description(

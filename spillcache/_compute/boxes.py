@@ -4,34 +4,29 @@ import math
 
 import numpy as np
 
-from spillcache._base.selections import Box, Selection, Shape, as_array, shape_of
+from spillcache._base.selections import Box, Shape, as_array, shape_of, unbroken
 
 RUN_OVERHEAD_NBYTES = 160  # what planning one run holds
 
 
-def box_runs(source: Shape, take: Box, target: Shape, put: Box) -> tuple[np.ndarray, np.ndarray, int]:
-    """How `target[put] = source[take]` is done: where each run starts in both, and the length of all."""
-    axis, length = len(source), 1
-    while axis and unbroken(take[axis - 1]) and unbroken(put[axis - 1]):
-        axis -= 1
-        length *= len(take[axis])
-        if not source[axis] == target[axis] == len(take[axis]):
-            break
-    return _starts(source, take, axis), _starts(target, put, axis), length
-
-
-def planning_nbytes(box: Box) -> int:
-    """The most that planning the runs of a box takes."""
-    lines = box[:-1] if unbroken(box[-1]) else box
-    return RUN_OVERHEAD_NBYTES * math.prod(shape_of(lines))
-
-
-def unbroken(selection: Selection) -> bool:
-    return isinstance(selection, range) and (selection.step == 1 or len(selection) == 1)
-
-
-def _starts(shape: Shape, box: Box, split: int) -> np.ndarray:
+def box_runs(shape: Shape, box: Box) -> tuple[np.ndarray, int]:
+    """Where each run of the box starts, in C order, and the length of all."""
+    split = _outer_axes(shape, box)
     starts = np.zeros(1, np.int64)
     for axis, (length, selection) in enumerate(zip(shape, box, strict=True)):
         starts = np.add.outer(starts * length, as_array(selection if axis < split else selection[:1])).ravel()
-    return starts
+    return starts, math.prod(shape_of(box[split:]))
+
+
+def planning_nbytes(shape: Shape, box: Box) -> int:
+    return RUN_OVERHEAD_NBYTES * math.prod(shape_of(box[: _outer_axes(shape, box)]))
+
+
+def _outer_axes(shape: Shape, box: Box) -> int:
+    """How many axes lie outside a run."""
+    axis = len(shape)
+    while axis and unbroken(box[axis - 1]):
+        axis -= 1
+        if len(box[axis]) != shape[axis]:
+            break
+    return axis

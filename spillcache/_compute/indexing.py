@@ -1,6 +1,7 @@
 """Reading what a NumPy index expression asks for."""
 
 import math
+import operator
 from typing import Any
 
 import numpy as np
@@ -13,19 +14,17 @@ from spillcache._base.selections import (
     compact,
     compose,
     cuts,
-    everything,
     fitted,
     shape_of,
 )
 from spillcache._compute import keys, reductions, tiling
-from spillcache._compute.expressions import Elementwise
 from spillcache._compute.source import Source
 
 
 def read(source: Source, key: Any) -> Any:
     if source.quick_rows and (type(key) is int or isinstance(key, np.integer)):
         return source.row(keys.position(int(key), source.shape[0]))
-    axes, basic_shape, points_shape, points_axis, scalar = keys.parse(key, source.shape)
+    axes, basic_shape, _, points_shape, points_axis, scalar = keys.parse(key, source.shape)
     box = [range(axis, axis + 1) if isinstance(axis, int) else axis for axis in axes]
     if points_shape is None:
         block = tiling.load(source, tuple(box)).reshape(basic_shape)
@@ -52,20 +51,11 @@ def read_masked(source: Source, mask: Source) -> np.ndarray:
     machine.require_memory(count * source.dtype.itemsize, "loading these elements")
     out = np.empty(count, source.dtype)
     if count:
-        grid = tiling.Tiling(
-            source, everything(source.shape), source.dtype.itemsize, [Elementwise(np.copy, [mask])]
-        )
         done = 0
-        for values in threads.map_in_order(
-            lambda tile: _masked(*grid.evaluate(tile)), grid.in_order(), grid.width
-        ):
+        for values in tiling.in_order([source, mask], operator.getitem, source.dtype.itemsize):
             out[done : done + len(values)] = values
             done += len(values)
     return out
-
-
-def _masked(values: np.ndarray, mask: np.ndarray) -> np.ndarray:
-    return np.extract(mask, values)
 
 
 def _pointwise(source: Source, box: Box, paired: list[int]) -> np.ndarray:
@@ -79,8 +69,9 @@ def _pointwise(source: Source, box: Box, paired: list[int]) -> np.ndarray:
         """The least box that holds these points."""
         return tuple(np.unique(compose(s, points)) if axis in paired else s for axis, s in enumerate(box))
 
-    def fits(points: Selection) -> bool:
-        return math.prod(shape_of(around(points))) * source.dtype.itemsize <= tiling.TILE_NBYTES
+    def fullness(points: Selection) -> float:
+        # A box grows with the square of its points.
+        return math.sqrt(math.prod(shape_of(around(points))) * source.dtype.itemsize / tiling.TILE_NBYTES)
 
     def fill(points: Selection) -> None:
         held = around(points)
@@ -88,6 +79,10 @@ def _pointwise(source: Source, box: Box, paired: list[int]) -> np.ndarray:
         block = tiling.load(source, tuple(map(compact, held)))
         out[points] = np.moveaxis(block, paired, range(len(paired)))[places]
 
-    pages = source.locality.visit(box[0], PAGE_ROWS) if paired[0] == 0 else cuts(np.argsort(box[paired[0]]))
-    threads.run_all(fill, (points for page in pages for points in fitted(page, fits)), source.budget.threads)
+    axis = source.row_axis
+    pages = (
+        source.locality.visit(box[axis], PAGE_ROWS) if axis in paired else cuts(np.argsort(box[paired[0]]))
+    )
+    pieces = (points for page in pages for points in fitted(page, fullness, len(page)))
+    threads.run_all(fill, pieces, source.budget.threads)
     return out

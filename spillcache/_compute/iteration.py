@@ -1,8 +1,7 @@
 """One pass over the rows of several sources, in order or shuffled, a window at a time and read ahead."""
 
 import functools
-import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -12,18 +11,21 @@ from spillcache._base.selections import (
     Selection,
     as_key,
     compact,
-    compose,
     cuts,
+    everything,
     expand_runs,
     fitted,
-    rereads,
 )
 from spillcache._compute import tiling
-from spillcache._compute.source import Locality, Source, heaviest
+from spillcache._compute.evaluation import Memo
+from spillcache._compute.locality import Locality, least_window
+from spillcache._compute.source import Source, budget_of, localities_of
+from spillcache._read.order import Order
 
 _LEAST_WINDOW_NBYTES = 500_000
 _STREAMING_WINDOW_NBYTES = 1 << 23  # for rows in stored order, more would only fall out of the CPU's cache
-_MAX_QUIET_PASSES = 4
+
+_TRIAL_ROWS = 1 << 12
 
 Blocks = list[np.ndarray]  # the same rows of each source
 
@@ -76,64 +78,67 @@ def windows(
     sources: Sequence[Source], unit: int = 1, rng: np.random.Generator | None = None
 ) -> Iterator[Blocks]:
     """All rows, a multiple of `unit` at a time. With `rng`, a window is randomly chosen chunks instead."""
-    if not sources or not sources[0].shape[0]:
+    return read(sources, plan(sources, unit, rng), unit)
+
+
+def plan(
+    sources: Sequence[Source], unit: int = 1, rng: np.random.Generator | None = None
+) -> Iterator[Selection]:
+    """The rows of each window."""
+    if not sources or not (count := sources[0].shape[0]):
         return iter(())
-    count, locality = sources[0].shape[0], heaviest(sources).locality
-    # The window in use, the next, the last while it is let go of, and the chunks kept from their edges.
-    allowance = max(sources[0].budget.nbytes // 4, _LEAST_WINDOW_NBYTES)
-    row_nbytes = _nbytes(sources, range(1), exact=False) + tiling.SCATTERED_ROW_NBYTES
-    most = max(1, int(allowance / row_nbytes) // unit) * unit
+    sources = [source.loadable for source in sources]
+    localities = localities_of(source for source in sources if source.row_axis == 0)
+    room, row_nbytes = window_nbytes(sources), _row_nbytes(sources)
+    most = max(1, int(room / row_nbytes) // unit) * unit
     if rng:
-        chosen = _shuffled(locality, count, max(most, int(allowance / row_nbytes)), rng)
+        locality = localities[0] if localities else Locality(Order(range(count)))
+        step = max(most, int(room / row_nbytes))
+        chosen = _shuffled(locality, count, step, rng)
     else:
+
+        def samples(step: int) -> list[Selection]:
+            return [range(at, at + step) for at in np.linspace(0, count - step, 3, dtype=np.int64).tolist()]
+
         least = min(most, max(1, int(_STREAMING_WINDOW_NBYTES / row_nbytes) // unit) * unit)
-        chosen = cuts(range(count), _ordered_step(locality, least, most))
-
-    def fits(positions: Selection) -> bool:
-        return (
-            not any(s.uneven for s in sources) or _nbytes(sources, positions, exact=True) <= 1.2 * allowance
-        )
-
-    reads = (functools.partial(_read, sources, part) for rows in chosen for part in fitted(rows, fits, unit))
-    return threads.read_ahead(reads) if unit * row_nbytes <= 2 * allowance else (read() for read in reads)
-
-
-def _read(sources: Sequence[Source], positions: Selection) -> Blocks:
-    return [tiling.load_rows(source, positions) for source in sources]
+        step = least_window(localities, samples, count, least, most)
+        chosen = cuts(range(count), step)
+    if all(source.dtype != object for source in sources):
+        return chosen
+    return (
+        part
+        for rows in chosen
+        for part in fitted(rows, lambda part: rows_nbytes(sources, part) / (1.2 * room), step, unit)
+    )
 
 
-def _nbytes(sources: Sequence[Source], positions: Selection, *, exact: bool) -> float:
-    total = 0.0
-    for source in sources:
-        if source.dtype == object:
-            total += sum(source.nbytes((page,), exact) for page in cuts(positions)) / 2
-        else:
-            total += len(positions) * np.prod(source.shape[1:], dtype=float) * source.dtype.itemsize
-    return total
+def read(sources: Sequence[Source], chosen: Iterable[Selection], unit: int = 1) -> Iterator[Blocks]:
+    """These rows of each source. The next are read ahead, if `unit` rows leave room for that."""
+    memo = Memo.current()
+    reads = (functools.partial(memo.run, tiling.load_rows, sources, rows) for rows in chosen)
+    if sources and unit * _row_nbytes(sources) <= 2 * window_nbytes(sources):
+        return threads.read_ahead(reads)
+    return (call() for call in reads)
 
 
-def _ordered_step(locality: Locality, step: int, most: int) -> int:
-    """The least window in which the pass reads each chunk about once, or else the largest."""
-    if locality.order is None:
-        return step
-    while (passes := rereads(locality.order.rows, step, locality.chunk_rows, locality.stored_rows)) > 1.3:
-        if step == most:
-            break
-        step = min(2 * step, most)
-    if passes > _MAX_QUIET_PASSES:
-        warnings.warn(
-            f"these rows were written in another order, so reading them in order takes about "
-            f"{passes:.0f} passes over the data. Order them once with spillcache.merge(path, new_path), "
-            "or raise budget_gb.",
-            stacklevel=4,
-        )
-    return step
+def window_nbytes(sources: Sequence[Source]) -> int:
+    # The window in use, the next, the last while it is let go of, and the chunks kept from their edges.
+    return max(budget_of(sources).nbytes // 4, _LEAST_WINDOW_NBYTES)
+
+
+def rows_nbytes(sources: Sequence[Source], rows: Selection) -> float:
+    return sum(tiling.loaded_nbytes(source, (rows, *everything(source.shape[1:]))) for source in sources)
+
+
+def _row_nbytes(sources: Sequence[Source]) -> float:
+    """A guess, from the first rows."""
+    trial = range(min(sources[0].shape[0], _TRIAL_ROWS))
+    return rows_nbytes(sources, trial) / max(len(trial), 1) + tiling.SCATTERED_ROW_NBYTES
 
 
 def _shuffled(locality: Locality, count: int, step: int, rng: np.random.Generator) -> Iterator[Selection]:
     """Chunks in random order, in windows of at most `step` positions."""
-    stored = locality.order.arrange(range(count)) if locality.order else range(count)
     group = max(1, min(locality.chunk_rows, step // 2))  # a window always mixes several places
     for numbers in cuts(rng.permutation(-(-count // group)), step // group):
         starts = np.sort(numbers) * group
-        yield compact(compose(stored, expand_runs(starts, np.minimum(group, count - starts))))
+        yield compact(locality.sweep(expand_runs(starts, np.minimum(group, count - starts))))

@@ -14,6 +14,7 @@ _VALID = "only integers, slices (`:`), ellipsis (`...`), None and integer or boo
 class ParsedKey(NamedTuple):
     axes: list[int | range | np.ndarray]  # what is taken of each axis; arrays are yet to be broadcast
     basic_shape: Shape  # the result's axes that come from slices and `None`
+    basic_axes: list[int | None]  # the array's axis that each of those is
     points_shape: Shape | None  # those that come from arrays, if there are any
     points_axis: int  # where these go among the others
     scalar: bool
@@ -31,13 +32,16 @@ def parse(key: Any, shape: Shape) -> ParsedKey:
         )
     axes: list[int | range | np.ndarray] = []
     basic: list[int] = []
+    picks: list[int | None] = []
     shapes: list[Shape] = []
     advanced: list[tuple[int, int]] = []  # each integer or array: its place in the key, and in the result
     for place, item in enumerate(items if ellipses else [*items, ...]):
         if item is None:
             basic.append(1)
+            picks.append(None)
         elif item is ... or isinstance(item, slice):
             for part in [slice(None)] * (len(shape) - used) if item is ... else [item]:
+                picks.append(len(axes))
                 axes.append(positions := range(shape[len(axes)])[part])
                 basic.append(len(positions))
         else:
@@ -52,14 +56,14 @@ def parse(key: Any, shape: Shape) -> ParsedKey:
                 axes.append(item)
                 shapes.append(item.shape)
     if not shapes:
-        return ParsedKey(axes, tuple(basic), None, 0, not basic and not ellipses)
+        return ParsedKey(axes, tuple(basic), picks, None, 0, not basic and not ellipses)
     points = _broadcast(shapes)
     if all(points):
         axes = [
             _wrapped(a, shape[axis], axis) if isinstance(a, np.ndarray) else a for axis, a in enumerate(axes)
         ]
     together = advanced[-1][0] - advanced[0][0] == len(advanced) - 1
-    return ParsedKey(axes, tuple(basic), points, advanced[0][1] if together else 0, False)
+    return ParsedKey(axes, tuple(basic), picks, points, advanced[0][1] if together else 0, False)
 
 
 def rows_of(key: Any, count: int) -> int | Selection:
@@ -72,6 +76,22 @@ def rows_of(key: Any, count: int) -> int | Selection:
             f"rows are chosen by an integer, a slice, or one axis of positions or booleans, got {key!r}"
         )
     return parse(item, (count,)).axes[0]
+
+
+def of_ragged(key: Any, count: int, row_ndim: int) -> tuple[int | Selection, tuple[Any, ...]]:
+    """A key for rows of differing shapes: which rows, and an item for each of their axes."""
+    items = [_item(item) for item in (key if isinstance(key, tuple) else (key,))]
+    given = [item for item in items if item is not ...]
+    spare = 1 + row_ndim - (used := sum(map(_axes_used, given)))
+    if len(items) - len(given) > 1:
+        raise IndexError("an index can only have a single ellipsis ('...')")
+    if spare < 0:
+        raise IndexError(
+            f"too many indices for array: array is {1 + row_ndim}-dimensional, but {used} were indexed"
+        )
+    at = next((at for at, item in enumerate(items) if item is ...), len(items))
+    first, *inner = items[:at] + [slice(None)] * spare + items[at + 1 :]
+    return rows_of(first, count), tuple(inner)
 
 
 def position(value: int, length: int, axis: int = 0) -> int:

@@ -4,17 +4,21 @@ Tiles come in stored order, so a result must not depend on which comes first. A 
 arrays that keep every axis.
 """
 
+import math
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
-from spillcache._base.selections import Box, Selection, Shape, as_array, compose
+from spillcache._base.selections import Box, Selection, Shape, as_array, as_key, compose, everything
 
 Summary = tuple[Any, ...]
 
 
 class Reducer:
+    dtypes: Sequence[np.dtype]  # of the results
     work_nbytes = 0  # for each element of a tile
+    summary_nbytes = 16  # for each element of the result
     length = 1  # of the reduced axes in the result
 
     def __init__(self, axes: tuple[int, ...]) -> None:
@@ -28,6 +32,17 @@ class Reducer:
 
     def finish(self, summary: Summary) -> Summary:
         return summary
+
+    def result_shape(self, shape: Shape) -> Shape:
+        return tuple(self.length if axis in self.axes else n for axis, n in enumerate(shape))
+
+    def of_block(self, output: int, block: np.ndarray, where: Any = True) -> np.ndarray:
+        """One of the results for values that are all in memory."""
+        if not all(shape := self.result_shape(block.shape)):
+            return np.empty(shape, self.dtypes[output])
+        where = where if where is True else np.broadcast_to(where, block.shape)
+        result: np.ndarray = self.finish(self.summarise(block, everything(block.shape), where))[output]
+        return result.astype(self.dtypes[output], copy=False)
 
 
 class Fold(Reducer):
@@ -153,6 +168,24 @@ class Top(Reducer):
 
     def _picked(self, summary: Summary, places: np.ndarray) -> Summary:
         return tuple(np.take_along_axis(array, places, self._axis) for array in summary)
+
+
+class Dot(Reducer):
+    """`@` with a matrix, along the last axis."""
+
+    summary_nbytes = 0
+
+    def __init__(self, axis: int, matrix: np.ndarray) -> None:
+        super().__init__((axis,))
+        self.length = matrix.shape[1]
+        self._matrix = matrix
+
+    def summarise(self, block: np.ndarray, tile: Box, where: Any) -> Summary:
+        product = block.reshape(math.prod(block.shape[:-1]), -1) @ self._matrix[as_key(tile[-1])]
+        return (product.reshape(*block.shape[:-1], self.length),)
+
+    def combine(self, a: Summary, b: Summary) -> Summary:
+        return (a[0] + b[0],)
 
 
 class Histogram(Reducer):

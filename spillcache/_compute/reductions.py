@@ -4,69 +4,68 @@ import functools
 import itertools
 import math
 import operator
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
 
 from spillcache._base import checks, machine, threads
-from spillcache._base.selections import Box, compose, outer_key, tiles
-from spillcache._compute.expressions import Constant, Elementwise
+from spillcache._base.selections import Box, Selection, Shape, compose, outer_key, shape_of, tile_shape, tiles
+from spillcache._compute.evaluation import Memo, footprint
+from spillcache._compute.expressions import Constant, Elementwise, cast, widened
 from spillcache._compute.reducers import Fold, Histogram, Mean, Position, Reducer, Spread, Summary, Top
-from spillcache._compute.source import Source
-from spillcache._compute.tiling import Tiling, allowance
+from spillcache._compute.selecting import sliced
+from spillcache._compute.source import Request, Source
+from spillcache._compute.tiling import Tiling, allowance, limit
 from spillcache._format import dtypes
 
 FOLDS = {"sum": np.add, "min": np.minimum, "max": np.maximum, "any": np.logical_or, "all": np.logical_and}
 _ACCUMULATING = ("sum", "mean", "std", "var")
 _SUMMARY_NBYTES = 48  # for each element of a summary: its parts, and those of the next few tiles
+_MAX_STRIPS = 32  # a tile may be this many strips of storage, which each keep a chunk open
 
 
-def reduce(
-    source: Source,
-    name: str,
-    axis: Any,
-    *,
-    out: np.ndarray | None = None,
-    keepdims: bool = False,
-    where: Any = True,
-    **options: Any,
-) -> Any:
-    """`options` are NumPy's `dtype`, `initial` and `ddof`, where `None` means not given."""
+def reducer_for(
+    dtype: np.dtype, shape: Shape, name: str, axis: Any, masked: bool, /, **options: Any
+) -> Reducer:
+    """The reducer of an array method. `options` are its `dtype`, `initial` and `ddof`, or `None`."""
     options = {key: value for key, value in options.items() if value is not None}
-    dtype, ndim = source.dtype, len(source.shape)
+    ddof, ndim = options.pop("ddof", 0), len(shape)
     if name in _ACCUMULATING and (dtype.kind in "fc" or dtype.name in dtypes.AS_BITS):
         dtype = np.dtype(np.complex128 if dtype.kind == "c" else np.float64)
-    if not all(source.shape):
-        result = getattr(np.empty(source.shape, dtype), name)(axis, keepdims=keepdims, **options)
-    else:
-        # NumPy itself checks the arguments, and says what dtype comes out.
-        stand_in = options | ({} if where is True else {"where": np.ones(1, bool)}) | {"keepdims": True}
-        stand_in.pop("ddof", None)
-        dtype = getattr(np.zeros((1,) * ndim, dtype), name)(axis, **stand_in).dtype
-        axes = tuple(range(ndim)) if axis is None else tuple(sorted(normalize_axis_tuple(axis, ndim)))
-        reducer = _reducer(source, name, axes, dtype, options)
-        (result,) = _collect(
-            _widened(source), reducer, [dtype], None if where is True else _mask(source, where)
+    # NumPy itself checks the arguments, and says what dtype comes out.
+    stand_in = options | ({"where": np.ones(1, bool)} if masked else {})
+    result = getattr(np.zeros((1,) * ndim, dtype), name)(axis, keepdims=True, **stand_in).dtype
+    axes = tuple(range(ndim)) if axis is None else tuple(sorted(normalize_axis_tuple(axis, ndim)))
+    wide = np.dtype(np.complex128 if dtype.kind == "c" else np.float64)
+    reducer: Reducer
+    if name in FOLDS:
+        reducer = Fold(
+            axes, [FOLDS[name]], None if name in ("min", "max") else result, options.get("initial")
         )
-        result = result if keepdims else result.squeeze(axes)[()]
-    if out is None:
-        return result
-    if not isinstance(out, np.ndarray) or out.shape != np.shape(result):
-        raise ValueError(f"out must be an ndarray of shape {np.shape(result)}, got {out!r:.100}")
-    np.copyto(out, result, casting="unsafe")
-    return out
+    elif name in ("argmin", "argmax"):
+        reducer = Position(axes, name, shape)
+    else:
+        reducer = Mean(axes, wide) if name == "mean" else Spread(axes, wide, ddof, name == "std")
+    reducer.dtypes = [result]
+    return reducer
 
 
-def topk(source: Source, k: int, axis: int, largest: bool) -> tuple[np.ndarray, np.ndarray]:
-    axis = normalize_axis_index(axis, len(source.shape))
-    if checks.integer("k", k, least=0) > source.shape[axis]:
-        raise ValueError(f"k must be at most {source.shape[axis]}, the length of axis {axis}, got {k}")
-    values, positions = _collect(
-        _widened(source), Top(axis, int(k), largest), [source.dtype, np.dtype(np.int64)]
-    )
-    return values, positions
+def top_reducer(dtype: np.dtype, shape: Sequence[int | None], k: int, axis: int, largest: bool) -> Reducer:
+    axis = normalize_axis_index(axis, len(shape))
+    k, length = checks.integer("k", k, least=0), shape[axis]
+    if length is not None and k > length:
+        raise ValueError(f"k must be at most {length}, the length of axis {axis}, got {k}")
+    reducer = Top(axis, k, largest)
+    reducer.dtypes = [dtype, np.dtype(np.int64)]
+    return reducer
+
+
+def reduce(source: Source, name: str, axis: Any, **options: Any) -> Any:
+    """An array method's result, without the reduced axes."""
+    reducer = reducer_for(source.dtype, source.shape, name, axis, False, **options)
+    return collect(widened(source), reducer)[0].squeeze(reducer.axes)[()]
 
 
 def histogram(source: Source, bins: Any, limits: Any) -> tuple[np.ndarray, np.ndarray]:
@@ -74,62 +73,40 @@ def histogram(source: Source, bins: Any, limits: Any) -> tuple[np.ndarray, np.nd
         raise TypeError(
             f"bins must be a number of bins or their edges, got {bins!r}, which needs all the data at once"
         )
-    source = cast(source, np.uint8) if source.dtype == bool else _widened(source)
+    source = cast(source, np.uint8) if source.dtype == bool else widened(source)
     axes = tuple(range(len(source.shape)))
     counts, edges = np.histogram(np.empty(0, source.dtype), bins, limits)
     if not all(source.shape):
         return counts, edges
     if limits is None and np.ndim(bins) == 0:
-        ends = _collect(source, Fold(axes, [np.minimum, np.maximum], None, None), [source.dtype] * 2)
+        ((_, ends),) = _summaries(source, Fold(axes, [np.minimum, np.maximum], None, None), None)
         limits = tuple(end.flat[0] for end in ends)
         edges = np.histogram_bin_edges(np.empty(0, source.dtype), bins, limits)
     ((_, (counts,)),) = _summaries(source, Histogram(axes, bins, limits), None)
     return counts, edges
 
 
-def cast(source: Source, dtype: Any) -> Source:
-    converted = Elementwise(operator.methodcaller("astype", dtype), [source])
-    # As `str` or `bytes`, each block of strings would get a width of its own.
-    return cast(converted, object) if source.dtype == object and not np.dtype(dtype).itemsize else converted
+def mask_for(source: Source, where: Source) -> Source:
+    """`where`, broadcast to the source."""
+    try:
+        if where.dtype == bool and np.broadcast_shapes(source.shape, where.shape) == source.shape:
+            return Elementwise(np.logical_and, [where, Constant(np.broadcast_to(True, source.shape))])
+    except ValueError:
+        pass
+    raise ValueError(
+        f"where must be booleans that broadcast to {source.shape}, got {where.dtype} {where.shape}"
+    )
 
 
-def _reducer(
-    source: Source, name: str, axes: tuple[int, ...], dtype: np.dtype, options: dict[str, Any]
-) -> Reducer:
-    if name in FOLDS:
-        return Fold(axes, [FOLDS[name]], None if name in ("min", "max") else dtype, options.get("initial"))
-    if name in ("argmin", "argmax"):
-        return Position(axes, name, source.shape)
-    wide = np.dtype(np.complex128 if source.dtype.kind == "c" else np.float64)
-    return Mean(axes, wide) if name == "mean" else Spread(axes, wide, options.get("ddof", 0), name == "std")
-
-
-def _widened(source: Source) -> Source:
-    """NumPy is slow with floats narrower than float32, and does not sort all of them."""
-    narrow = source.dtype == np.float16 or source.dtype.name in dtypes.AS_BITS
-    return cast(source, np.float32) if narrow else source
-
-
-def _mask(source: Source, where: Any) -> Source:
-    where = where if isinstance(where, Source) else Constant(np.atleast_1d(where))
-    mask = Elementwise(_spread, [source, where])
-    if where.dtype != bool or mask.shape != source.shape:
-        raise ValueError(
-            f"where must be booleans that broadcast to {source.shape}, got {where.dtype} {where.shape}"
-        )
-    return mask
-
-
-def _spread(block: np.ndarray, where: np.ndarray) -> np.ndarray:
-    return np.broadcast_arrays(block, where)[1]
-
-
-def _collect(
-    source: Source, reducer: Reducer, kinds: list[np.dtype], where: Source | None = None
-) -> list[np.ndarray]:
-    shape = tuple(reducer.length if axis in reducer.axes else n for axis, n in enumerate(source.shape))
-    machine.require_memory(math.prod(shape) * sum(dtype.itemsize for dtype in kinds), "the result")
-    results = [np.empty(shape, dtype) for dtype in kinds]
+def collect(source: Source, reducer: Reducer, where: Source | None = None) -> list[np.ndarray]:
+    """The reducer's results, which keep every axis."""
+    shape = reducer.result_shape(source.shape)
+    machine.require_memory(math.prod(shape) * sum(dtype.itemsize for dtype in reducer.dtypes), "the result")
+    if not all(source.shape):
+        return [
+            reducer.of_block(at, np.empty(source.shape, source.dtype)) for at in range(len(reducer.dtypes))
+        ]
+    results = [np.empty(shape, dtype) for dtype in reducer.dtypes]
     if all(shape):
         for tile, summary in _summaries(source, reducer, where):
             key = outer_key(
@@ -143,9 +120,9 @@ def _collect(
 def _summaries(source: Source, reducer: Reducer, where: Source | None) -> Iterator[tuple[Box, Summary]]:
     """For each box of the result in turn: one of its tiles, and the summary of them all."""
     # Over the rows, a summary is kept for every column. If that is too much, it takes several passes.
-    across = [axis for axis in range(1, len(source.shape)) if axis not in reducer.axes]
+    across = [axis for axis in source.axes if axis not in reducer.axes]
     most = max(1, source.budget.nbytes // (_SUMMARY_NBYTES * reducer.length))
-    if 0 not in reducer.axes or reducer.length == 1:  # tiles are narrow enough as they are
+    if source.row_axis not in reducer.axes or reducer.length == 1:  # tiles are narrow enough as they are
         across = []
     for key in tiles(tuple(source.shape[axis] for axis in across), most):
         parts = dict(zip(across, key, strict=True))
@@ -157,25 +134,83 @@ def _summaries(source: Source, reducer: Reducer, where: Source | None) -> Iterat
 def _one_pass(
     source: Source, box: Box, reducer: Reducer, where: Source | None
 ) -> Iterator[tuple[Box, Summary]]:
-    kept = [axis for axis in range(len(source.shape)) if axis not in reducer.axes]
     # A tile's summary is as large as the tile unless the tile is long on a reduced axis.
-    row_nbytes = math.prod(source.shape[1:]) * source.dtype.itemsize
-    extents = (min(source.shape[0], allowance(source.budget) // (2 * row_nbytes) or 1), *source.shape[1:])
+    most = allowance(source.budget) // (2 * source.dtype.itemsize)
+    extents = dict(
+        zip(source.axes, tile_shape(tuple(source.shape[at] for at in source.axes), most), strict=True)
+    )
     shrinks = math.prod(extents[axis] for axis in reducer.axes)
     work_nbytes = reducer.work_nbytes + _SUMMARY_NBYTES * reducer.length // max(shrinks, 4 * reducer.length)
-    grid = Tiling(source, box, work_nbytes, [where] if where else [])
-    layout = np.argsort([*kept, *reducer.axes]).tolist()
+    grid = Tiling([source, where] if where else [source], box, work_nbytes)
+    kept, reduced = ([at for at in grid.axes if (at in reducer.axes) == among] for among in (False, True))
 
-    def summarise(job: tuple[int, Box]) -> tuple[int, Box, Summary]:
-        tile = tuple(job[1][place] for place in layout)
+    def summarise(job: tuple[int, dict[int, Selection]]) -> tuple[int, Box, Summary]:
+        tile = tuple(job[1][axis] for axis in range(len(box)))
         block, *mask = grid.evaluate(tile)
         return job[0], tile, reducer.summarise(block, tile, mask[0] if mask else True)
 
-    jobs = (
-        (n, box + rest) for n, box in enumerate(grid.product(kept)) for rest in grid.product(reducer.axes)
-    )
+    jobs = ((n, cut | rest) for n, cut in enumerate(grid.product(kept)) for rest in grid.product(reduced))
     for _, group in itertools.groupby(
         threads.map_in_order(summarise, jobs, grid.width), operator.itemgetter(0)
     ):
         _, tile, first = next(group)
         yield tile, functools.reduce(reducer.combine, (done[2] for done in group), first)  # noqa: B031
+
+
+class Reduced(Source):
+    """One of a reducer's results, which keeps every axis.
+
+    A tile of it is worked out from a tile of the source. Where that would be too large, the source is
+    streamed instead, and the result is kept for other tiles.
+    """
+
+    fresh = False
+
+    def __init__(
+        self, source: Source, reducer: Reducer, output: int = 0, where: Source | None = None
+    ) -> None:
+        self._reducer, self._output = reducer, output
+        self.shape, self.dtype = reducer.result_shape(source.shape), reducer.dtypes[output]
+        self._axes = source.axes
+        inputs = [source, where] if where else [source]
+        self._derive(inputs, [] if source.row_axis in reducer.axes else [source])
+        self._streams = source.row_axis in reducer.axes or not all(source.shape) or self._too_large()
+        self.whole = source.whole - set(reducer.axes) if self._streams else source.whole | set(reducer.axes)
+
+    def needs(self, box: Box) -> Sequence[Request]:
+        return () if self._streams else [Request(source, self._beneath(box)) for source in self.inputs]
+
+    def nbytes(self, box: Box, given: float) -> float:
+        return math.prod(self._reducer.result_shape(shape_of(box))) * self.dtype.itemsize
+
+    def work_nbytes(self, box: Box, given: float) -> float:
+        nbytes = self._reducer.summary_nbytes * math.prod(self._reducer.result_shape(shape_of(box)))
+        size = 0 if self._streams else math.prod(shape_of(self._beneath(box)))
+        return nbytes + self._reducer.work_nbytes * size
+
+    def compute(self, box: Box, inputs: list[np.ndarray]) -> np.ndarray:
+        if self._streams:
+            beneath = self._beneath(box)
+            block = Memo.current().get(self, beneath, self.nbytes(box, 0), lambda: self._stream(beneath))
+        else:
+            block = self._reducer.of_block(self._output, *inputs)
+        wanted = tuple(s if axis in self._reducer.axes else range(len(s)) for axis, s in enumerate(box))
+        return np.asarray(block[outer_key(wanted)])
+
+    def _stream(self, box: Box) -> np.ndarray:
+        source, *where = (sliced(source, box) for source in self.inputs)
+        return collect(source, self._reducer, *where)[self._output]
+
+    def _beneath(self, box: Box) -> Box:
+        shape = self.inputs[0].shape
+        return tuple(range(shape[axis]) if axis in self._reducer.axes else s for axis, s in enumerate(box))
+
+    def _too_large(self) -> bool:
+        """Whether the least part of storage that holds all of the reduced axes is too large for a tile."""
+        source, axes = self.inputs[0], self._reducer.axes
+        if math.prod(source.shape[axis] for axis in axes) <= _MAX_STRIPS:
+            return False
+        outer = set(itertools.takewhile(lambda axis: axis not in axes, source.axes))
+        box = tuple(range(1 if axis in outer else n) for axis, n in enumerate(source.shape))
+        nbytes = footprint([Request(each, box) for each in self.inputs]).peak
+        return nbytes + self._reducer.work_nbytes * math.prod(shape_of(box)) > limit(self.budget) / 2

@@ -1,15 +1,19 @@
-"""The `Source` interface, and the evaluation of a graph of them."""
+"""`Source`, a node of the lazy graph."""
 
 import math
-from collections import Counter
-from collections.abc import Hashable, Iterator, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Hashable, Iterable, Sequence
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 
-from spillcache._base.budget import Budget
-from spillcache._base.selections import Box, Selection, Shape, cuts, shape_of
+from spillcache._base.budget import VIEW_NBYTES, Budget
+from spillcache._base.selections import Box, Shape, shape_of
+from spillcache._compute.alignment import Origin
+from spillcache._compute.locality import Locality
 from spillcache._read.order import Order
+
+_OBJECT_NBYTES = 64
+_UNSET = Budget(VIEW_NBYTES, 1)
 
 
 class Request(NamedTuple):
@@ -17,46 +21,64 @@ class Request(NamedTuple):
     box: Box
 
 
-class Locality(NamedTuple):
-    """How a source's rows lie in storage. Of several fields that are read together, the heaviest decides."""
-
-    row_nbytes: float = 0
-    chunk_rows: int = 1
-    stored_rows: int = 0
-    order: Order | None = None  # None: as they are read
-
-    def visit(self, rows: Selection, step: int) -> Iterator[Selection]:
-        """The places within `rows`, at most `step` at a time, so that each chunk is needed once."""
-        return cuts(self.order.arrange(rows) if self.order else range(len(rows)), step)
-
-
 class Source:
-    """An array that can give any box of its values: a node of the lazy graph.
+    """An array that can give any box of its values.
 
     A source never changes, so any thread may use it. It says which boxes of other sources it `needs`, and
-    `evaluate` brings it those.
+    `evaluate` brings it those. It pickles as the arguments that made it.
     """
 
     shape: Shape
     dtype: np.dtype
-    budget: Budget
-    locality = Locality()
-    splittable = True  # part of a row costs less than all of it
-    uneven = False  # rows differ in size, so `nbytes` is only a guess unless it is told to be exact
+    budget = _UNSET
+    inputs: Sequence["Source"] = ()
+    localities: Sequence[Locality] = ()  # along `row_axis`, of the stored fields beneath: heaviest first
+    origin: Origin | None = None  # the samples along `row_axis`
+    whole: frozenset[int] = frozenset()  # the axes of which a part costs as much as all
+    uneven = False  # boxes of one shape may differ in what they cost
     fresh = True  # `compute` gives memory that nothing else refers to
     direct = False  # `compute` reads in parallel straight into its result, so tiles would only add a copy
     quick_rows = False  # it has `row`
     mutates = False  # `compute` may change its inputs
+    _axes: tuple[int, ...] = ()
+    _arguments: tuple[Any, ...]
+
+    def __new__(cls, *arguments: Any) -> Self:
+        source = super().__new__(cls)
+        source._arguments = arguments
+        return source
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), self._arguments
 
     @property
     def identity(self) -> Hashable:
         """Equal for sources that are known to give the same values."""
         return id(self)
 
+    @property
+    def axes(self) -> tuple[int, ...]:
+        """The axes in the order that storage has them, which is the best order to cut them in."""
+        return self._axes or tuple(range(len(self.shape)))
+
+    @property
+    def row_axis(self) -> int:
+        """The axis along which the stored rows lie. It is 0 unless the axes were moved."""
+        return self._axes[0] if self._axes else 0
+
+    @property
+    def locality(self) -> Locality:
+        return self.localities[0] if self.localities else Locality(Order(range(self.shape[self.row_axis])))
+
+    @property
+    def loadable(self) -> "Source":
+        """These values as a source whose `compute` gives an ndarray."""
+        return self
+
     def needs(self, box: Box) -> Sequence[Request]:
         return ()
 
-    def compute(self, box: Box, inputs: list[np.ndarray]) -> np.ndarray:
+    def compute(self, box: Box, inputs: list[Any]) -> Any:
         """The values at `box`, given those that `needs` asked for."""
         raise NotImplementedError
 
@@ -64,69 +86,47 @@ class Source:
         """One row, with no planning."""
         raise NotImplementedError
 
-    def nbytes(self, box: Box, exact: bool) -> float:
-        """The memory that `compute` takes."""
-        return math.prod(shape_of(box)) * (64 if self.dtype == object else self.dtype.itemsize)
+    def nbytes(self, box: Box, given: float) -> float:
+        """The size of what `compute` gives for inputs of `given` bytes."""
+        count = math.prod(shape_of(box))
+        # Strings are taken to be as long as those that they are made from.
+        return max(count * _OBJECT_NBYTES, given) if self.dtype == object else count * self.dtype.itemsize
 
-    def visit(self, rows: Selection, step: int) -> Iterator[Selection]:
-        return self.locality.visit(rows, step)
+    def work_nbytes(self, box: Box, given: float) -> float:
+        """What `compute` takes beside its inputs and its result."""
+        return 0
 
-
-def heaviest(sources: Sequence[Source]) -> Source:
-    return max(sources, key=lambda source: source.locality.row_nbytes)
-
-
-def evaluate(requests: Sequence[Request]) -> list[np.ndarray]:
-    """Compute each distinct request of the graph once, and let go of it after its last use."""
-    steps, uses = _plan(requests)
-    values: dict[Hashable, np.ndarray] = {}
-    for key, ((source, box), needed) in steps.items():
-        inputs = []
-        for need in needed:
-            uses[need] -= 1
-            shared = uses[need] or not steps[need][0].source.fresh
-            inputs.append(values[need] if uses[need] else values.pop(need))
-            if source.mutates and shared:
-                inputs[-1] = inputs[-1].copy()
-        values[key] = source.compute(box, inputs)
-    return [values[_key(request)] for request in requests]
+    def _derive(self, inputs: Sequence["Source"], aligned: Sequence["Source"]) -> None:
+        """Inherit from the inputs. `aligned` are those whose stored rows are this source's."""
+        self.inputs = inputs
+        self.budget = budget_of(inputs)
+        self.uneven = self.uneven or any(source.uneven for source in inputs)
+        self.localities = localities_of(aligned)
+        self.origin = next((source.origin for source in aligned if source.origin), None)
 
 
-def footprint(requests: Sequence[Request], *, exact: bool = False) -> float:
-    """The most memory that `evaluate` holds at one time."""
-    steps, uses = _plan(requests)
-    sizes: dict[Hashable, float] = {}
-    held = peak = 0.0
-    for key, ((source, box), needed) in steps.items():
-        sizes[key] = source.nbytes(box, exact)
-        held += sizes[key]
-        # A function of the caller's is allowed temporaries as large as its inputs.
-        peak = max(peak, held + source.mutates * sum(sizes[need] for need in needed))
-        for need in needed:
-            uses[need] -= 1
-            held -= 0 if uses[need] else sizes[need]
-    return peak
+def budget_of(sources: Iterable[Source]) -> Budget:
+    """That of the first that comes from a view."""
+    return next((source.budget for source in sources if source.budget is not _UNSET), _UNSET)
 
 
-def _plan(
-    requests: Sequence[Request],
-) -> tuple[dict[Hashable, tuple[Request, list[Hashable]]], Counter[Hashable]]:
-    """The requests, each after those that it needs, and how often each is used. No depth is too great."""
-    steps: dict[Hashable, tuple[Request, list[Hashable]]] = {}
-    uses = Counter(map(_key, requests))
-    stack: list[tuple[Request, Sequence[Request] | None]] = [(request, None) for request in requests]
+def localities_of(sources: Iterable[Source]) -> list[Locality]:
+    """One for each order that these are stored in, heaviest first."""
+    found = sorted((each for s in sources for each in s.localities), key=lambda each: -each.row_nbytes)
+    by_order: dict[int, Locality] = {}
+    for locality in found:
+        by_order.setdefault(id(locality.order), locality)
+    return list(by_order.values())
+
+
+def walk(sources: Iterable[Source]) -> list[Source]:
+    """These and all beneath them, each after its inputs. In that order a graph of any depth pickles."""
+    found: dict[int, Source] = {}
+    stack = [(source, False) for source in sources]
     while stack:
-        request, needs = stack.pop()
-        if (key := _key(request)) in steps:
-            continue
-        if needs is None:
-            needs = request.source.needs(request.box)
-            stack += [(request, needs), *((need, None) for need in reversed(needs))]
-        else:
-            steps[key] = (request, list(map(_key, needs)))
-            uses.update(steps[key][1])
-    return steps, uses
-
-
-def _key(request: Request) -> Hashable:
-    return request.source.identity, *(s if isinstance(s, range) else id(s) for s in request.box)
+        source, ready = stack.pop()
+        if ready:
+            found[id(source)] = source
+        elif id(source) not in found:
+            stack += [(source, True), *((each, False) for each in source.inputs)]
+    return list(found.values())

@@ -14,15 +14,14 @@ from spillcache._sources.stored import FieldSource
 class DenseSource(FieldSource):
     direct = True
 
-    def __init__(self, subset: Subset, path: str, as_written: bool = False) -> None:
+    def __init__(self, subset: Subset, path: str, as_written: bool) -> None:
         super().__init__(subset, path, as_written)
-        self.shape = (len(self.order.rows), *(self.field.row_shape or ()))
         self.dtype = dtypes.as_read(self.field.dtype_name)
         self.quick_rows = self.field.row_nbytes <= machine.HARMLESS_NBYTES
 
     def compute(self, box: Box, inputs: list[np.ndarray]) -> np.ndarray:
         out = np.empty(shape_of(box), self.dtype)
-        for at in [range(len(out))] if len(out) <= PAGE_ROWS else self.visit(box[0], 8 * PAGE_ROWS):
+        for at in [range(len(out))] if len(out) <= PAGE_ROWS else self.locality.visit(box[0], 8 * PAGE_ROWS):
             rows, places = ascending(compose(self.order.rows, compose(box[0], at)))
             self.field.read_dense(rows, box[1:], out.view(self.field.stored_dtype), compose(at, places))
         return out

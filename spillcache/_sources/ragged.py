@@ -1,69 +1,129 @@
-"""A ragged field, or one of strings, as a source."""
+"""A ragged field as a source. Its rows are runs of one flat sequence, so any part of them reads directly."""
 
-import itertools
-from collections.abc import Iterator
-from typing import Any
+import functools
+import math
+import weakref
+from collections.abc import Hashable, Sequence
 
 import numpy as np
 
 from spillcache._base.ragged import RaggedBlock, row_sizes
-from spillcache._base.selections import PAGE_ROWS, Box, Selection, compose
-from spillcache._format import dtypes, text
+from spillcache._base.selections import (
+    Box,
+    Selection,
+    Shape,
+    compact,
+    compose,
+    edges_of,
+    expand_runs,
+    shape_of,
+    unbroken,
+)
+from spillcache._compute.boxes import RUN_OVERHEAD_NBYTES, box_runs, planning_nbytes
+from spillcache._compute.source import Request, Source
+from spillcache._format import dtypes
+from spillcache._ragged.rectangular import Joined
+from spillcache._ragged.source import Layout, Ragged, RowShape
+from spillcache._read.fields import FieldReader
 from spillcache._read.snapshot import Subset
-from spillcache._sources.dense import DenseSource
 from spillcache._sources.stored import FieldSource
 
-_ROW_OVERHEAD_NBYTES = 320  # a Python object, and the planning of its read
+_row_shapes: weakref.WeakKeyDictionary[FieldReader, RowShape] = weakref.WeakKeyDictionary()
 
 
-class RaggedSource(FieldSource):
-    """One object for each row: an array, a string or `None`."""
-
-    uneven = True
-
-    def __init__(self, subset: Subset, path: str, as_written: bool = False) -> None:
+class RaggedSource(FieldSource, Ragged):
+    def __init__(self, subset: Subset, path: str, as_written: bool) -> None:
         super().__init__(subset, path, as_written)
-        self.shape = (len(self.order.rows),)
-        self.dtype = np.dtype(object)
-        self.text = self.field.dtype_name in dtypes.TEXT
-        self.row_dtype = dtypes.as_read(self.field.dtype_name)
-        self.scalars = self.field.type.row_ndim == 0
+        kind = self.field.type
+        self.row_dtype, self.optional = dtypes.as_read(self.field.dtype_name), kind.optional
+        self.row_ndim = 1 if kind.row_ndim is None else kind.row_ndim
 
-    def locate(self, positions: Selection) -> tuple[np.ndarray, np.ndarray]:
-        return self.field.locate(compose(self.order.rows, positions))
+    @functools.cached_property
+    def row_shape(self) -> RowShape:
+        """That of all stored rows, so that a line of analysis gives the same types for any choice of them."""
+        if self.row_ndim < 2:
+            return (None,) * self.row_ndim
+        if self.field not in _row_shapes:
+            _row_shapes[self.field] = RaggedSource(self.subset, self.field.path, True).bounds.row_shape
+        return _row_shapes[self.field]
 
-    def shape_pages(self) -> Iterator[tuple[Selection, np.ndarray]]:
-        """Positions, and the shapes of their rows, until all were given."""
-        return ((places, self.locate(places)[1]) for places in self.visit(range(self.shape[0]), PAGE_ROWS))
+    @property
+    def joined(self) -> Source:
+        return _Joined(self)
 
-    def nbytes(self, box: Box, exact: bool) -> float:
-        rows = box[0]
-        values = len(rows) * self.field.row_nbytes
-        if exact:
-            values = row_sizes(self.locate(rows)[1]).sum() * self.field.stored_dtype.itemsize
-        return 2 * values + len(rows) * _ROW_OVERHEAD_NBYTES
+    def locate(self, rows: Selection) -> tuple[np.ndarray, np.ndarray]:
+        return self.field.locate(compose(self.order.rows, rows))
 
-    def compute(self, box: Box, inputs: list[np.ndarray]) -> np.ndarray:
-        block = self.field.block(compose(self.order.rows, box[0]))
-        out = np.fromiter(self._texts(block) if self.text else self._arrays(block), object, len(box[0]))
-        out[block.shapes[:, 0] < 0] = None
+    def read(
+        self, out: np.ndarray, starts: np.ndarray, lengths: np.ndarray, targets: np.ndarray
+    ) -> np.ndarray:
+        """Copy runs of the flat sequence into `out`."""
+        self.field.read_runs(starts, lengths, out.reshape(-1).view(self.field.stored_dtype), targets)
         return out
 
-    def _arrays(self, block: RaggedBlock) -> Iterator[Any]:
-        rows = block._replace(values=block.values.view(self.row_dtype)).flat_rows()
-        if self.scalars:
-            return (row[0] if len(row) else None for row in rows)
-        rows = map(np.ndarray.reshape, rows, np.maximum(block.shapes, 0).tolist())
-        return map(np.ndarray.copy, rows) if len(block.shapes) > 1 else rows  # one must not keep the others
+    def layout_from(self, rows: Selection, layouts: list[Layout]) -> Layout:
+        shapes = self.locate(rows)[1]
+        return Layout(shapes, row_sizes(shapes) * self.row_dtype.itemsize)
 
-    def _texts(self, block: RaggedBlock) -> Iterator[str | bytes | list[str]]:
-        data, dtype = block.values.data, self.field.dtype_name
-        try:
-            for a, b in itertools.pairwise(block.offsets.tolist()):
-                yield text.decode(dtype, data[a:b])
-        except UnicodeDecodeError:
-            raise self.field.implausible() from None
+    def compute(self, box: Box, inputs: list[RaggedBlock]) -> RaggedBlock:
+        block = self.field.block(compose(self.order.rows, box[0]))
+        return block._replace(values=block.values.view(self.row_dtype))
+
+    def row_from(self, rows: Selection, operands: list[Source | None]) -> Source | None:
+        (start,), (shape,) = (array.tolist() for array in self.locate(rows))
+        return None if shape[0] < 0 else _Row(self, start, (1, *shape[: self.row_ndim]))
 
 
-def field_source(subset: Subset, path: str, *, as_written: bool = False) -> DenseSource | RaggedSource:
-    return (RaggedSource if subset.fields[path].row_shape is None else DenseSource)(subset, path, as_written)
+class _Row(Source):
+    direct = True
+
+    def __init__(self, rows: RaggedSource, start: int, shape: Shape) -> None:
+        self.shape, self.dtype, self.budget = shape, rows.row_dtype, rows.budget
+        self._rows, self._start = rows, start
+
+    def work_nbytes(self, box: Box, given: float) -> float:
+        return planning_nbytes(self.shape, box)
+
+    def compute(self, box: Box, inputs: list[np.ndarray]) -> np.ndarray:
+        return _read_boxes(self._rows, np.array([self._start]), self.shape, box)[0, ...]
+
+
+class _Joined(Joined):
+    direct = fresh = True
+    _ragged: RaggedSource
+
+    def needs(self, box: Box) -> Sequence[Request]:
+        return ()
+
+    @property
+    def identity(self) -> Hashable:
+        return "joined", self._ragged.identity
+
+    def work_nbytes(self, box: Box, given: float) -> float:
+        nbytes = RUN_OVERHEAD_NBYTES * self._offsets.lookups(box[0])
+        return (
+            nbytes
+            if self._whole_tokens(box)
+            else nbytes + len(box[0]) * planning_nbytes(self.shape[1:], box[1:])
+        )
+
+    def compute(self, box: Box, inputs: list[RaggedBlock]) -> np.ndarray:
+        rows, firsts, counts = self._offsets.runs(box[0])
+        size = math.prod(self.shape[1:])
+        starts = self._ragged.locate(compact(rows))[0] + firsts * size
+        if self._whole_tokens(box):
+            out = np.empty(shape_of(box), self.dtype)
+            return self._ragged.read(out, starts, counts * size, edges_of(counts)[:-1] * size)
+        starts = np.repeat(starts, counts) + expand_runs(np.zeros_like(counts), counts) * size
+        return _read_boxes(self._ragged, starts, self.shape[1:], box[1:])
+
+    def _whole_tokens(self, box: Box) -> bool:
+        return all(map(unbroken, box[1:])) and shape_of(box[1:]) == self.shape[1:]
+
+
+def _read_boxes(rows: RaggedSource, starts: np.ndarray, shape: Shape, box: Box) -> np.ndarray:
+    """The same box of each of several arrays of one shape, which begin at `starts`."""
+    out = np.empty((len(starts), *shape_of(box)), rows.row_dtype)
+    sources, length = box_runs(shape, box)
+    sources = np.add.outer(starts, sources).ravel()
+    return rows.read(out, sources, np.full(len(sources), length), np.arange(len(sources)) * length)

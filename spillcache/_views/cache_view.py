@@ -1,6 +1,7 @@
 """`CacheView`."""
 
 import copy
+import functools
 import math
 import numbers
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
@@ -10,17 +11,18 @@ import numpy as np
 
 from spillcache._base import checks
 from spillcache._base.selections import as_array, cuts
-from spillcache._batch import options
 from spillcache._compute import iteration, tiling
 from spillcache._compute.keys import rows_of
+from spillcache._compute.source import Source
 from spillcache._format import dtypes, tree
 from spillcache._format.names import Key, Keys
 from spillcache._format.record import Scope
 from spillcache._format.tree import Tree
+from spillcache._ragged.source import Ragged
 from spillcache._read.snapshot import Subset
-from spillcache._sources.dense import DenseSource
-from spillcache._sources.ragged import field_source
-from spillcache._views import display, exports
+from spillcache._sources import tables
+from spillcache._sources.table import Table
+from spillcache._views import display, exports, metrics, operands
 from spillcache._views.collate import Collate
 from spillcache._views.lazy_array import LazyArray
 from spillcache._views.output import NUMPY, Output
@@ -31,30 +33,24 @@ from spillcache._views.sequences import Batches, Samples
 class _Fields(Mapping[str, Any]):
     """Every field by its path. A lazy array is made when it is first asked for."""
 
-    def __init__(self, subset: Subset, output: Output) -> None:
-        self._subset, self._output = subset, output
+    def __init__(self, table: Table, output: Output) -> None:
+        self._table, self._output = table, output
         self._made: dict[str, LazyArray | RaggedArray] = {}
 
     def __len__(self) -> int:
-        return len(self._subset.fields)
+        return len(self._table.types)
 
     def __iter__(self) -> Iterator[str]:
-        return iter(self._subset.fields)
+        return iter(self._table.types)
 
     def __repr__(self) -> str:
         return repr(dict(self))
 
     def __getitem__(self, path: str) -> LazyArray | RaggedArray:
         if path not in self._made:
-            if path not in self._subset.fields:
-                raise KeyError(f"there is no field {path!r}. The fields are: {checks.listed(self)}.")
-            source = field_source(self._subset, path)
-            if isinstance(source, DenseSource) or (
-                source.field.dtype_name in dtypes.STRINGS and not source.field.type.optional
-            ):
-                self._made[path] = LazyArray(source, self._output)
-            else:
-                self._made[path] = RaggedArray(source, self._output)
+            source, kind = self._table.source(path), self._table.types[path]
+            ragged = isinstance(source, Ragged) or kind.optional or kind.dtype == "str_list"
+            self._made[path] = (RaggedArray if ragged else LazyArray)(source, self._output)
         return self._made[path]
 
 
@@ -118,27 +114,27 @@ class CacheView(_Branch):
     `predict`, `merge` or `SpillCache.view`.
     """
 
-    def __init__(self, subset: Subset, output: Output = NUMPY) -> None:
-        self._subset, self._snapshot, self._output = subset, subset.snapshot, output
-        whole = subset.tree
+    def __init__(self, table: Table, output: Output = NUMPY) -> None:
+        self._table, self._snapshot, self._output = table, table.subset.snapshot, output
+        whole = table.tree
         top: Iterable[tuple[Key, Tree]] = [(tree.BARE[0], whole)]
         if not isinstance(whole, str):
             top = (
                 (str(key) if isinstance(whole, tuple) else key, node) for key, node in tree.children(whole)
             )
         super().__init__(
-            _Fields(subset, output), {key: node for key, node in top if any(tree.leaves(node))}, ()
+            _Fields(table, output), {key: node for key, node in top if any(tree.leaves(node))}, ()
         )
         self._samples: Samples | None = None
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return CacheView, (self._subset, self._output)
+        return CacheView, (self._table, self._output)
 
     def __repr__(self) -> str:
-        return display.text(display.of_subset(self._subset))
+        return display.text(display.of_table(self._table))
 
     def _repr_html_(self) -> str:
-        return display.html(display.of_subset(self._subset))
+        return display.html(display.of_table(self._table))
 
     @property
     def fields(self) -> Mapping[str, Any]:
@@ -147,7 +143,7 @@ class CacheView(_Branch):
 
     @property
     def num_samples(self) -> int:
-        return self._subset.num_samples
+        return self._table.num_samples
 
     @property
     def num_batches(self) -> int:
@@ -162,45 +158,75 @@ class CacheView(_Branch):
         """Whether the cache was finished when this view was made."""
         return self._snapshot.shortfall() is None
 
+    @functools.cached_property
+    def _index(self) -> np.ndarray | None:
+        index = self._table.index
+        return None if index is None else np.broadcast_to(as_array(index), len(index))
+
     @property
     def index(self) -> np.ndarray | None:
         """Each sample's position in the data set, read-only, or `None` if no index was given."""
-        index = self._subset.order.index
-        return None if index is None else np.broadcast_to(as_array(index), len(index))
+        return self._index
 
     @property
     def samples(self) -> Sequence[Any]:
         """One tree for each sample, of the per-sample fields. It is a map-style data set for `DataLoader`."""
         if self._samples is None:
-            self._samples = Samples(self._subset, self._output)
+            self._samples = Samples(self._table, self._output)
         return self._samples
 
     @property
     def collate(self) -> Callable[[Sequence[Any]], Any]:
         """A `collate_fn` for `samples`. It pads ragged fields with zeros, and adds `<key>_mask` for each."""
-        return Collate(self._subset, self._output.device)
+        return Collate(self._table, self._output.device)
 
     @property
     def batches(self) -> Sequence[Any]:
         """The batches as appended, in written order, with repeated samples."""
-        if not self._subset.has_batches:
+        if not self._table.has_batches:
             raise ValueError(
-                "this view has no batches: take() or merge() has moved its samples. Use iter_batches()."
+                "this view has no batches: take() or merge() has moved its samples, or it has fields that "
+                "were not appended. Use iter_batches()."
             )
-        return Batches(self._subset, self._output)
+        return Batches(self._table, self._output)
 
     def take(self, rows: Any) -> "CacheView":
         """A lazy view of the per-sample fields, at the samples that a slice, positions or a mask choose."""
-        chosen = rows_of(rows, self.num_samples)
+        chosen = rows_of(operands.key(rows), self.num_samples)
         if isinstance(chosen, int):
             raise TypeError(
                 f"take needs a slice, positions or a mask, got {rows!r}. For one sample, use samples[i]."
             )
-        return CacheView(self._subset.take(chosen), self._output)
+        return CacheView(self._table.take(chosen), self._output)
+
+    def loc(self, indices: Any) -> "CacheView":
+        """`take`, by position in the data set. It lines up views that hold different samples."""
+        return CacheView(
+            self._table.take(tables.located(self._table, operands.plain(operands.key(indices)))), self._output
+        )
+
+    def select(self, keys: Iterable[str]) -> "CacheView":
+        """A view of the fields that these paths or glob patterns match."""
+        return CacheView(self._table.select(self._table.matching(keys, per_sample=False)), self._output)
+
+    def assign(self, fields: Mapping[str, Any]) -> "CacheView":
+        """A view with these fields added or replaced. Nothing is computed or stored.
+
+        Each is a lazy or ragged array, an ndarray or a list, with a row for each sample, or a dict of those.
+        """
+        return CacheView(self._table.with_fields(operands.fields(self._table, fields)), self._output)
+
+    def explode(self, keys: Iterable[str]) -> "CacheView":
+        """A view with one sample for each token of these fields, whose lengths must agree.
+
+        The other per-sample fields repeat. `_sample` is each token's position in this view, and `_position`
+        its place in that sample.
+        """
+        return CacheView(tables.exploded(self._table, self._table.matching(keys)), self._output)
 
     def torch(self, device: Any = None) -> "CacheView":
         """The same view, reading tensors."""
-        return CacheView(self._subset, Output(True, device))
+        return CacheView(self._table, Output(True, device))
 
     def iter_batches(
         self,
@@ -216,30 +242,25 @@ class CacheView(_Branch):
         `keys` are paths or glob patterns. A shuffled pass gives each sample once: it mixes randomly
         chosen chunks, in windows that fit the budget.
         """
-        paths = self._per_sample(keys)
+        paths = self._table.matching(keys)
         if not paths and self.num_batches:
             raise ValueError(
                 f"there are no per-sample fields to iterate over. "
                 f"Use batches for {checks.listed(self.fields)}."
             )
-        shown = tree.prune(self._subset.sample_tree, set(paths), nones=keys is None)
-        found = iteration.batches(
-            [field_source(self._subset, path) for path in paths], size, shuffle, seed, drop_last
-        )
+        shown = tree.prune(self._table.sample_tree, set(paths), nones=keys is None)
+        found = iteration.batches(list(map(self._table.source, paths)), size, shuffle, seed, drop_last)
         values = (dict(zip(paths, map(self._output.rows, blocks), strict=True)) for blocks in found)
         return (tree.build(shown, batch.__getitem__) for batch in values)
 
-    def compute(self, metric: Any, *paths: str) -> Any:
-        """Stream fields, as tensors, through `metric.update(...)`, and return `metric.compute()`."""
-        sources = [self.fields[path]._source for path in paths]
-        if len({source.shape[0] for source in sources}) != 1:
-            got = {path: source.shape[0] for path, source in zip(paths, sources, strict=True)}
-            raise ValueError(
-                f"compute needs the paths of one or more fields with as many rows each, got {got}"
-            )
-        output = Output(True, self._output.device)
-        for blocks in iteration.windows(sources):
-            metric.update(*map(output.rows, blocks))
+    def compute(self, metric: Any, *paths: Any) -> Any:
+        """Stream fields, as tensors, through `metric.update(...)`, and return `metric.compute()`.
+
+        Each is a path or a lazy array. A branch, such as detections, comes as a list of dicts. Ragged rows
+        come as a list, or one at a time if the metric needs tensors.
+        """
+        arguments = [self[path] if isinstance(path, str) else path for path in paths]
+        metrics.update(metric, arguments, Output(True, self._output.device))
         return metric.compute()
 
     def batch_mean(self, path: str, weights: str | None = None) -> float:
@@ -247,7 +268,7 @@ class CacheView(_Branch):
         sources = [self._per_batch(name) for name in (path, weights) if name is not None]
         total = weight = 0.0
         for batches in cuts(range(self.num_batches)):
-            values, *given = (tiling.load_rows(source, batches) for source in sources)
+            values, *given = tiling.load_rows(sources, batches)
             if given:
                 shares = given[0]
             else:
@@ -266,27 +287,19 @@ class CacheView(_Branch):
 
     def to_pandas(self, keys: Iterable[str] | None = None) -> Any:
         """A DataFrame of the fields that have one number or string for each sample."""
-        fields, paths = self._subset.fields, self._per_sample(keys)
-        flat = [p for p in paths if fields[p].type.row_ndim == 0 or fields[p].dtype_name in dtypes.TEXT]
+        types, paths = self._table.types, self._table.matching(keys)
+        flat = [p for p in paths if types[p].row_ndim == 0 or types[p].dtype in dtypes.TEXT]
         if keys is not None and flat != paths:
             other = next(path for path in paths if path not in flat)
             raise ValueError(
                 f"field {other!r} has more than one value for each sample, so it cannot be a column"
             )
-        sources = {path: field_source(self._subset, path) for path in flat}
-        return exports.data_frame(sources, self.num_samples, self._subset.order.index)
+        sources = {path: self._table.source(path) for path in flat}
+        return exports.data_frame(sources, self.num_samples, self._table.index)
 
-    def _per_sample(self, keys: Iterable[str] | None) -> list[str]:
-        paths = list(self._subset.per_sample)
-        patterns = ["*"] if keys is None else options.patterns("keys", keys)
-        for pattern in patterns if keys is not None else ():
-            if not any(options.selects(pattern, path) for path in paths):
-                raise KeyError(f"{pattern!r} matches no per-sample field. Those are: {checks.listed(paths)}.")
-        return [path for path in paths if any(options.selects(pattern, path) for pattern in patterns)]
-
-    def _per_batch(self, path: str) -> Any:
-        source = self.fields[path]._source
-        if source.field.type.scope != Scope.BATCH or source.field.dtype_name in dtypes.TEXT:
+    def _per_batch(self, path: str) -> Source:
+        source, kind = self._table.source(path), self._table.types[path]
+        if kind.scope != Scope.BATCH or kind.dtype in dtypes.TEXT:
             raise ValueError(
                 f"batch_mean needs one number for each batch, and field {path!r} is not that. "
                 f"For numbers with a row for each sample, use view[{path!r}].mean()."
@@ -294,6 +307,10 @@ class CacheView(_Branch):
         return source
 
 
-def subset_of(view: CacheView) -> Subset:
+def table_of(view: CacheView) -> Table:
     """For the layers above, which work on what a view shows."""
-    return view._subset
+    return view._table
+
+
+def subset_of(view: CacheView) -> Subset:
+    return view._table.subset

@@ -9,17 +9,17 @@ from spillcache._batch.arrays import as_numpy
 from spillcache._format import dtypes, tree
 from spillcache._format.record import FieldType
 from spillcache._format.tree import Tree
-from spillcache._read.snapshot import Subset
+from spillcache._ragged.source import Ragged
+from spillcache._sources.table import Table
 from spillcache._views.output import Output
 
 
 class Collate:
     """A `collate_fn` for `view.samples`. It holds the view's structure, and none of its data."""
 
-    def __init__(self, subset: Subset, device: Any) -> None:
-        self._tree = subset.sample_tree
-        self._types = {path: field.type for path, field in subset.per_sample.items()}
-        self._dense = {path for path, field in subset.per_sample.items() if field.row_shape is not None}
+    def __init__(self, table: Table, device: Any) -> None:
+        self._tree, self._types = table.sample_tree, table.per_sample
+        self._dense = {path for path in table.per_sample if not isinstance(table.source(path), Ragged)}
         self._output = Output(True, device)
 
     def __call__(self, samples: Sequence[Any]) -> Any:

@@ -1,4 +1,4 @@
-"""Descriptions of caches, views and arrays, as text and as HTML. They read no field's data."""
+"""Descriptions of caches, views and arrays, as text and as HTML. They read no field's values."""
 
 import json
 import math
@@ -6,11 +6,10 @@ from html import escape
 from typing import Any, NamedTuple
 
 from spillcache._compute.source import Source
-from spillcache._format import dtypes
 from spillcache._format.record import Scope
-from spillcache._read.fields import FieldReader
-from spillcache._read.snapshot import Subset
+from spillcache._ragged.operations import dtype_of, ndim_of, shape_of_any
 from spillcache._sources.stored import FieldSource
+from spillcache._sources.table import Table
 
 _MAX_LINES = 60
 _MAX_CHARS = 200
@@ -36,44 +35,47 @@ class Description(NamedTuple):
     attrs: dict[str, Any]
 
 
-def of_subset(subset: Subset, kind: str = "CacheView", *, state: bool = True) -> Description:
-    snapshot, count = subset.snapshot, subset.num_samples
-    facts = [_count(count, "sample", "samples")]
-    if subset.taken is None:
-        facts.append(_count(snapshot.num_batches, "batch", "batches"))
-    else:
+def of_table(table: Table, kind: str = "CacheView", *, state: bool = True) -> Description:
+    snapshot = table.subset.snapshot
+    facts = [_count(table.num_samples, "sample", "samples")]
+    if table.subset.taken is not None and not table.moved:
         facts[0] += f" taken of {snapshot.num_samples:,}"
+    elif not table.moved:
+        facts.append(_count(snapshot.num_batches, "batch", "batches"))
     if len(snapshot.commits) > 1:
         facts.append(f"{len(snapshot.commits):,} parts")
-    facts += ["indexed"] * snapshot.indexed
+    facts += ["indexed"] * (table.index is not None if table.moved else snapshot.indexed)
     if state:
         shortfall = snapshot.shortfall()
         facts.append(f"unfinished ({shortfall})" if shortfall else "finished")
     fields = [
-        field_facts(field, count if path in subset.per_sample else field.rows)
-        for path, field in subset.fields.items()
+        _facts(table.source(path))
+        | {"path": path, "dtype": kind.dtype or "float64", "optional": kind.optional}
+        for path, kind in table.types.items()
     ]
     return Description(kind, snapshot.root, facts, fields, snapshot.attrs)
 
 
 def of_source(source: Source, kind: str) -> Description:
-    if isinstance(source, FieldSource):
-        found = field_facts(source.field, source.shape[0])
-    else:
-        nbytes = math.prod(source.shape) * source.dtype.itemsize
-        found = {"path": "", "dtype": source.dtype.name, "shape": list(source.shape), "nbytes": nbytes}
-    path, dtype, shape, total, disk, ratio, note = _cells(found)
+    path, dtype, shape, total, disk, ratio, note = _cells(_facts(source))
     facts = [f"{dtype} {shape}", total, ratio and f"{disk} on disk ({ratio})", note]
     return Description(kind, path, [fact for fact in facts if fact], [], {})
 
 
-def field_facts(field: FieldReader, rows: int) -> dict[str, Any]:
-    """What is known of a field of which `rows` rows are in view. An axis that varies is `None`."""
-    ndim = 0 if field.dtype_name in dtypes.TEXT else 1 if field.type.row_ndim is None else field.type.row_ndim
+def _facts(source: Source) -> dict[str, Any]:
+    """What is known of an array. An axis that varies is `None`, as is a size that is not known yet."""
+    try:
+        shape = list(shape_of_any(source))
+    except OSError:  # to tell which axes vary takes reading the rows' shapes, and a description never fails
+        shape = [source.shape[0], *[None] * (ndim_of(source) - 1)]
+    if not isinstance(source, FieldSource):
+        nbytes = None if source.dtype == object else math.prod(source.shape) * source.dtype.itemsize
+        return {"path": "", "dtype": dtype_of(source).name, "shape": shape, "nbytes": nbytes}
+    field, rows = source.field, source.shape[0]
     return {
         "path": field.path,
         "dtype": field.dtype_name,
-        "shape": [rows, *([None] * ndim if field.row_shape is None else field.row_shape)],
+        "shape": shape,
         "per": field.type.scope,
         "optional": field.type.optional,
         "nbytes": round(rows * field.row_nbytes),
@@ -150,7 +152,7 @@ def _cells(field: dict[str, Any]) -> tuple[str, ...]:
         field["path"],
         field["dtype"],
         shape,
-        size(field["nbytes"]),
+        "" if field["nbytes"] is None else size(field["nbytes"]),
         size(disk) if disk else "",
         ratio,
         note,

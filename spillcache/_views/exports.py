@@ -31,7 +31,7 @@ def dask_array(source: Source) -> Any:
     nbytes = min(source.budget.nbytes // 2, _DASK_BLOCK_NBYTES)
     itemsize = source.locality.row_nbytes + 64 if source.dtype == object else source.dtype.itemsize
     rows, *inner = tile_shape(source.shape, max(1, int(nbytes / itemsize)))
-    if not source.splittable:
+    if source.whole:
         inner = [max(length, 1) for length in source.shape[1:]]
     chunks = (rows - rows % source.locality.chunk_rows or rows, *inner)
     meta = np.empty((0,) * len(source.shape), source.dtype)
@@ -41,11 +41,11 @@ def dask_array(source: Source) -> Any:
 
 def data_frame(sources: Mapping[str, Source], count: int, index: Selection | None) -> Any:
     pandas = require("pandas", "pandas")
-    nbytes = sum(source.nbytes((range(count),), False) for source in sources.values())
+    nbytes = sum(tiling.loaded_nbytes(source, (range(count),)) for source in sources.values())
     machine.require_memory(math.ceil(nbytes), "this DataFrame")
     columns = {}
     for path, source in sources.items():
-        values = tiling.load_rows(source, range(count))
+        values = tiling.load_all(source)
         if values.dtype == object:
             values = np.array([_widened(value) for value in values], object)
         columns[path] = _widened(values)

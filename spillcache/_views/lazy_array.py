@@ -1,81 +1,42 @@
 """`LazyArray`."""
 
-import contextvars
-import functools
 import math
-import operator
+import numbers
+import sys
 from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any, NoReturn
 
 import numpy as np
+from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
 
-from spillcache._base import checks, machine
-from spillcache._base.selections import Shape, everything
-from spillcache._batch.arrays import as_numpy
-from spillcache._compute import indexing, iteration, reductions, tiling
-from spillcache._compute.expressions import Constant, Elementwise, JoinedDense, Mapped
-from spillcache._compute.source import Source
-from spillcache._views import display, exports
-from spillcache._views.output import NUMPY, Output
-
-Axes = int | tuple[int, ...] | None
-_Operator = Callable[["LazyArray", Any], Any]
+from spillcache._base import checks
+from spillcache._base.selections import Shape
+from spillcache._compute import indexing, iteration
+from spillcache._compute.expressions import cast
+from spillcache._compute.shaping import moved, reshaped
+from spillcache._format import dtypes
+from spillcache._views import exports, functions, operands, protocols
+from spillcache._views.array import Array, require_c_order
+from spillcache._views.output import Output
+from spillcache._views.reducing import Axes
 
 _MAX_LOADED_MASK = 1 << 20  # loading a short mask of rows first lets the read skip chunks
-# NumPy functions that are not ufuncs, but are elementwise with this many positional arguments.
-_ELEMENTWISE: dict[Any, tuple[int, ...]] = {
-    np.where: (3,),
-    np.clip: (1, 3),
-    np.round: (1, 2),
-    np.nan_to_num: (1,),
-    np.isclose: (2,),
-}
-# How many times its size a load must find free. NumPy's functions, such as median, copy what they load.
-_copies = contextvars.ContextVar("copies", default=1)
 
 
-def _unary(function: Callable[..., Any]) -> Callable[["LazyArray"], Any]:
-    return lambda self: self._apply(function, self)
-
-
-def _binary(function: Callable[..., Any]) -> _Operator:
-    return lambda self, other: self._apply(function, self, other)
-
-
-def _both(function: Callable[..., Any], outputs: int = 1) -> tuple[_Operator, _Operator]:
-    return (
-        lambda self, other: self._apply(function, self, other, outputs=outputs),
-        lambda self, other: self._apply(function, other, self, outputs=outputs),
-    )
-
-
-class LazyArray:
+class LazyArray(Array):
     """A field, or an expression over fields, that is read only when it is indexed or reduced.
 
         logits[10_000:10_032]                              # reads only those chunks
-        (logits.argmax(axis=1) == label).mean()            # streams, within the view's budget
+        (logits.lazy.argmax(axis=1) == label).mean()       # streams, within the view's budget
         logits.map(nll, label).mean()
 
-    Operators, ufuncs and `astype` are lazy. An ndarray operand is not copied, so leave it unchanged
-    until the result has been read. Floats are summed in float64.
+    Operators, ufuncs and the methods that change the shape or dtype are lazy. An ndarray operand is not
+    copied, so leave it unchanged until the result has been read. Floats are summed in float64.
     """
-
-    def __init__(self, source: Source, output: Output = NUMPY) -> None:
-        self._source = source
-        self._output = output
 
     @property
     def shape(self) -> Shape:
         return self._source.shape
-
-    @property
-    def dtype(self) -> np.dtype:
-        """NumPy's dtype, also after `torch()`. Strings are `object`."""
-        return self._source.dtype
-
-    @property
-    def ndim(self) -> int:
-        return len(self.shape)
 
     @property
     def size(self) -> int:
@@ -85,14 +46,8 @@ class LazyArray:
     def nbytes(self) -> int:
         return self.size * self.dtype.itemsize
 
-    def __len__(self) -> int:
-        return self.shape[0]
-
-    def __repr__(self) -> str:
-        return display.text(display.of_source(self._source, "LazyArray"))
-
-    def _repr_html_(self) -> str:
-        return display.html(display.of_source(self._source, "LazyArray"))
+    def __bool__(self) -> bool:
+        raise ValueError("the truth value of a LazyArray is ambiguous. Use .any() or .all().")
 
     if not TYPE_CHECKING:
 
@@ -107,19 +62,34 @@ class LazyArray:
         lazy_mask = isinstance(key, LazyArray) and key.dtype == bool and key.shape == self.shape
         if lazy_mask and (self.ndim > 1 or len(self) > _MAX_LOADED_MASK):
             return self._output(indexing.read_masked(self._source, key._source))
-        return self._output(indexing.read(self._source, key))
+        return self._output(indexing.read(self._source, operands.key(key)))
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
         if copy is False:
             raise ValueError("a LazyArray cannot become an ndarray without a copy")
         source = self._source
         if dtype is not None and np.dtype(dtype) != self.dtype and np.dtype(dtype).itemsize:
-            source = reductions.cast(source, dtype)
-        machine.require_memory(_copies.get() * self.size * source.dtype.itemsize, "loading this array")
-        return tiling.load(source, everything(self.shape))
+            source = cast(source, dtype)
+        return protocols.load_for_caller(source)
 
-    def __iter__(self) -> Iterator[Any]:
-        return (self._output(row) for (row,) in iteration.rows([self._source]))
+    def tolist(self) -> Any:
+        return self.__array__().tolist()
+
+    def __dlpack__(self, **options: Any) -> Any:
+        values = self.__array__()
+        # NumPy cannot export bfloat16 or float8.
+        return (Output(True)(values) if self.dtype.name in dtypes.AS_BITS else values).__dlpack__(**options)
+
+    def __dlpack_device__(self) -> tuple[int, int]:
+        return np.empty(0).__dlpack_device__()
+
+    def __arrow_array__(self, type: Any = None) -> Any:
+        values = self.__array__(np.float32 if self.dtype.name in dtypes.AS_BITS else None)
+        pyarrow = sys.modules["pyarrow"]  # which is what calls this
+        array = pyarrow.array(values.reshape(-1), type if self.ndim == 1 else None)
+        for length in reversed(self.shape[1:]):
+            array = pyarrow.FixedSizeListArray.from_arrays(array, length)
+        return array if type is None else array.cast(type)
 
     def iter_batches(
         self, size: int, *, shuffle: bool = False, seed: int | None = None, drop_last: bool = False
@@ -129,10 +99,6 @@ class LazyArray:
             self._output(block)
             for (block,) in iteration.batches([self._source], size, shuffle, seed, drop_last)
         )
-
-    def torch(self, device: Any = None) -> "LazyArray":
-        """The same array, giving tensors when indexed or iterated. Reductions still give NumPy's results."""
-        return LazyArray(self._source, Output(True, device))
 
     def to_dask(self) -> Any:
         """A Dask array, whose blocks fit the view's budget and can be read by other processes."""
@@ -145,225 +111,52 @@ class LazyArray:
         """Each row's shape."""
         return np.broadcast_to(np.array(self.shape[1:], np.int64), (len(self), self.ndim - 1))
 
-    @property
-    def offsets(self) -> np.ndarray:
-        """Where each row begins in `joined`, with the total last."""
-        return np.arange(len(self) + 1) * (self.shape[1] if self.ndim > 1 else 1)
-
-    @property
-    def joined(self) -> "LazyArray":
-        """The rows joined along their first axis, such as tokens by hidden size."""
-        return LazyArray(JoinedDense(self._source), self._output) if self.ndim > 1 else self
-
     def padded(self, value: Any, side: str = "right") -> "LazyArray":
         """This array, whose rows need no padding."""
         checks.one_of("side", side, ("right", "left"))
         return self
 
-    # Reductions
+    # Shapes
 
-    def sum(
-        self,
-        axis: Axes = None,
-        dtype: Any = None,
-        out: np.ndarray | None = None,
-        keepdims: bool = False,
-        initial: Any = None,
-        where: Any = True,
-    ) -> Any:
-        return self._reduce("sum", axis, out, keepdims, where, dtype=dtype, initial=initial)
+    def reshape(self, *shape: Any, order: str = "C") -> "LazyArray":
+        """It keeps the rows, or merges or splits them, as in `reshape(-1, vocabulary)`."""
+        require_c_order(order)
+        # NumPy itself checks the shape, on an array that takes no memory.
+        new = np.broadcast_to(False, self.shape).reshape(*shape).shape
+        if not new or (self.size and new[0] % len(self) and len(self) % new[0]):
+            raise ValueError(
+                f"a reshape from {self.shape} to {new} cannot be lazy, since it neither keeps, merges nor "
+                f"splits the rows. Load the array first, as in a[:].reshape{new}."
+            )
+        return LazyArray(reshaped(self._source, new), self._output)
 
-    def mean(
-        self,
-        axis: Axes = None,
-        dtype: Any = None,
-        out: np.ndarray | None = None,
-        keepdims: bool = False,
-        *,
-        where: Any = True,
-    ) -> Any:
-        return self._reduce("mean", axis, out, keepdims, where, dtype=dtype)
+    def transpose(self, *axes: Any) -> "LazyArray":
+        given = axes[0] if len(axes) == 1 and not isinstance(axes[0], numbers.Integral) else axes or None
+        picks = range(self.ndim)[::-1] if given is None else normalize_axis_tuple(given, self.ndim)
+        if len(picks) != self.ndim:
+            raise ValueError(f"axes don't match array: it has {self.ndim}, got {given}")
+        return LazyArray(moved(self._source, picks), self._output)
 
-    def std(
-        self,
-        axis: Axes = None,
-        dtype: Any = None,
-        out: np.ndarray | None = None,
-        ddof: float = 0,
-        keepdims: bool = False,
-        *,
-        where: Any = True,
-    ) -> Any:
-        return self._reduce("std", axis, out, keepdims, where, dtype=dtype, ddof=ddof)
+    @property
+    def T(self) -> "LazyArray":  # noqa: N802
+        return self.transpose()
 
-    def var(
-        self,
-        axis: Axes = None,
-        dtype: Any = None,
-        out: np.ndarray | None = None,
-        ddof: float = 0,
-        keepdims: bool = False,
-        *,
-        where: Any = True,
-    ) -> Any:
-        return self._reduce("var", axis, out, keepdims, where, dtype=dtype, ddof=ddof)
+    def swapaxes(self, axis1: int, axis2: int) -> "LazyArray":
+        a, b = (normalize_axis_index(axis, self.ndim) for axis in (axis1, axis2))
+        return self.transpose([{a: b, b: a}.get(axis, axis) for axis in range(self.ndim)])
 
-    def min(
-        self,
-        axis: Axes = None,
-        out: np.ndarray | None = None,
-        keepdims: bool = False,
-        initial: Any = None,
-        where: Any = True,
-    ) -> Any:
-        return self._reduce("min", axis, out, keepdims, where, initial=initial)
+    def squeeze(self, axis: Axes = None) -> Any:
+        """The value itself, if no axis is left."""
+        if not (shape := np.broadcast_to(False, self.shape).squeeze(axis).shape):
+            return self[(0,) * self.ndim]
+        return LazyArray(reshaped(self._source, shape), self._output)
 
-    def max(
-        self,
-        axis: Axes = None,
-        out: np.ndarray | None = None,
-        keepdims: bool = False,
-        initial: Any = None,
-        where: Any = True,
-    ) -> Any:
-        return self._reduce("max", axis, out, keepdims, where, initial=initial)
-
-    def any(
-        self, axis: Axes = None, out: np.ndarray | None = None, keepdims: bool = False, *, where: Any = True
-    ) -> Any:
-        return self._reduce("any", axis, out, keepdims, where)
-
-    def all(
-        self, axis: Axes = None, out: np.ndarray | None = None, keepdims: bool = False, *, where: Any = True
-    ) -> Any:
-        return self._reduce("all", axis, out, keepdims, where)
-
-    def argmin(
-        self, axis: int | None = None, out: np.ndarray | None = None, *, keepdims: bool = False
-    ) -> Any:
-        return self._reduce("argmin", axis, out, keepdims, True)
-
-    def argmax(
-        self, axis: int | None = None, out: np.ndarray | None = None, *, keepdims: bool = False
-    ) -> Any:
-        return self._reduce("argmax", axis, out, keepdims, True)
-
-    def topk(self, k: int, axis: int = -1, largest: bool = True) -> tuple[np.ndarray, np.ndarray]:
-        """The `k` largest or smallest along an axis, best first, and their positions.
-
-        NaN counts as the largest. Equal values come in no set order.
-        """
-        return reductions.topk(self._source, k, axis, largest)
-
-    def histogram(self, bins: Any, range: tuple[float, float] | None = None) -> tuple[np.ndarray, np.ndarray]:
-        """Counts and edges, as `np.histogram` gives them. Without `range` or edges it takes two passes."""
-        return reductions.histogram(self._source, bins, range)
-
-    def _reduce(self, name: str, axis: Axes, out: Any, keepdims: bool, where: Any, **options: Any) -> Any:
-        where = where if where is True else _operand(where)
-        return reductions.reduce(self._source, name, axis, out=out, keepdims=keepdims, where=where, **options)
-
-    # Expressions
-
-    def map(self, fn: Callable[..., Any], *others: Any) -> "LazyArray":
+    def map(self, fn: Callable[..., Any], *others: Any, block_rows: int | None = None) -> Any:
         """A lazy array of `fn` applied to matching blocks of rows of this array and of `others`.
 
-        `fn` keeps the row count, and may change the dtype and the other axes. It is called now on the
-        first row, to learn those, and later on blocks in any order, from several threads. It is given
-        tensors if this array came from `torch()`.
+        `fn` keeps the row count, and may change the dtype and the other axes. If it gives a tuple or a dict,
+        so does `map`. It is called now on the first row, to learn all that, and later on blocks of at most
+        `block_rows` in any order, from several threads. After `torch()` it is given tensors.
         """
-        sources = [a._source if isinstance(a, LazyArray) else Constant(as_numpy(a)) for a in (self, *others)]
-        return LazyArray(
-            Mapped(functools.partial(_call_with_output, fn, self._output), sources), self._output
-        )
-
-    def astype(self, dtype: Any) -> "LazyArray":
-        return LazyArray(reductions.cast(self._source, dtype), self._output)
-
-    def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **options: Any) -> Any:
-        outs = options.get("out", ())
-        if any(isinstance(out, LazyArray) for out in outs) or (method == "at" and inputs[0] is self):
-            raise TypeError("a LazyArray is read-only, so it cannot be a ufunc's output")
-        if method == "__call__" and not ufunc.signature and not outs and "where" not in options:
-            return self._apply(functools.partial(ufunc, **options), *inputs, outputs=ufunc.nout)
-        name = next((name for name, fold in reductions.FOLDS.items() if fold is ufunc), None)
-        if method == "reduce" and name and inputs[0] is self and not outs:
-            return self._reduce(name, **{"axis": 0, "out": None, "keepdims": False, "where": True} | options)
-        if ufunc is np.matmul and method == "__call__" and not options and _keeps_rows(self, *inputs):
-            return self.map(functools.partial(_times, as_numpy(inputs[1])))
-        loaded = {
-            key: np.asarray(value) if isinstance(value, LazyArray) else value
-            for key, value in options.items()
-        }
-        return getattr(ufunc, method)(
-            *(np.asarray(x) if isinstance(x, LazyArray) else x for x in inputs), **loaded
-        )
-
-    def __array_function__(self, function: Any, types: Any, args: Any, options: dict[str, Any]) -> Any:
-        if len(args) in _ELEMENTWISE.get(function, ()) and all(map(np.isscalar, options.values())):
-            # Blocks are shared within an expression, so nan_to_num must not work in place.
-            options = {name: value for name, value in options.items() if name != "copy"}
-            return self._apply(functools.partial(function, **options), *args)
-        context = contextvars.copy_context()
-        context.run(_copies.set, 3)
-        return context.run(getattr(function, "_implementation", function), *args, **options)
-
-    def _apply(self, function: Callable[..., Any], *operands: Any, outputs: int = 1) -> Any:
-        found = [_operand(operand) for operand in operands]
-        if outputs == 1:
-            return LazyArray(Elementwise(function, found), self._output)
-        return tuple(
-            LazyArray(Elementwise(function, found, output), self._output) for output in range(outputs)
-        )
-
-    def __bool__(self) -> bool:
-        raise ValueError("the truth value of a LazyArray is ambiguous. Use .any() or .all().")
-
-    __neg__, __pos__ = _unary(operator.neg), _unary(operator.pos)
-    __abs__, __invert__ = _unary(operator.abs), _unary(operator.invert)
-    __lt__, __le__ = _binary(operator.lt), _binary(operator.le)
-    __gt__, __ge__ = _binary(operator.gt), _binary(operator.ge)
-    __eq__, __ne__ = _binary(operator.eq), _binary(operator.ne)
-    __add__, __radd__ = _both(operator.add)
-    __sub__, __rsub__ = _both(operator.sub)
-    __mul__, __rmul__ = _both(operator.mul)
-    __truediv__, __rtruediv__ = _both(operator.truediv)
-    __floordiv__, __rfloordiv__ = _both(operator.floordiv)
-    __mod__, __rmod__ = _both(operator.mod)
-    __divmod__, __rdivmod__ = _both(divmod, outputs=2)
-    __pow__, __rpow__ = _both(operator.pow)
-    __and__, __rand__ = _both(operator.and_)
-    __or__, __ror__ = _both(operator.or_)
-    __xor__, __rxor__ = _both(operator.xor)
-    __lshift__, __rlshift__ = _both(operator.lshift)
-    __rshift__, __rrshift__ = _both(operator.rshift)
-
-    def __matmul__(self, other: Any) -> Any:
-        return np.matmul(self, other if isinstance(other, LazyArray) else as_numpy(other))
-
-
-def _operand(value: Any) -> Any:
-    """A source, or a scalar. Python's own stay as they are, so that they do not widen the dtype."""
-    if isinstance(value, LazyArray):
-        return value._source
-    if value is None or isinstance(value, int | float | complex | str | bytes | np.generic):
-        return value
-    array = as_numpy(value)
-    return Constant(array) if array.ndim else array
-
-
-def _call_with_output(function: Callable[..., Any], output: Output, *blocks: np.ndarray) -> np.ndarray:
-    if not output.tensors:
-        return as_numpy(function(*blocks))
-    import torch
-
-    with torch.no_grad():  # the caller's own does not reach the reading threads
-        return as_numpy(function(*map(output, blocks)))
-
-
-def _keeps_rows(lazy: LazyArray, left: Any, right: Any) -> bool:
-    return left is lazy and lazy.ndim > 1 and np.ndim(right) <= 2
-
-
-def _times(matrix: np.ndarray, block: Any) -> Any:
-    return as_numpy(block) @ matrix
+        sources = [self._source, *map(operands.array, others)]
+        return functions.map_blocks(fn, sources, self._output, block_rows)

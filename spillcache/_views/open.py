@@ -10,6 +10,7 @@ from spillcache._base.errors import CacheNotFoundError, IncompleteCacheError, St
 from spillcache._read import additions, catalog
 from spillcache._read.parts import Part
 from spillcache._read.snapshot import Snapshot, Subset
+from spillcache._sources.table import Table
 from spillcache._storage.remote import store_at
 from spillcache._storage.store import Location, Store
 from spillcache._views.cache_view import CacheView
@@ -42,7 +43,7 @@ def open(
     while True:
         began = time.monotonic()
         try:
-            return CacheView(Subset(_snapshot(store, budget, partial)))
+            return CacheView(Table(Subset(_snapshot(store, budget, partial))))
         except (CacheNotFoundError, IncompleteCacheError):
             if began >= deadline:
                 raise

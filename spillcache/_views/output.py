@@ -5,7 +5,9 @@ from typing import Any
 
 import numpy as np
 
+from spillcache._compute.source import Source
 from spillcache._format import dtypes
+from spillcache._ragged.source import Ragged
 
 
 @dataclass(frozen=True)
@@ -34,3 +36,11 @@ class Output:
 
 
 NUMPY = Output()
+
+
+def wrap(source: Source, output: Output) -> Any:
+    """The public array for a source."""
+    from spillcache._views.lazy_array import LazyArray  # whose methods are what call this
+    from spillcache._views.ragged_array import RaggedArray
+
+    return (RaggedArray if isinstance(source, Ragged) else LazyArray)(source, output)

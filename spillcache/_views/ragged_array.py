@@ -1,120 +1,98 @@
 """`RaggedArray`."""
 
-from collections.abc import Iterator
+import functools
 from typing import Any
 
 import numpy as np
 
 from spillcache._base import checks
+from spillcache._base.master import Master
 from spillcache._base.selections import as_key
-from spillcache._compute import indexing, iteration, keys, tiling
-from spillcache._sources.ragged import RaggedSource
-from spillcache._sources.rectangular import JoinedRagged, Padded, Row
-from spillcache._views import display
+from spillcache._compute import keys, tiling
+from spillcache._ragged.rectangular import padded
+from spillcache._ragged.source import Ragged, RowObjects
+from spillcache._sources.stored import FieldSource
+from spillcache._views import operands, protocols
+from spillcache._views.array import Array
 from spillcache._views.lazy_array import LazyArray
-from spillcache._views.output import NUMPY, Output
 
 
-class RaggedArray:
+class RaggedArray(Array):
     """A field whose rows each have a shape of their own. A row of an optional field may be `None`.
 
-    tokens[3]            # one array
-    tokens[3, :, 90]     # reads only that part of it
-    tokens[:8]           # a list
-    tokens.joined.mean(axis=0)
+        tokens[3]            # one array
+        tokens[3, :, 90]     # reads only that part of it
+        tokens[:8]           # a list
+        tokens.mean(axis=1)  # one vector for each sample
+
+    Axis 0 is the samples, and axis 1 each row's first axis.
     """
 
-    def __init__(self, source: RaggedSource, output: Output = NUMPY) -> None:
-        self._source = source
-        self._output = output
-        self._joined: JoinedRagged | None = None
+    __hash__ = object.__hash__
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        return RaggedArray, (self._source, self._output)
-
-    @property
-    def dtype(self) -> np.dtype:
-        return self._source.row_dtype
-
-    def __len__(self) -> int:
-        return self._source.shape[0]
-
-    def __repr__(self) -> str:
-        return display.text(display.of_source(self._source, "RaggedArray"))
-
-    def _repr_html_(self) -> str:
-        return display.html(display.of_source(self._source, "RaggedArray"))
-
-    def __iter__(self) -> Iterator[Any]:
-        return (self._output(row) for (row,) in iteration.rows([self._source]))
+    def __bool__(self) -> bool:
+        if self._source.inputs and self.dtype == bool:
+            raise ValueError("the truth value of a RaggedArray is ambiguous. Use .any() or .all().")
+        return len(self) > 0
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
         """Without this, NumPy would load every row before it found that they differ."""
         raise TypeError(
-            f"field {self._source.field.path!r} is ragged, so it is not one array. Use its .padded(value) or "
+            f"{self._name} is ragged, so it is not one array. Use its .padded(value) or "
             ".joined, or [:] for a list of its rows."
         )
 
-    def __eq__(self, other: object) -> Any:
-        """Python would answer False, where a dense field gives a mask."""
-        return self.__array__()
-
-    __hash__ = object.__hash__
-
     def __getitem__(self, key: Any) -> Any:
-        first, *inner = key if isinstance(key, tuple) and key else (key,)
-        rows = keys.rows_of(first, len(self))
-        if isinstance(rows, int):
-            return self._row(rows, tuple(inner))
-        if inner:
-            return [self._row(int(row), tuple(inner)) for row in rows]
-        return self._output.rows(tiling.load(self._source, (rows,)))
-
-    def _row(self, position: int, inner: tuple[Any, ...]) -> Any:
         source = self._source
-        if source.text or source.scalars:
-            if inner:
-                raise IndexError(
-                    f"too many indices: each row of field {source.field.path!r} is a single value"
-                )
-            return self._output(tiling.load(source, (range(position, position + 1),))[0])
-        (start,), (shape,) = (array.tolist() for array in source.locate(range(position, position + 1)))
-        return None if shape[0] < 0 else self._output(indexing.read(Row(source, start, tuple(shape)), inner))
+        if isinstance(key, RaggedArray):  # as for a dense array, the elements that a mask chooses
+            return self.ravel()[self._apply(_mask_of, self, key).ravel()]
+        key = operands.key(key)
+        first, *inner = key if isinstance(key, tuple) and key else (key,)
+        if first is ...:
+            first, inner = slice(None), [..., *inner]
+        rows = keys.rows_of(first, len(self))
+        if inner:
+            if not isinstance(source, Ragged) or not source.row_ndim:
+                raise IndexError(f"too many indices: each row of {self._name} is a single value")
+            source = RowObjects(source, tuple(inner))
+        found = self._output.rows(
+            tiling.load(source, (range(rows, rows + 1) if isinstance(rows, int) else rows,))
+        )
+        return found[0] if isinstance(rows, int) else found
 
-    def torch(self, device: Any = None) -> "RaggedArray":
-        """The same rows, as tensors."""
-        return RaggedArray(self._source, Output(True, device))
+    def tolist(self) -> list[Any]:
+        rows = protocols.load_for_caller(self._source)
+        return [row.tolist() if isinstance(row, np.ndarray | np.generic) else row for row in rows]
 
     @property
     def shapes(self) -> np.ndarray:
         """Each row's shape, and -1s for a row that is `None`. A single number counts as shape (1,)."""
-        shapes = np.empty((len(self), self._source.field.type.shape_width), np.int64)
-        for positions, page in self._arrays("shapes").shape_pages():
-            shapes[as_key(positions)] = page
-        return shapes
+        return self._shapes.copy()
 
-    @property
-    def offsets(self) -> np.ndarray:
-        """Where each row begins in `joined`, with the total last."""
-        offsets = np.zeros(len(self) + 1, np.int64)
-        for positions, page in self._arrays("offsets").shape_pages():
-            offsets[1:][as_key(positions)] = np.maximum(page[:, 0], 0)
-        return np.cumsum(offsets, out=offsets)
-
-    @property
-    def joined(self) -> LazyArray:
-        """The rows joined along their first axis, such as tokens by hidden size. The others must agree."""
-        self._joined = self._joined or JoinedRagged(self._arrays("joined"))
-        return LazyArray(self._joined, self._output)
+    @functools.cached_property
+    def _shapes(self) -> Master:
+        source = self._numbers("shapes")
+        shapes = np.empty((len(self), max(source.row_ndim, 1)), np.int64)
+        for rows, page in source.shape_pages():
+            shapes[as_key(rows)] = page
+        return Master(shapes)
 
     def padded(self, value: Any, side: str = "right") -> LazyArray:
         """The rows padded with `value` to the largest on every axis, on the "right" or the "left"."""
         checks.one_of("side", side, ("right", "left"))
-        return LazyArray(Padded(self._arrays("padded"), value, side), self._output)
+        return LazyArray(padded(self._numbers("padded"), value, side), self._output)
 
-    def _arrays(self, member: str) -> RaggedSource:
-        if self._source.text:
-            raise TypeError(
-                f"{member} needs rows of numbers, and field {self._source.field.path!r} holds strings"
-            )
+    @property
+    def _name(self) -> str:
+        return f"field {self._source.field.path!r}" if isinstance(self._source, FieldSource) else "this array"
+
+    def _numbers(self, member: str) -> Ragged:
+        if not isinstance(self._source, Ragged):
+            raise TypeError(f"{member} needs rows of numbers, and {self._name} holds strings")
         return self._source
+
+
+def _mask_of(values: np.ndarray, mask: np.ndarray) -> np.ndarray:
+    if mask.dtype != bool:
+        raise IndexError(f"a ragged array as an index must hold booleans, got {mask.dtype}")
+    return np.broadcast_arrays(values, mask)[1]

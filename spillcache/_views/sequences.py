@@ -9,29 +9,31 @@ from spillcache._base.selections import Selection, compose
 from spillcache._compute import iteration, keys, tiling
 from spillcache._format import tree
 from spillcache._format.record import Scope
-from spillcache._read.snapshot import Subset
-from spillcache._sources.ragged import field_source
+from spillcache._sources.table import Table, field_source
 from spillcache._views.output import Output
 
 
 class Samples(Sequence[Any]):
     """One tree for each sample, of the per-sample fields. It is a map-style data set for `DataLoader`."""
 
-    def __init__(self, subset: Subset, output: Output) -> None:
-        self._subset, self._output = subset, output
-        self._sources = {path: field_source(subset, path) for path in subset.per_sample}
+    def __init__(self, table: Table, output: Output) -> None:
+        self._table, self._output = table, output
+        self._sources = {path: table.source(path) for path in table.per_sample}
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Samples, (self._table, self._output)
 
     def __len__(self) -> int:
-        return self._subset.num_samples
+        return self._table.num_samples
 
     def __repr__(self) -> str:
-        return f"<{len(self):,} samples of {self._subset.snapshot.root}>"
+        return f"<{len(self):,} samples of {self._table.subset.snapshot.root}>"
 
     def __getitem__(self, key: Any) -> Any:
         rows = keys.rows_of(key, len(self))
         if isinstance(rows, int):
             return self._read(range(rows, rows + 1))[0]
-        return Samples(self._subset.take(rows), self._output)
+        return Samples(self._table.take(rows), self._output)
 
     def __getitems__(self, positions: Sequence[int]) -> list[Any]:
         """`DataLoader` asks for a batch at once, so that samples in one chunk share its decoding."""
@@ -45,27 +47,27 @@ class Samples(Sequence[Any]):
         return map(self._build, iteration.rows(list(self._sources.values())))
 
     def _read(self, rows: Selection) -> list[Any]:
-        blocks = [tiling.load_rows(source, rows) for source in self._sources.values()]
+        blocks = tiling.load_rows(list(self._sources.values()), rows)
         return [self._build(block[at] for block in blocks) for at in range(len(rows))]
 
     def _build(self, values: Iterable[Any]) -> Any:
         found = dict(zip(self._sources, map(self._output, values), strict=True))
-        return tree.build(self._subset.sample_tree, found.__getitem__)
+        return tree.build(self._table.sample_tree, found.__getitem__)
 
 
 class Batches(Sequence[Any]):
     """The batches as they were appended, in written order, with repeated samples."""
 
-    def __init__(self, subset: Subset, output: Output, numbers: Selection | None = None) -> None:
-        self._subset, self._output = subset, output
-        self._numbers = range(subset.snapshot.num_batches) if numbers is None else numbers
-        self._sources = {path: field_source(subset, path, as_written=True) for path in subset.fields}
+    def __init__(self, table: Table, output: Output, numbers: Selection | None = None) -> None:
+        self._table, self._snapshot, self._output = table, table.subset.snapshot, output
+        self._numbers = range(self._snapshot.num_batches) if numbers is None else numbers
+        self._sources = {path: field_source(table.subset, path, as_written=True) for path in table.types}
 
     def __len__(self) -> int:
         return len(self._numbers)
 
     def __repr__(self) -> str:
-        return f"<{len(self):,} batches of {self._subset.snapshot.root}>"
+        return f"<{len(self):,} batches of {self._snapshot.root}>"
 
     def __iter__(self) -> Iterator[Any]:
         return map(self._read, map(int, self._numbers))
@@ -74,14 +76,14 @@ class Batches(Sequence[Any]):
         chosen = keys.rows_of(key, len(self))
         if isinstance(chosen, int):
             return self._read(int(self._numbers[chosen]))
-        return Batches(self._subset, self._output, compose(self._numbers, chosen))
+        return Batches(self._table, self._output, compose(self._numbers, chosen))
 
     def _read(self, number: int) -> Any:
-        rows = self._subset.snapshot.batch_rows(number)
+        rows = self._snapshot.batch_rows(number)
 
         def value(path: str) -> Any:
             source = self._sources[path]
-            block = tiling.load_rows(source, rows[path])
+            (block,) = tiling.load_rows([source], rows[path])
             if source.field.type.scope == Scope.BATCH:
                 return self._output(block[0])
             if source.field.type.optional and len(block) and all(row is None for row in block):
@@ -91,4 +93,4 @@ class Batches(Sequence[Any]):
                 block = np.stack(list(block)) if len(shapes) == 1 else block
             return self._output.rows(block)
 
-        return tree.build(self._subset.tree, value)
+        return tree.build(self._table.tree, value)

@@ -130,3 +130,39 @@ def taken(path):
 @layout
 def written_out_of_order(path):
     return store(path, {"x": VALUES[ORDER]}, index=ORDER, chunks=GRID)["x"], VALUES
+
+
+@layout
+def sliced(path):
+    key = np.s_[[22, 3, 3, 17, 0, 9, 10, 11, 4], ::-2, None, 1:]
+    return store(path, {"x": VALUES}, chunks=GRID)["x"].lazy[key], VALUES[key]
+
+
+@layout
+def transposed(path):
+    lazy = store(path, {"x": VALUES[ORDER]}, index=ORDER, chunks=GRID)["x"]
+    return lazy.transpose(2, 0, 1), VALUES.transpose(2, 0, 1)
+
+
+@layout
+def reshaped(path):
+    lazy = store(path, {"x": VALUES[ORDER]}, index=ORDER, chunks=GRID)["x"]
+    return lazy.reshape(46, 5, 3), VALUES.reshape(46, 5, 3)
+
+
+@layout
+def reduced(path):
+    return store(path, {"x": VALUES}, chunks=GRID)["x"].lazy.topk(3, 1)[0], -np.sort(-VALUES, 1)[:, :3]
+
+
+@layout
+def concatenated(path):
+    lazy = store(path, {"x": VALUES[ORDER]}, index=ORDER, chunks=GRID)["x"]
+    return spillcache.concatenate([lazy, VALUES[:2], -lazy]), np.concatenate([VALUES, VALUES[:2], -VALUES])
+
+
+@layout
+def joined_expression(path):
+    order = np.random.default_rng(0).permutation(len(TOKENS))
+    lazy = store(path, {"x": [TOKENS[i] for i in order]}, 3, index=order)["x"]
+    return (lazy * 2).lazy[:, 1:].joined, np.concatenate([row[1:] * 2 for row in TOKENS])

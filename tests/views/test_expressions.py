@@ -305,8 +305,8 @@ def test_map_takes_an_ndarray_of_several_axes():
 
 
 def test_what_only_an_ndarray_has_says_to_load_first():
-    with pytest.raises(AttributeError, match=r"a\[:\]\.reshape"):
-        in_ram({"x": noise(9, 4)})["x"].reshape(-1)
+    with pytest.raises(AttributeError, match=r"a\[:\]\.repeat"):
+        in_ram({"x": noise(9, 4)})["x"].repeat(2)
 
 
 def test_a_function_asked_to_work_in_place_leaves_the_other_operands_alone():

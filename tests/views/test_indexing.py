@@ -120,6 +120,7 @@ def test_it_describes_itself_as_the_array_would(arrays):
     assert (np.shape(lazy), np.ndim(lazy)) == (values.shape, values.ndim)
 
 
+@pytest.mark.filterwarnings("ignore::spillcache.BudgetWarning")
 def test_loading_and_iterating_give_every_row(arrays):
     lazy, values = arrays
     assert_same_bits(np.asarray(lazy), values)
@@ -128,6 +129,7 @@ def test_loading_and_iterating_give_every_row(arrays):
         assert_same_result(row, expected)
 
 
+@pytest.mark.filterwarnings("ignore::spillcache.BudgetWarning")
 def test_a_result_belongs_to_the_caller(arrays):
     lazy, values = arrays
     results = [lazy[:], lazy[1:3], lazy[..., :1], np.asarray(lazy), *lazy.iter_batches(2)]

@@ -1,0 +1,110 @@
+"""What callers pass beside lazy arrays, as sources."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from spillcache._base import checks
+from spillcache._base.budget import Budget
+from spillcache._batch.arrays import as_numpy
+from spillcache._compute import tiling
+from spillcache._compute.expressions import Constant
+from spillcache._compute.source import Source
+from spillcache._format import names
+from spillcache._format.names import Keys
+from spillcache._ragged.objects import from_list
+from spillcache._ragged.source import Ragged
+from spillcache._sources import tables
+from spillcache._sources.table import Given, Table
+
+
+def source_of(value: Any) -> Source | None:
+    """That of a lazy array of either kind."""
+    source = vars(value).get("_source") if hasattr(value, "__dict__") else None
+    return source if isinstance(source, Source) else None
+
+
+def plain(value: Any) -> np.ndarray:
+    if isinstance(value, np.ma.MaskedArray):
+        raise TypeError(
+            "a MaskedArray would lose its mask here. Pass .filled(np.nan), or its .data with where=~mask."
+        )
+    return as_numpy(value)
+
+
+def array(value: Any, budget: Budget | None = None) -> Source:
+    return source_of(value) or Constant(np.atleast_1d(plain(value)), budget)
+
+
+def operand(value: Any) -> Any:
+    """A source, or a scalar. Python's own stay as they are, so that they do not widen the dtype."""
+    if value is None or isinstance(value, int | float | complex | str | bytes | np.generic):
+        return value
+    return source_of(value) or (Constant(values) if (values := plain(value)).ndim else values)
+
+
+def key(value: Any) -> Any:
+    """An index, with its lazy arrays loaded: indexing is the caller's own request, and never warns."""
+    if isinstance(value, tuple):
+        return tuple(map(key, value))
+    source = source_of(value)
+    return tiling.load_all(source) if source and not isinstance(source, Ragged) else value
+
+
+def rows(value: Any, budget: Budget) -> Source:
+    """Anything with a row for each sample. A list may hold strings, rows of differing shapes and `None`."""
+    if source := source_of(value):
+        return source
+    if not isinstance(value, list | tuple | range):
+        values = plain(value)
+        if not values.ndim:
+            raise TypeError(f"expected an array or a list with a row for each sample, got {value!r:.100}")
+        if values.dtype.kind not in "OUST":
+            return Constant(values, budget)
+        value = values.tolist()
+    if any(map(_is_text, value)):
+        if len(
+            kinds := {
+                type(row).__name__ for row in value if row is not None and not _is_text(row) and row != []
+            }
+        ):
+            raise TypeError(f"expected strings in every row, as in the others, got {checks.listed(kinds)}")
+        return Constant(np.fromiter(value, object, len(value)), budget)
+    found = [None if row is None else plain(row) for row in value]
+    shapes = {None if row is None else row.shape for row in found}
+    if None in shapes or len(shapes) > 1:
+        return from_list(found, budget)
+    return Constant(np.array(found), budget)
+
+
+def fields(
+    table: Table, values: Mapping[Any, Any], *, within_cache: bool = False, keys: Keys = ()
+) -> list[Given]:
+    """New fields for a table, checked against it. A name with slashes is a path."""
+    if not isinstance(values, Mapping):
+        raise TypeError(f"fields must be a dict from names to arrays, got {values!r:.100}")
+    found = []
+    for name, value in values.items():
+        if not isinstance(name, str | int) or name == "":
+            raise TypeError(f"a field's name must be a string that is not empty, got {name!r:.100}")
+        own = (*keys, *(name.split("/") if isinstance(name, str) else [name]))
+        path = names.field_path(own)
+        own = table.types[path].keys if path in table.types else own
+        if isinstance(value, tuple) and value and all(map(source_of, value)):  # such as what `topk` gives
+            value = dict(enumerate(value))
+        if isinstance(value, Mapping):
+            found += fields(table, value, within_cache=within_cache, keys=own)
+            continue
+        try:
+            source = rows(value, table.budget)
+        except (TypeError, ValueError) as error:
+            raise type(error)(f"field {path!r}: {error}") from None
+        found.append(tables.given(table, own, source, within_cache=within_cache))
+    return found
+
+
+def _is_text(row: Any) -> bool:
+    return isinstance(row, str | bytes) or (
+        isinstance(row, list) and any(isinstance(each, str) for each in row)
+    )
