@@ -46,7 +46,8 @@ class RaggedBlock(NamedTuple):
 
     def put(self, places: np.ndarray, rows: np.ndarray) -> None:
         """The reverse of `stacked`."""
-        _windows(self.values, rows[:1].size)[self.offsets[places]] = rows.reshape(len(places), -1)
+        size = self.offsets[places[0] + 1] - self.offsets[places[0]]
+        _windows(self.values, size)[self.offsets[places]] = rows.reshape(len(places), size)
 
 
 def block_of(values: np.ndarray, shapes: np.ndarray) -> RaggedBlock:

@@ -38,8 +38,8 @@ class Reducer:
 
     def of_block(self, output: int, block: np.ndarray, where: Any = True) -> np.ndarray:
         """One of the results for values that are all in memory."""
-        if not all(shape := self.result_shape(block.shape)):
-            return np.empty(shape, self.dtypes[output])
+        if not self.length:
+            return np.empty(self.result_shape(block.shape), self.dtypes[output])
         where = where if where is True else np.broadcast_to(where, block.shape)
         result: np.ndarray = self.finish(self.summarise(block, everything(block.shape), where))[output]
         return result.astype(self.dtypes[output], copy=False)
@@ -73,7 +73,9 @@ class Mean(Reducer):
 
     def summarise(self, block: np.ndarray, tile: Box, where: Any) -> Summary:
         total = np.add.reduce(block, self.axes, self._dtype, keepdims=True, where=where)
-        return total, block.size // total.size if where is True else where.sum(self.axes, keepdims=True)
+        if where is True:
+            return total, math.prod(block.shape[axis] for axis in self.axes)
+        return total, where.sum(self.axes, keepdims=True)
 
     def combine(self, a: Summary, b: Summary) -> Summary:
         return a[0] + b[0], a[1] + b[1]
@@ -157,12 +159,15 @@ class Top(Reducer):
         return self._picked((values, positions), self._best(values))
 
     def finish(self, summary: Summary) -> Summary:
+        if (count := summary[0].shape[self._axis]) < self.length:
+            raise ValueError(f"k must be at most {count}, the length of axis {self._axis}, got {self.length}")
         ranks = np.argsort(summary[0], self._axis)
         return self._picked(summary, np.flip(ranks, self._axis) if self._largest else ranks)
 
     def _best(self, values: np.ndarray) -> np.ndarray:
         count = values.shape[self._axis]
-        k = min(self.length, count)
+        if count <= (k := self.length):
+            return np.indices(values.shape, sparse=True)[self._axis] + np.zeros(values.shape, np.int64)
         best = range(count - k, count) if self._largest else range(k)
         return np.argpartition(values, best[0 if self._largest else -1], self._axis).take(best, self._axis)
 
@@ -181,7 +186,7 @@ class Dot(Reducer):
         self._matrix = matrix
 
     def summarise(self, block: np.ndarray, tile: Box, where: Any) -> Summary:
-        product = block.reshape(math.prod(block.shape[:-1]), -1) @ self._matrix[as_key(tile[-1])]
+        product = block.reshape(math.prod(block.shape[:-1]), block.shape[-1]) @ self._matrix[as_key(tile[-1])]
         return (product.reshape(*block.shape[:-1], self.length),)
 
     def combine(self, a: Summary, b: Summary) -> Summary:

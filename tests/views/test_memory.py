@@ -37,8 +37,10 @@ print(json.dumps(peaks))
 """
 
 
-def assert_within_budget(path, *steps):
-    peaks = json.loads(run_python(PEAKS, path, BUDGET_GB, *steps))
+def assert_within_budget(path, *steps, announced=False):
+    """A `BudgetWarning` fails, unless the result is known to be `announced` as larger than the budget."""
+    allow = "import warnings; warnings.filterwarnings('ignore', 'the result of')\n" * announced
+    peaks = json.loads(run_python(allow + PEAKS, path, BUDGET_GB, *steps))
     assert len(peaks) == len(steps)
     assert {step: gb for step, gb in peaks.items() if gb > BUDGET_GB + SLACK_GB} == {}
 
@@ -205,7 +207,8 @@ def test_a_lazy_mask_of_millions_of_rows(path):
 def test_the_top_rows_of_every_column(path):
     x = noise(3000, 2000)
     view = store(path, {"x": x}, 1000, view_gb=BUDGET_GB)
-    assert_within_budget(path, "x.topk(1000, axis=0)")
-    values, rows = view["x"].topk(1000, axis=0)
+    assert_within_budget(path, "x.topk(1000, axis=0)", announced=True)
+    with pytest.warns(spillcache.BudgetWarning, match="the result of topk takes 24.0 MB"):
+        values, rows = view["x"].topk(1000, axis=0)
     np.testing.assert_array_equal(values, np.sort(x, axis=0)[:-1001:-1])
     np.testing.assert_array_equal(values, np.take_along_axis(x, rows, 0))

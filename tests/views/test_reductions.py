@@ -95,6 +95,7 @@ def many_blocks(tmp_path_factory):
 
 
 @pytest.mark.parametrize("name", REDUCTIONS)
+@pytest.mark.filterwarnings("ignore::spillcache.BudgetWarning")
 def test_partial_results_combine_across_blocks(many_blocks, name):
     values, *lazy_arrays = many_blocks
     for lazy in lazy_arrays:
@@ -103,6 +104,7 @@ def test_partial_results_combine_across_blocks(many_blocks, name):
 
 
 @pytest.mark.parametrize("name", REDUCTIONS)
+@pytest.mark.filterwarnings("ignore::spillcache.BudgetWarning")
 def test_rows_larger_than_the_budget_reduce_along_every_axis(path, name):
     values = np.random.default_rng(0).integers(-99, 99, (2, 5, 60_000)).astype(np.float32)
     lazy = store(path, {"x": values}, view_gb=0.001)["x"]
