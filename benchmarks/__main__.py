@@ -31,6 +31,7 @@ SUITES = [
     "ragged",
     "analysis",
     "ranks",
+    "keeping",
     "adapters",
 ]
 PARTS = {

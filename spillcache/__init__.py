@@ -21,6 +21,7 @@ from spillcache._base.errors import (
     WriteError,
 )
 from spillcache._batch.options import Field, Rows
+from spillcache._cache.added import add_fields, drop_fields
 from spillcache._cache.cache import SpillCache, remove
 from spillcache._cache.merge import merge
 from spillcache._cache.verify import verify
@@ -50,8 +51,10 @@ __all__ = [
     "SpillCacheError",
     "StaleCacheError",
     "WriteError",
+    "add_fields",
     "capture",
     "concatenate",
+    "drop_fields",
     "merge",
     "open",
     "predict",

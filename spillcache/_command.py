@@ -7,13 +7,14 @@ import json
 import os
 import signal
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import spillcache
 from spillcache import _kernel
+from spillcache._base import progress
 from spillcache._cache.merge import merge_reporting
-from spillcache._cache.verify import Report, verify_reporting
+from spillcache._cache.verify import verify_reporting
 from spillcache._format.codec import COMPRESSIONS
 from spillcache._storage.store import is_url
 from spillcache._views import display
@@ -105,7 +106,7 @@ def _info(arguments: argparse.Namespace) -> int:
 
 def _verify(arguments: argparse.Namespace) -> int:
     options = dict(arguments.storage_option)
-    with _progress("verifying") as report:
+    with progress.bar("verifying") as report:
         problems = verify_reporting(arguments.path, options, report)
     shortfall = None
     if not problems:
@@ -124,7 +125,7 @@ def _merge(arguments: argparse.Namespace) -> int:
     options = dict(arguments.storage_option)
     if options and not any(map(is_url, [*arguments.sources, arguments.dest])):
         raise ValueError("--storage-option is for URLs, and all the paths are local")
-    with _progress("merging") as report:
+    with progress.bar("merging") as report:
         view = merge_reporting(
             arguments.sources, arguments.dest, arguments.budget_gb, arguments.compression, options, report
         )
@@ -151,16 +152,3 @@ def _show(view: spillcache.CacheView, as_json: bool) -> None:
         "fields": {field["path"]: {key: field[key] for key in shown} for field in description.fields},
     }
     print(json.dumps(facts, indent=2))
-
-
-@contextlib.contextmanager
-def _progress(label: str) -> Iterator[Report]:
-    from tqdm import tqdm
-
-    with tqdm(desc=label, unit="B", unit_scale=True, leave=False, disable=not sys.stderr.isatty()) as bar:
-
-        def report(done: float, total: float) -> None:
-            bar.total = total
-            bar.update(min(done, total - bar.n))
-
-        yield report

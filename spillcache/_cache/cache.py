@@ -16,7 +16,6 @@ from spillcache._batch import arrays
 from spillcache._batch.flatten import Flattener
 from spillcache._batch.index import as_indices
 from spillcache._batch.options import Field, Rules
-from spillcache._cache.arguments import new_commit, writing_threads
 from spillcache._cache.session import Session
 from spillcache._format import codec
 from spillcache._read.parts import Part
@@ -28,6 +27,7 @@ from spillcache._storage.temporary import TemporaryFolder
 from spillcache._views import display
 from spillcache._views.cache_view import CacheView
 from spillcache._write import claim
+from spillcache._write.arguments import new_commit, writing_threads
 from spillcache._write.schema import Batch
 from spillcache._write.writer import PartWriter
 

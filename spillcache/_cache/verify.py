@@ -1,11 +1,12 @@
 """`verify`."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 from spillcache._base import threads
 from spillcache._base.budget import VIEW_NBYTES
 from spillcache._base.errors import CorruptCacheError, SchemaError, StaleCacheError, problem_of
+from spillcache._base.progress import Report
 from spillcache._base.selections import cuts
 from spillcache._columns.reader import ColumnReader, ReadContext
 from spillcache._format import metadata
@@ -14,8 +15,6 @@ from spillcache._read.parts import Part, PartSet
 from spillcache._storage.remote import store_at
 from spillcache._storage.store import Location, Store
 from spillcache._write.commit import is_described
-
-Report = Callable[[float, float], object]  # given the bytes just done, and the total
 
 _MAX_PROBLEMS = 1000
 

@@ -65,7 +65,11 @@ def least_window(
     if not any(locality.scattered for locality in localities):
         return step
     passes = 1.0
-    while step < count and (passes := _passes(localities, samples(step), count / step)) > 1.3 and step < most:
+    while (
+        step < count
+        and (passes := passes_over(localities, samples(step), count / step)) > 1.3
+        and step < most
+    ):
         step = min(2 * step, most)
     if step < count and passes > _MAX_QUIET_PASSES:
         warn(
@@ -77,7 +81,7 @@ def least_window(
     return step
 
 
-def _passes(localities: Sequence[Locality], windows: Sequence[Selection], count: float) -> float:
+def passes_over(localities: Sequence[Locality], windows: Sequence[Selection], count: float) -> float:
     """About how many times over the fields are read by `count` windows like these."""
     read = size = 0.0
     for locality in localities:

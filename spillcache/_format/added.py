@@ -76,4 +76,6 @@ def _record(body: dict[str, Any]) -> AddedRecord:
     paths = record.paths
     if len({path for path in paths if type(path) is str}) != len(paths) or len(paths) > names.MAX_FIELDS:
         raise ValueError("the fields are not a short list of different paths")
+    if any(path.count("/") >= names.MAX_DEPTH for path in paths):
+        raise ValueError("a path is too deep")
     return record

@@ -1,5 +1,6 @@
 """Where everything is kept. Every path is derived here from keys and numbers; none is read from a cache."""
 
+import itertools
 import re
 import unicodedata
 from collections import Counter
@@ -34,6 +35,19 @@ _UNSAFE = re.compile(r'[\x00-\x1f\x7f/\\%:*?"<>|~\ud800-\udfff]|^_(?=_)|[. ]\Z')
 
 def field_path(keys: Keys) -> str:
     return "/".join(map(str, keys))
+
+
+def overlap(paths: Iterable[str], others: Iterable[str]) -> tuple[str, str] | None:
+    """One of `paths`, and an earlier one or one of `others`, that are equal or lie one beneath the other."""
+    fields: set[str] = set()
+    beneath: dict[str, str] = {}
+    for new, path in (*((False, path) for path in others), *((True, path) for path in paths)):
+        lineage = list(itertools.accumulate(path.split("/"), "{}/{}".format))
+        if new and (other := next((p for p in lineage if p in fields), beneath.get(path))) is not None:
+            return path, other
+        fields.add(path)
+        beneath |= dict.fromkeys(lineage, path)
+    return None
 
 
 def record(rank: int) -> str:

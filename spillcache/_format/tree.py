@@ -76,6 +76,22 @@ def union(old: Tree, new: Tree, keys: Keys = ()) -> Tree:
     raise MismatchError(keys, old, new)
 
 
+def grafted(tree: Tree, keys: Keys) -> Tree:
+    """The tree with a field at these keys, in place of whatever is there."""
+    return _grafted({BARE[0]: tree} if isinstance(tree, str) else tree, keys, names.field_path(keys))
+
+
+def _grafted(node: Tree, keys: Keys, path: str) -> Tree:
+    if not keys:
+        return path
+    if isinstance(node, str):
+        raise ValueError(f"{path!r} would lie beneath the field {node!r}. Choose another name.")
+    found = dict(children(node))
+    key = next((key for key in found if str(key) == str(keys[0])), keys[0])
+    grown = found | {key: _grafted(found.get(key), keys[1:], path)}
+    return tuple(grown.values()) if isinstance(node, tuple) and key in found else grown
+
+
 def to_json(tree: Tree) -> Any:
     if isinstance(tree, dict):
         return {"map": [[key, to_json(node)] for key, node in tree.items()]}

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from spillcache._base import checks
 from spillcache._base.errors import CorruptCacheError, IncompleteCacheError, StaleCacheError, damaged
-from spillcache._format import FormatError, added, names, record_file
+from spillcache._format import FormatError, added, names, record_file, tree
 from spillcache._format.added import AddedRecord
 from spillcache._format.record import Commit, Scope
 from spillcache._read import catalog
@@ -68,6 +68,11 @@ def read_parts(store: Store, commits: Sequence[Commit]) -> list[Part]:
     try:
         if record.additions and not record.belongs_to(commits):
             raise _of_another_commit(store, record, commits)
+        stored = (path for commit in commits for _, path in tree.leaves(commit.tree))
+        if record.additions and (clash := names.overlap(record.paths, stored)):
+            raise damaged(
+                f"the record {store.locate(names.ADDED)} lists {clash[0]!r}, beside {clash[1]!r}.", _FIX
+            )
         return [_read_part(store, key, paths) for key, paths in record.additions.items()]
     except CorruptCacheError:
         if added.marks_of(catalog.read_commits(store)) != added.marks_of(commits):

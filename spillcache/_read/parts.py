@@ -24,15 +24,14 @@ class Part(NamedTuple):
     live: dict[int, ColumnWriter] | None = (
         None  # its writer's columns by id, if they may hold rows of this commit
     )
-    samples_only: bool = False
-    only: tuple[str, ...] | None = None  # the paths of an addition's fields that were not dropped
+    only: tuple[str, ...] | None = None  # the paths of the fields that count, if not all do
 
     def readers(self, context: ReadContext) -> dict[str | None, dict[Role, ColumnReader]]:
         """A reader for each column, by field and role."""
-        commit = self.commit
+        commit, paths = self.commit, self.types()
         found: dict[str | None, dict[Role, ColumnReader]] = {None: {}}
         for path, role, _, directories, column in commit.places():
-            if path is not None and not self._counts(path):
+            if path is not None and path not in paths:
                 continue
             files = ColumnFiles(
                 self.store, PartId(commit.id, commit.rank, commit.generation), directories, label(path, role)
@@ -44,14 +43,7 @@ class Part(NamedTuple):
 
     def types(self) -> dict[str, FieldType]:
         kinds = {names.field_path(field.type.keys): field.type for field in self.commit.fields}
-        return {
-            path: kind
-            for path, kind in kinds.items()
-            if self._counts(path) and (kind.scope == Scope.SAMPLE or not self.samples_only)
-        }
-
-    def _counts(self, path: str) -> bool:
-        return self.only is None or path in self.only
+        return kinds if self.only is None else {path: kinds[path] for path in self.only if path in kinds}
 
 
 class PartSet:
@@ -157,7 +149,7 @@ def _joined_tree(parts: Sequence[Part], kinds: list[dict[str, FieldType]]) -> tr
     joined: tree.Tree = None
     for part, found in zip(parts, kinds, strict=True):
         try:
-            own = tree.prune(part.commit.tree, found) if part.samples_only or part.only else part.commit.tree
+            own = part.commit.tree if part.only is None else tree.prune(part.commit.tree, found)
             joined = tree.union(joined, own)
         except tree.MismatchError as error:
             path = names.field_path(error.args[0] or tree.BARE)

@@ -1,5 +1,6 @@
 """What a view is of: parts at fixed counts, and perhaps a choice of their samples."""
 
+import dataclasses
 import functools
 import itertools
 import zlib
@@ -39,6 +40,10 @@ class Snapshot(PartSet):
         self.added = {
             path: field for part in added for path, field in PartSet([part], self.context).fields.items()
         }
+        self.tree_with_added = self.tree
+        for path, field in self.added.items():
+            field.type = dataclasses.replace(field.type, keys=tuple(path.split("/")))  # it is stored as one
+            self.tree_with_added = tree.grafted(self.tree_with_added, field.type.keys)
         self.unsorted = any(commit.unsorted for commit in self.commits)
         self._order: Order | None = None
 
@@ -107,11 +112,11 @@ class Subset:
     def __init__(self, snapshot: Snapshot, taken: Selection | None = None) -> None:
         self.snapshot = snapshot
         self.taken = taken
-        fields = snapshot.fields
+        fields = snapshot.fields | snapshot.added
         self.per_sample = {path: field for path, field in fields.items() if field.type.scope == Scope.SAMPLE}
         self.fields = fields if taken is None else self.per_sample
-        self.sample_tree = tree.prune(snapshot.tree, self.per_sample)
-        self.tree = snapshot.tree if taken is None else self.sample_tree
+        self.sample_tree = tree.prune(snapshot.tree_with_added, self.per_sample)
+        self.tree = snapshot.tree_with_added if taken is None else self.sample_tree
         self._order: Order | None = None
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -122,6 +127,17 @@ class Subset:
         if self._order is None:
             self._order = self.snapshot.order if self.taken is None else self.snapshot.order.take(self.taken)
         return self._order
+
+    def order_of(self, path: str) -> Order:
+        """That of a per-sample field's rows."""
+        return self._added_order if path in self.snapshot.added else self.order
+
+    @functools.cached_property
+    def _added_order(self) -> Order:
+        order = self.snapshot.added_order
+        if order is self.snapshot.order:
+            return self.order
+        return order if self.taken is None else order.take(self.taken)
 
     @property
     def num_samples(self) -> int:

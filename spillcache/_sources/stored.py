@@ -17,7 +17,7 @@ class FieldSource(Source):
         self.field = field = subset.fields[path]
         self.budget = field.context.budget
         self._as_written = as_written or field.type.scope != Scope.SAMPLE
-        self.order = Order(range(field.rows)) if self._as_written else subset.order
+        self.order = Order(range(field.rows)) if self._as_written else subset.order_of(path)
         self.shape = (len(self.order.rows), *(field.row_shape or ()))
         self.localities = [Locality(self.order, field.row_nbytes, field.chunk_rows, field.rows)]
         if self.order.index is not None:

@@ -14,7 +14,6 @@ from spillcache._batch import options
 from spillcache._compute.alignment import Origin
 from spillcache._compute.source import Source, walk
 from spillcache._format import dtypes, names, tree
-from spillcache._format.names import Keys
 from spillcache._format.record import FieldType, Scope
 from spillcache._format.tree import Tree
 from spillcache._ragged import operations
@@ -137,10 +136,7 @@ class Table:
         shown, given = self.tree, dict(self.given)
         for each in fields:
             path = names.field_path(each.type.keys)
-            shown, given[path] = (
-                _grafted({tree.BARE[0]: shown} if isinstance(shown, str) else shown, each.type.keys, path),
-                each,
-            )
+            shown, given[path] = tree.grafted(shown, each.type.keys), each
         paths = {path for _, path in tree.leaves(shown)}
         return Table(
             self.subset,
@@ -160,17 +156,6 @@ def field_source(subset: Subset, path: str, *, as_written: bool = False) -> Fiel
         else DenseSource
     )
     return kind(subset, path, as_written)
-
-
-def _grafted(node: Tree, keys: Keys, path: str) -> Tree:
-    if not keys:
-        return path
-    if isinstance(node, str):
-        raise ValueError(f"{path!r} would lie beneath the field {node!r}. Choose another name.")
-    children = dict(tree.children(node))
-    key = next((key for key in children if str(key) == str(keys[0])), keys[0])
-    grown = children | {key: _grafted(children.get(key), keys[1:], path)}
-    return tuple(grown.values()) if isinstance(node, tuple) and key in children else grown
 
 
 def _unpickle(graph: list[Source], *arguments: Any) -> Table:

@@ -10,10 +10,12 @@ from typing import Any
 import numpy as np
 
 from spillcache._base import checks
+from spillcache._base.progress import bar
 from spillcache._base.selections import as_array, cuts
 from spillcache._compute import iteration, tiling
 from spillcache._compute.keys import rows_of
 from spillcache._compute.source import Source
+from spillcache._copy import saving
 from spillcache._format import dtypes, tree
 from spillcache._format.names import Key, Keys
 from spillcache._format.record import Scope
@@ -22,6 +24,7 @@ from spillcache._ragged.source import Ragged
 from spillcache._read.snapshot import Subset
 from spillcache._sources import tables
 from spillcache._sources.table import Table
+from spillcache._storage.store import Location
 from spillcache._views import display, exports, metrics, operands
 from spillcache._views.collate import Collate
 from spillcache._views.lazy_array import LazyArray
@@ -223,6 +226,23 @@ class CacheView(_Branch):
         its place in that sample.
         """
         return CacheView(tables.exploded(self._table, self._table.matching(keys)), self._output)
+
+    def save(
+        self,
+        dest: Location,
+        *,
+        budget_gb: float | str = 1.0,
+        compression: str = "fast",
+        storage_options: Mapping[str, Any] | None = None,
+        progress: bool = True,
+    ) -> "CacheView":
+        """Write this view as a new cache, in a folder or at a URL, and return that one's view.
+
+        It keeps the view's order and its `index`. `progress` shows a bar on a terminal.
+        """
+        with bar("saving", progress) as report:
+            saved = saving.save([self._table], dest, budget_gb, compression, storage_options, report)
+        return CacheView(saved, self._output)
 
     def torch(self, device: Any = None) -> "CacheView":
         """The same view, reading tensors."""

@@ -6,13 +6,12 @@ from typing import Any
 
 from spillcache._base import checks, machine
 from spillcache._base.budget import VIEW_GB
-from spillcache._base.errors import CacheNotFoundError, IncompleteCacheError, StaleCacheError
-from spillcache._read import additions, catalog
-from spillcache._read.parts import Part
-from spillcache._read.snapshot import Snapshot, Subset
+from spillcache._base.errors import CacheNotFoundError, IncompleteCacheError
+from spillcache._read.opening import read_snapshot
+from spillcache._read.snapshot import Subset
 from spillcache._sources.table import Table
 from spillcache._storage.remote import store_at
-from spillcache._storage.store import Location, Store
+from spillcache._storage.store import Location
 from spillcache._views.cache_view import CacheView
 
 
@@ -43,31 +42,10 @@ def open(
     while True:
         began = time.monotonic()
         try:
-            return CacheView(Table(Subset(_snapshot(store, budget, partial))))
+            return CacheView(Table(Subset(read_snapshot(store, budget, partial=partial))))
         except (CacheNotFoundError, IncompleteCacheError):
             if began >= deadline:
                 raise
         # A thousand ranks may be waiting, so a cache that is slow to look at is looked at less often.
         pause_s = max(min(2 * pause_s, 1), 4 * (time.monotonic() - began))
         time.sleep(max(0, min(pause_s, deadline - time.monotonic())))
-
-
-def _snapshot(store: Store, budget: int, partial: bool) -> Snapshot:
-    commits = catalog.read_commits(store)
-    if not commits:
-        raise catalog.no_commit(store)
-    catalog.check_agreement(commits, store.root)
-    snapshot = Snapshot(
-        [Part(store, commit) for commit in commits], budget, added=additions.read_parts(store, commits)
-    )
-    try:
-        shortfall = None if partial else snapshot.shortfall()
-    except StaleCacheError:  # between reading the records and reading the index
-        raise IncompleteCacheError(f"{store.root} is being removed or replaced.") from None
-    if shortfall:
-        raise IncompleteCacheError(
-            f"{store.root} is unfinished: {shortfall}. It has {snapshot.num_samples:,} samples in "
-            f"{snapshot.num_batches:,} batches. Read those with partial=True, wait for its "
-            "writers with wait_s=, or continue it with mode='a'."
-        )
-    return snapshot

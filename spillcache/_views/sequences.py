@@ -61,7 +61,9 @@ class Batches(Sequence[Any]):
     def __init__(self, table: Table, output: Output, numbers: Selection | None = None) -> None:
         self._table, self._snapshot, self._output = table, table.subset.snapshot, output
         self._numbers = range(self._snapshot.num_batches) if numbers is None else numbers
-        self._sources = {path: field_source(table.subset, path, as_written=True) for path in table.types}
+        appended = [path for path in table.types if path in self._snapshot.fields]
+        self._sources = {path: field_source(table.subset, path, as_written=True) for path in appended}
+        self._tree = self._snapshot.tree if table.plain else tree.prune(table.tree, self._sources)
 
     def __len__(self) -> int:
         return len(self._numbers)
@@ -93,4 +95,4 @@ class Batches(Sequence[Any]):
                 block = np.stack(list(block)) if len(shapes) == 1 else block
             return self._output.rows(block)
 
-        return tree.build(self._table.tree, value)
+        return tree.build(self._tree, value)

@@ -292,3 +292,14 @@ def test_a_profile_is_used_through_a_credential_provider(s3, tmp_path, monkeypat
     s3.intercept = lambda request: None if "fromprofile" in request.headers["Authorization"] else 403
     options = {"endpoint": s3.options["endpoint"], "credential_provider": provider}
     assert_same_bits(spillcache.open(PUBLISHED, storage_options=options)["x"][0], X[0])
+
+
+def test_added_fields_go_up_in_a_plain_copy_and_in_a_merge(s3, path, url):
+    write(path, [2, 0], rank=0, world_size=2)
+    write(path, [1, 0], rank=1, world_size=2)
+    spillcache.add_fields(path, {"y": X[:3]}).save(f"{url}.saved", storage_options=s3.options)
+    copy_up(s3, path, url)
+    for address in url, f"{url}.saved":
+        view = spillcache.open(address, storage_options=s3.options)
+        assert_same_bits(pickle.loads(pickle.dumps(view))["y"], X[:3])
+        assert spillcache.verify(address, storage_options=s3.options) == []

@@ -1,0 +1,154 @@
+"""Filling the columns of a new part, from stored fields and from computed ones."""
+
+import contextlib
+import dataclasses
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+
+from spillcache._base.errors import SchemaError
+from spillcache._base.progress import Report
+from spillcache._base.selections import Selection, as_array, as_key, compose, cuts, sorting
+from spillcache._copy import reorder
+from spillcache._copy.computed import Computed, Stream
+from spillcache._format import names
+from spillcache._format.record import Commit, Role, Scope
+from spillcache._format.tree import Tree
+from spillcache._read.fields import FieldReader
+from spillcache._read.parts import PartSet
+from spillcache._storage.local import Folder
+from spillcache._storage.temporary import TemporaryFolder
+from spillcache._write.arguments import new_commit, writing_threads
+from spillcache._write.schema import Schema, Tally
+from spillcache._write.writer import PartWriter
+
+_LEAST_WRITER_NBYTES = 16_000_000  # enough for 500 fields, and within what any budget may be exceeded by
+
+
+@dataclasses.dataclass(frozen=True)
+class Contents:
+    """What a new part is to hold."""
+
+    tree: Tree
+    computed: Sequence[Computed]
+    positions: Selection  # of each of its samples, in the computed fields
+    stored: PartSet | None = None  # the other fields, and the sizes of the batches. Without it there is one.
+    rows: Selection = range(0)  # of each of its samples, in `stored`
+    index: Selection | None = None
+
+
+def write(
+    folder: Folder,
+    mode: str | None,
+    wanted: Commit,
+    contents: Contents,
+    budget: int,
+    compression: str,
+    report: Report,
+) -> None:
+    """Write a part and commit it. The writer takes a third of the budget, and each window a sixth."""
+    with _writer(folder, mode, wanted, budget // 3, compression) as writer:
+        # Scratch files lie beside the result, whose disk is known to be meant for this much data.
+        scratch = TemporaryFolder(folder.locate(names.STATE))
+        try:
+            _Filling(writer, budget // 6, scratch, report).fill(contents)
+        finally:
+            scratch.delete("")
+        writer.flush(close=True)
+
+
+@contextlib.contextmanager
+def _writer(
+    folder: Folder, mode: str | None, wanted: Commit, budget: int, compression: str
+) -> Iterator[PartWriter]:
+    budget, threads = max(budget, _LEAST_WRITER_NBYTES), writing_threads(None)
+    writer = PartWriter(folder, mode, wanted, budget=budget, compression=compression, threads=threads)
+    try:
+        yield writer
+    finally:
+        writer.end()
+
+
+class _Filling:
+    def __init__(self, writer: PartWriter, window_nbytes: int, scratch: Folder, report: Report) -> None:
+        self._writer, self._window_nbytes, self._scratch, self._report = (
+            writer,
+            window_nbytes,
+            scratch,
+            report,
+        )
+        self._total = 0.0
+
+    def fill(self, contents: Contents) -> None:
+        stored, count = contents.stored, len(contents.positions)
+        if not (batches := stored.num_batches if stored else 0) and not contents.computed:
+            return
+        fields = stored.fields if stored else {}
+        self._begin(contents, list(fields.values()), batches or 1)
+        for page in cuts(contents.index if contents.index is not None else range(0)):
+            self._writer.write_integers(None, Role.INDEX, as_array(page))
+        for ends in _batch_ends(stored, None) if stored and batches else [np.array([count], np.int64)]:
+            self._writer.write_integers(None, Role.BATCHES, ends)
+        rows = {
+            path: contents.rows if f.type.scope == Scope.SAMPLE else range(f.rows)
+            for path, f in fields.items()
+        }
+        self._total = sum(len(rows[path]) * field.row_nbytes for path, field in fields.items())
+        if contents.computed and count:
+            self._compute(contents.computed, contents.positions)
+        for path, field in fields.items():
+            self._copy(field, rows[path], field.row_nbytes)
+            for ends in _batch_ends(stored, path) if stored and field.type.scope == Scope.OWN else ():
+                self._writer.write_integers(path, Role.ENDS, ends)
+
+    def _begin(self, contents: Contents, fields: Sequence[FieldReader], batches: int) -> None:
+        blanks = [*map(reorder.empty_leaf, fields), *(field.leaf() for field in contents.computed)]
+        if len(blanks) > names.MAX_FIELDS:
+            raise SchemaError(
+                f"expected at most {names.MAX_FIELDS:,} fields, got {len(blanks):,}. Stack some."
+            )
+        schema = Schema(
+            contents.tree, {leaf.path: leaf.type for leaf in blanks}, indexed=contents.index is not None
+        )
+        self._writer.begin_columns(Tally(schema, len(contents.positions), batches), blanks)
+
+    def _copy(self, field: FieldReader, rows: Selection, row_nbytes: float) -> None:
+        for leaf in reorder.leaves(field, rows, self._window_nbytes, self._scratch):
+            self._writer.write_rows(leaf)
+            self._report(leaf.rows * row_nbytes, self._total)
+            del leaf
+
+    def _compute(self, fields: Sequence[Computed], positions: Selection) -> None:
+        stream = Stream(fields, self._window_nbytes)
+        self._total += len(positions) * stream.work_nbytes
+        if stream.step(positions):
+            self._stream(stream, positions, self._writer, stream.work_nbytes)
+            return
+        # Their inputs lie in another order. Compute them in that one, and then sort them like stored fields.
+        sweep = as_array(sorting(stream.locality.stored(positions)))
+        folder = TemporaryFolder(self._scratch.root)
+        with _writer(folder, None, new_commit(None, None, None, 0, 1), self._window_nbytes, "none") as writer:
+            flat = Contents({leaf.path: leaf.path for leaf in map(Computed.leaf, fields)}, fields, sweep)
+            _Filling(writer, 0, folder, self._report)._begin(flat, [], 0)
+            self._stream(stream, compose(positions, sweep), writer, stream.work_nbytes / 2)
+            writer.write_out()
+        rows = np.empty_like(sweep)
+        rows[as_key(sweep)] = np.arange(len(sweep))
+        del sweep, flat
+        for field in PartSet([writer.part()], self._window_nbytes).fields.values():
+            self._copy(field, rows, stream.work_nbytes / 2 / len(fields))
+
+    def _stream(self, stream: Stream, positions: Selection, writer: PartWriter, row_nbytes: float) -> None:
+        for leaves in stream.leaves(positions):
+            for leaf in leaves:
+                writer.write_rows(leaf)
+            self._report(leaves[0].rows * row_nbytes, self._total)
+            del leaves, leaf
+
+
+def _batch_ends(stored: PartSet, path: str | None) -> Iterator[np.ndarray]:
+    end = 0
+    for batches in cuts(range(stored.num_batches)):
+        ends = end + np.cumsum(stored.batch_sizes(batches, path))
+        end = ends[-1]
+        yield ends
