@@ -48,8 +48,12 @@ def map_memory(nbytes: int) -> np.ndarray:
     """Page-aligned bytes that go back to the system when freed, which `malloc`'s do not."""
     if not hasattr(mmap, "MAP_PRIVATE"):
         return np.frombuffer(mmap.mmap(-1, nbytes), np.uint8)
-    pages = mmap.mmap(-1, nbytes, flags=mmap.MAP_PRIVATE)  # the default is shared with forked children
-    if nbytes >= _HUGE_PAGE_NBYTES and hasattr(mmap, "MADV_HUGEPAGE"):
+    huge = nbytes - nbytes % _HUGE_PAGE_NBYTES if hasattr(mmap, "MADV_HUGEPAGE") else 0
+    # Linux aligns a mapping for huge pages only if its length is a multiple of them. The rest is not used.
+    length = round_up(nbytes, _HUGE_PAGE_NBYTES) if huge else nbytes
+    pages = mmap.mmap(-1, length, flags=mmap.MAP_PRIVATE)  # the default is shared with forked children
+    if huge:
         with contextlib.suppress(OSError):
-            pages.madvise(mmap.MADV_HUGEPAGE)  # first touching small pages costs more than the copy
-    return np.frombuffer(pages, np.uint8)
+            pages.madvise(mmap.MADV_NOHUGEPAGE)
+            pages.madvise(mmap.MADV_HUGEPAGE, 0, huge)  # first touching small pages costs more than the copy
+    return np.frombuffer(pages, np.uint8, nbytes)

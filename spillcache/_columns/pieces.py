@@ -4,13 +4,13 @@ Pieces are the rows of an int64 table, in the order that they lie in the column:
 element wanted of it, how many, and where in the result they go. The kernel takes that table as it is.
 """
 
-import itertools
-from collections.abc import Iterator, Sequence
+import bisect
+from collections.abc import Sequence
 
 import numpy as np
 
 from spillcache import _kernel
-from spillcache._base.selections import expand_runs, run_edges
+from spillcache._base.selections import as_slice, cuts, expand_runs
 from spillcache._columns.shard_reader import OpenShard
 from spillcache._format import codec
 from spillcache._format.grid import Grid
@@ -22,6 +22,7 @@ CHUNK, START, COUNT, AT = range(4)
 # A gather by index costs about as much for this many elements as one more slice copy does.
 _SHORT_RUN = 128
 _FEW_RUNS = 16
+_GATHER_SIZE = 1 << 16  # elements at a time, so that what is gathered stays in the CPU's cache
 
 
 def table(
@@ -32,37 +33,45 @@ def table(
     return pieces
 
 
-def single(chunk: int, start: int, count: int) -> Pieces:
-    return np.array((chunk, start, count, 0), np.int64, ndmin=2)
+def single(chunk: int, start: int, count: int, at: int = 0) -> Pieces:
+    return np.array((chunk, start, count, at), np.int64, ndmin=2)
 
 
-def by_chunk(pieces: Pieces) -> Iterator[tuple[int, Pieces]]:
-    if len(pieces) and pieces.item(0, CHUNK) == pieces.item(-1, CHUNK):
-        yield pieces.item(0, CHUNK), pieces
-    elif len(pieces):
-        for a, b in itertools.pairwise(run_edges(pieces[:, CHUNK]).tolist()):
-            yield pieces.item(a, CHUNK), pieces[a:b]
+def before(pieces: Pieces, chunk: int) -> int:
+    """How many lie in earlier chunks."""
+    if pieces.item(-1, CHUNK) < chunk:
+        return len(pieces)
+    return bisect.bisect_left(pieces[:, CHUNK], chunk)  # `searchsorted` would copy the column first
 
 
-def copy(source: np.ndarray, pieces: Pieces, out: np.ndarray) -> None:
-    """Copy pieces whose starts are positions in flat `source`."""
-    if len(pieces) <= _FEW_RUNS:
-        return _copy_each(source, pieces, out)
-    _, starts, counts, at = pieces.T
-    if np.array_equal(np.diff(starts), counts[:-1]) and np.array_equal(np.diff(at), counts[:-1]):
-        out[at[0] : at[-1] + counts[-1]] = source[starts[0] : starts[-1] + counts[-1]]
-    elif counts.min() == counts.max() < 16 * _SHORT_RUN:
-        _windows(out, counts[0])[at] = _windows(source, counts[0])[starts]
-    elif counts.mean() < _SHORT_RUN:
-        out[expand_runs(at, counts)] = source[expand_runs(starts, counts)]
-    else:
-        _copy_each(source, pieces, out)
-    return None
+def by_chunk(pieces: Pieces) -> list[tuple[int, Pieces]]:
+    groups = []
+    while len(pieces):
+        count = before(pieces, (chunk := pieces.item(0, CHUNK)) + 1)
+        groups.append((chunk, pieces[:count]))
+        pieces = pieces[count:]
+    return groups
 
 
-def _copy_each(source: np.ndarray, pieces: Pieces, out: np.ndarray) -> None:
-    for _, start, count, at in pieces.tolist():
-        out[at : at + count] = source[start : start + count]
+def copy(source: np.ndarray, first: int, chunk_size: int, pieces: Pieces, out: np.ndarray) -> None:
+    """Copy pieces out of `source`, which is the chunks from `first` on, end to end."""
+    if len(pieces) > _FEW_RUNS:
+        chunks, starts, counts, at = pieces.T
+        starts = starts + (chunks - first) * chunk_size
+        if np.array_equal(np.diff(starts), counts[:-1]) and np.array_equal(np.diff(at), counts[:-1]):
+            out[at[0] : at[-1] + counts[-1]] = source[starts[0] : starts[-1] + counts[-1]]
+            return
+        if (count := counts.min()) == counts.max() < 16 * _SHORT_RUN:
+            runs, targets = _windows(source, count), _windows(out, count)
+            for part in map(as_slice, cuts(range(len(at)), _GATHER_SIZE // count)):
+                targets[at[part]] = runs[starts[part]]
+            return
+        if counts.mean() < _SHORT_RUN:
+            out[expand_runs(at, counts)] = source[expand_runs(starts, counts)]
+            return
+    for chunk, start, count, target in pieces.tolist():
+        start += (chunk - first) * chunk_size
+        out[target : target + count] = source[start : start + count]
 
 
 def _windows(flat: np.ndarray, size: int) -> np.ndarray:
@@ -81,14 +90,10 @@ class Decoder:
 
     def decode(self, shard: OpenShard, jobs: Sequence[tuple[Pieces, np.ndarray]]) -> None:
         """Put each job's pieces, of which it has at least one, in its result."""
-        left = []
+        left, file = [], shard.file
+        fd = file.fd if self._compiled and isinstance(file, OpenFile) else None
         for pieces, out in jobs:
-            done, file = 0, shard.file
-            if isinstance(file, OpenFile):
-                if len(pieces) > 2:
-                    self._read_ahead(file, shard.entries, pieces)
-                if self._compiled:
-                    done = _kernel.read(self._layout, file.fd, shard.entries, pieces, out)
+            done = 0 if fd is None else _kernel.read(self._layout, fd, shard.entries, pieces, out)
             if done < len(pieces):
                 left += [(chunk, some, out) for chunk, some in by_chunk(pieces[done:])]
         if left:
@@ -96,14 +101,9 @@ class Decoder:
             for (_, some, out), stored in zip(left, fetched, strict=True):
                 self._decode_chunk(stored, some, out)
 
-    def _read_ahead(self, file: OpenFile, entries: np.ndarray, pieces: Pieces) -> None:
-        first, last = pieces.item(0, CHUNK), pieces.item(-1, CHUNK)
-        if last - first >= 2 and np.diff(pieces[:, CHUNK]).max() == 1:
-            file.read_ahead(entries.item(first % len(entries), 0), sum(entries[last % len(entries)].tolist()))
-
     def _decode_chunk(self, stored: bytes, pieces: Pieces, out: np.ndarray) -> None:
         grid = self._grid
-        _, start, count, at = pieces[0].tolist()
+        number, start, count, at = pieces[0].tolist()
         if len(pieces) == 1:
             target = out[at : at + count]
         else:
@@ -111,4 +111,4 @@ class Decoder:
             target = chunk[start : (pieces[:, START] + pieces[:, COUNT]).max()]
         codec.decode(stored, self._compressed, grid.chunk_nbytes, target, start * grid.dtype.itemsize)
         if len(pieces) > 1:
-            copy(chunk, pieces, out)
+            copy(chunk, number, grid.chunk_size, pieces, out)

@@ -25,7 +25,7 @@ from spillcache._base.selections import (
     run_edges,
     shifted,
 )
-from spillcache._columns.pieces import AT, CHUNK, COUNT, START, Pieces, table
+from spillcache._columns.pieces import AT, CHUNK, COUNT, START, Pieces, single, table
 from spillcache._format.grid import Grid
 
 ALL_CHUNKS = range(1 << 62)
@@ -180,6 +180,8 @@ def _as_run(box: Box, shape: Shape) -> range | None:
 def _unbroken(grid: Grid, first: int, stop: int, at: int) -> Pieces:
     """Whole rows from `first` to `stop`, of chunks that hold whole rows, bound for the rows from `at`."""
     head, skipped = divmod(first * grid.row_size, grid.chunk_size)
+    if stop <= (head + 1) * grid.chunk_rows:
+        return single(head, skipped, (stop - first) * grid.row_size, at * grid.row_size)
     chunks = np.arange(head, (stop - 1) // grid.chunk_rows + 1)
     pieces = table(chunks, 0, grid.chunk_size, chunks * grid.chunk_size + (at - first) * grid.row_size)
     pieces[0] = head, skipped, grid.chunk_size - skipped, at * grid.row_size

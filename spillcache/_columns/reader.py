@@ -15,7 +15,7 @@ from spillcache._base.budget import Budget
 from spillcache._base.recent import Recent
 from spillcache._base.selections import Box, Selection, everything
 from spillcache._columns import pieces
-from spillcache._columns.pieces import CHUNK, COUNT, START, Pieces
+from spillcache._columns.pieces import CHUNK, COUNT, Pieces
 from spillcache._columns.planning import ALL_CHUNKS, Copy, Planner
 from spillcache._columns.shard_reader import ColumnFiles, OpenShard
 from spillcache._columns.writer import ColumnWriter
@@ -168,23 +168,19 @@ class ColumnReader:
 
     def _from_ram(self, writer: ColumnWriter, wanted: Pieces, out: np.ndarray) -> Pieces:
         """Copy the pieces that are in the writer's blocks, and return the others."""
-        grid, missing = self.grid, [wanted[:0]]
-        whole_rows = grid.band_chunks == 1  # then a block is its chunks end to end, and is copied from as one
-        while len(wanted):
-            chunk = wanted.item(0, CHUNK)
-            stop = writer.block_chunks(chunk).stop if whole_rows else chunk + 1
-            count = len(wanted) if wanted.item(-1, CHUNK) < stop else wanted[:, CHUNK].searchsorted(stop)
-            some, wanted = wanted[:count], wanted[count:]
-            block = writer.block_of(chunk)
-            if block and whole_rows:
-                within = some.copy()
-                within[:, START] += some[:, CHUNK] * grid.chunk_size - block.start
-                pieces.copy(block.data, within, out)
-            elif block:
-                pieces.copy(grid.extract(block.data, block.start, chunk), some, out)
+        grid, missing, done = self.grid, [], 0
+        while done < len(wanted):
+            chunk = wanted.item(done, CHUNK)
+            # Where chunks hold whole rows, a block is its chunks end to end, and is copied from as one.
+            chunks = writer.block_chunks(chunk) if grid.band_chunks == 1 else range(chunk, chunk + 1)
+            some = wanted[done : pieces.before(wanted, chunks.stop)]
+            if block := writer.block_of(chunk):
+                data = block.data if grid.band_chunks == 1 else grid.extract(block.data, block.start, chunk)
+                pieces.copy(data, chunks.start, grid.chunk_size, some, out)
             if block is None or writer.block_of(chunk) is not block:
                 missing.append(some)
-        return np.concatenate(missing) if len(missing) > 1 else wanted
+            done += len(some)
+        return np.concatenate(missing) if missing else wanted[:0]
 
     def _shard(self, number: int, writer: ColumnWriter | None) -> OpenShard:
         if writer and writer.is_writing(number):
@@ -205,13 +201,18 @@ class ColumnReader:
         grid, kept = self.grid, self._context.chunks
         first, last = wanted.item(0, CHUNK), wanted.item(-1, CHUNK)
         again = first == self._last_chunk and wanted.item(0, COUNT) < grid.chunk_size
-        if again or kept.get((self._number, first)) is not None:
+        chunk = kept.get((self._number, first))
+        if chunk is not None and first == last:
+            pieces.copy(chunk, first, grid.chunk_size, wanted, out)
+            return
+        if again or chunk is not None:
             used_up = range(max(used_up.start, first + 1), min(used_up.stop, last + 1))
         self._last_chunk = last
         if first in used_up and last in used_up:
             self._decoder.decode(shard, [(wanted, out)])
             return
-        a, b = wanted[:, CHUNK].searchsorted((used_up.start, used_up.stop)).tolist() if used_up else (0, 0)
+        a = pieces.before(wanted, used_up.start)
+        b = max(a, pieces.before(wanted, used_up.stop))
         jobs, fresh = [(wanted[a:b], out)] if a < b else [], []
         for number, some in (*pieces.by_chunk(wanted[:a]), *pieces.by_chunk(wanted[b:])):
             chunk = kept.get((self._number, number))
@@ -219,8 +220,9 @@ class ColumnReader:
                 fresh.append((number, some, chunk := np.empty(grid.chunk_size, grid.dtype)))
                 jobs.append((pieces.single(number, 0, grid.chunk_size), chunk))
             else:
-                pieces.copy(chunk, some, out)
-        self._decoder.decode(shard, sorted(jobs, key=lambda job: job[0].item(0, CHUNK)))
+                pieces.copy(chunk, number, grid.chunk_size, some, out)
+        if jobs:
+            self._decoder.decode(shard, sorted(jobs, key=lambda job: job[0].item(0, CHUNK)))
         for number, some, chunk in fresh:
             kept.put((self._number, number), chunk, grid.chunk_nbytes + 256)
-            pieces.copy(chunk, some, out)
+            pieces.copy(chunk, number, grid.chunk_size, some, out)

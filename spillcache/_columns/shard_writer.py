@@ -49,6 +49,7 @@ class ShardWriter:
 
     def __init__(self, folder: Folder, name: str, working_prefix: str, chunks: int) -> None:
         self.lock = threading.Condition()  # only workers take it
+        self.finishing = threading.Lock()  # held by the worker that found the shard complete
         self.name = name
         self.working: str | None = None
         self.entries = shard.empty_entries(chunks)

@@ -13,7 +13,7 @@ from spillcache._format.grid import Grid
 
 CHUNK_NBYTES = 1 << 18
 SMALL_CHUNK_NBYTES = 1 << 16  # for offsets and the like, which are mostly read a few at a time
-_MAX_BLOCK_NBYTES = 1 << 22
+_MAX_BLOCK_NBYTES = 1 << 23  # a block is one write, and the writes to one file take turns
 _COLUMN_OVERHEAD_NBYTES = 1024
 _THREAD_NBYTES = 2_000_000  # the least budget that is worth a writing thread
 
@@ -64,7 +64,7 @@ def plan(specs: Sequence[ColumnSpec], existing: Sequence[Size], budget: int, thr
     """Size new columns so that all open blocks take about a quarter of the budget."""
     unclaimed = budget // 2 - sum(size.block_nbytes for size in existing)
     share = min(budget // (4 * (len(existing) + len(specs))), unclaimed // (2 * max(len(specs), 1)))
-    share = min(share, budget // max(30, 7 * thread_count(budget, threads)))  # each encodes into as much
+    share = min(share, budget // (7 * max(4, thread_count(budget, threads))))  # each encodes into as much
     block_nbytes = max(PAGE_NBYTES, _power_of_two(min(share, _MAX_BLOCK_NBYTES)))
     sizes = []
     for dtype, row_shape, chunk_shape, grid, most_nbytes in specs:

@@ -170,12 +170,16 @@ class ColumnWriter:
                 writer = self._shards[block.chunks.start // self.grid.shard_chunks]
                 with writer.add(self._encode(block, self._unsaved(block, writer))):
                     block.clean = True
-        for number in list(self._shards):
+        for number, writer in list(self._shards.items()):
             end = (number + 1) * self.grid.shard_rows
             if end > self.accepted_rows:
                 break
-            if not any(self._unwritten(number, end)):
-                self._publish(number, end)
+            # The other workers go on writing, and do not queue behind this one's sync.
+            if not any(self._unwritten(number, end)) and writer.finishing.acquire(blocking=False):
+                try:
+                    self._publish(number, end)
+                finally:
+                    writer.finishing.release()
 
     def publish(self, rows: int) -> None:
         """Have the first `rows` rows in published files."""

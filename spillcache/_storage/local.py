@@ -24,7 +24,6 @@ ALIGNMENT = 4096
 _BINARY = getattr(os, "O_BINARY", 0)
 _DIRECT = getattr(os, "O_DIRECT", 0)
 _COPY_NBYTES = 1 << 18
-_MAX_SCAN_NBYTES = 1 << 24
 _ONE_MACHINE_FILE_SYSTEMS = ("btrfs", "ext3", "ext4", "f2fs", "overlay", "tmpfs", "xfs", "zfs")
 
 
@@ -224,6 +223,10 @@ class OpenFile:
         self.fd = os.open(path, os.O_RDONLY | os.O_NONBLOCK)  # a FIFO in a file's place must not hang
         status = os.fstat(self.fd)
         self._nbytes, self._version = status.st_size, _version(status)
+        if hasattr(os, "posix_fadvise"):
+            # This doubles the read-ahead of scans alone. Asking for each next range was slower.
+            with contextlib.suppress(OSError):
+                os.posix_fadvise(self.fd, 0, 0, os.POSIX_FADV_SEQUENTIAL)
 
     def __del__(self, close: object = os.close) -> None:
         if self.fd >= 0:
@@ -238,19 +241,6 @@ class OpenFile:
                 if error.errno == errno.ESTALE:  # NFS forgets a file that another node replaced
                     raise ReplacedError from error
                 raise
-
-    def read_ahead(self, start: int, stop: int) -> None:
-        """A scan is about to read these bytes. Have the disk fetch what comes next while they are decoded.
-
-        The system's own read-ahead is small, and loses track of threads that take turns.
-        """
-        if hasattr(os, "RWF_NOWAIT") and start < stop <= min(self._nbytes, start + _MAX_SCAN_NBYTES):
-            ahead = min(start + 4 * (stop - start), self._nbytes)
-            with contextlib.suppress(OSError):
-                try:
-                    os.preadv(self.fd, [bytearray(1)], ahead - 1, os.RWF_NOWAIT)
-                except BlockingIOError:  # only then: the advice slows a read from the page cache by a tenth
-                    os.posix_fadvise(self.fd, start, ahead - start, os.POSIX_FADV_WILLNEED)
 
     def replaced(self) -> bool:
         try:

@@ -17,7 +17,8 @@ class Lock:
         _held.add(self)
         try:
             _acquire(self._fd, path, shared)
-            if os.fstat(self._fd).st_nlink == 0:  # its last holder removed the cache meanwhile
+            self._status = os.fstat(self._fd)
+            if self._status.st_nlink == 0:  # its last holder removed the cache meanwhile
                 raise BlockingIOError(errno.EAGAIN, "the lock file was removed", path)
         except BaseException:
             self._close()
@@ -26,7 +27,7 @@ class Lock:
     def is_lost(self) -> bool:
         """Whether its file was deleted or moved while it was held, so that another may have the path."""
         try:
-            return self._fd is not None and not os.path.samestat(os.fstat(self._fd), os.stat(self._path))
+            return self._fd is not None and not os.path.samestat(self._status, os.stat(self._path))
         except (FileNotFoundError, NotADirectoryError):
             return True
 
