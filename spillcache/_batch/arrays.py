@@ -31,8 +31,18 @@ def is_array(value: Any) -> bool:
     return hasattr(type(value), "__array__") and not isinstance(value, str | bytes)
 
 
+def is_lazy(value: Any) -> bool:
+    """Whether it is one of this library's lazy arrays, dense or ragged, whose classes lie above this."""
+    return hasattr(type(value), "regroup")
+
+
+def is_lazy_block(value: Any) -> bool:
+    """Whether it is a dense lazy array of numbers, which can go wherever an ndarray can."""
+    return is_lazy(value) and hasattr(type(value), "shape") and value.dtype.kind not in "USOT"
+
+
 def on_gpu(array: Array) -> bool:
-    return not isinstance(array, np.ndarray) and cuda.driver.owns(array)
+    return is_tensor(array) and cuda.driver.owns(array)
 
 
 def piece_size(array: Array) -> int:
@@ -166,6 +176,10 @@ def batch_first(array: Array, axis: int) -> Array:
         raise UnsuitableError(
             f"an axis {axis}, its batch_dim", f"shape {tuple(array.shape)}", "Correct batch_dim"
         )
+    if not axis:
+        return array
+    if is_lazy(array):
+        return array.transpose(axis, *(other for other in range(array.ndim) if other != axis))
     return np.moveaxis(array, axis, 0) if isinstance(array, np.ndarray) else array.movedim(axis, 0)
 
 

@@ -1,16 +1,16 @@
 """A batch, walked into leaves and checked against the schema."""
 
 import warnings
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from typing import Any
 
 import numpy as np
 
 from spillcache._base.checks import listed
 from spillcache._base.errors import SchemaError
-from spillcache._base.selections import Shape
 from spillcache._batch import options
 from spillcache._batch.fast_path import FastPath
+from spillcache._batch.leaves import Context, Stream
 from spillcache._batch.options import Rules
 from spillcache._batch.walk import Walk
 from spillcache._format import names
@@ -20,20 +20,22 @@ from spillcache._write.schema import Batch, Tally
 
 
 class Flattener:
-    def __init__(self, rules: Rules) -> None:
+    def __init__(self, rules: Rules, stream: Callable[[Any], Stream]) -> None:
         self._rules = rules
         self._warned = False
-        self._trailing: dict[str, Shape] = {}
+        self._context = Context(stream, {})
         self._fast_path: FastPath | None = None
 
-    def admit(self, outputs: Any, index: np.ndarray | None, before: Tally) -> tuple[Batch, Collection[str]]:
-        """The batch to store, and the paths of its leaves that are on a GPU."""
+    def admit(
+        self, outputs: Any, index: np.ndarray | None, before: Tally
+    ) -> tuple[Batch, Collection[str], Collection[str]]:
+        """The batch to store, and the paths of its leaves that are on a GPU, and of those that are lazy."""
         if self._fast_path and (batch := self._fast_path.admit(outputs, index, before)):
-            return batch, ()
-        walk = Walk(self._rules, before, self._trailing, None)
+            return batch, (), ()
+        walk = Walk(self._rules, before, self._context, None)
         found = walk.root(outputs)
         if walk.undecided:  # seldom after the first batch, which settles what its lists are
-            walk = Walk(self._rules, before, self._trailing, walk.evidence(index))
+            walk = Walk(self._rules, before, self._context, walk.evidence(index))
             found = walk.root(outputs)
         if not before.num_batches:
             self._check_first(walk, found)
@@ -47,7 +49,7 @@ class Flattener:
             )
         batch = schema.admit(before, found, list(walk.leaves.values()), walk.empties, walk.counts, index)
         self._fast_path = None if walk.on_gpu else FastPath.of(outputs, found, before, batch, self._rules)
-        return batch, walk.on_gpu
+        return batch, walk.on_gpu, walk.lazy
 
     def _check_first(self, walk: Walk, found: Tree) -> None:
         rules = self._rules

@@ -1,8 +1,8 @@
 """One value of a batch, as the leaf that stores it."""
 
 import math
-from collections.abc import Iterable, Iterator, Sequence
-from typing import Any
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -17,17 +17,35 @@ from spillcache._format.record_file import MAX_ROW_NDIM
 from spillcache._write.schema import Leaf
 
 
+class Stream(NamedTuple):
+    """A lazy array, ready to be read. Only ragged rows and text need more than the first three."""
+
+    dtype: str
+    size: int  # of ragged rows and text, only a guess
+    blocks: Iterator[np.ndarray]  # all its elements, in C order
+    shapes: Iterable[np.ndarray] = ()
+    row_ndim: int = 0
+    optional: bool = False
+
+
+class Context(NamedTuple):
+    """What the leaves of all of a cache's batches share."""
+
+    stream: Callable[[Any], Stream]
+    trailing: dict[str, Shape]  # by path, the other axes of the latest row, which a shapeless one then takes
+
+
 class LeafMaker:
     """Makes one leaf, and raises `UnsuitableError` if the value is not sound."""
 
-    def __init__(self, keys: Keys, rule: Rule, known: FieldType | None, trailing: dict[str, Shape]) -> None:
-        """`trailing` has, by path, the other axes of the latest row, which a shapeless one then takes."""
+    def __init__(self, keys: Keys, rule: Rule, known: FieldType | None, context: Context) -> None:
+        self.lazy = False
         self.on_gpu = False
         self.squeezed = False  # a ragged field's value was taken for one row, which the batch must bear out
         self._keys = keys
         self._rule = rule
         self._known = known
-        self._trailing = trailing
+        self._context = context
         self._optional = rule.field.optional or bool(known and known.optional)
         self._scope = Scope.SAMPLE if rule.field.per_sample else Scope.OWN
 
@@ -39,13 +57,15 @@ class LeafMaker:
             return self._rows(value)
         if lists.is_lone(value):
             return self._lone(value)
+        if arrays.is_lazy(value) and not arrays.is_lazy_block(value):
+            return self._streamed(value)
         if column := arrays.with_gaps(value):
             return self._gapped(*column)
         array = self._array(value)
         if _is_text(array):
             return self._text_array(array)
         if self._is_one_row(tuple(array.shape)):
-            array = array[None]
+            array = array.reshape(1, *array.shape)
         elif not array.ndim:
             self._scope, array = Scope.BATCH, array[None]
         elif self._rule.field.batch_dim:
@@ -54,7 +74,24 @@ class LeafMaker:
 
     def _dense(self, array: Array) -> Leaf:
         dtype, shape = self._cast(arrays.dtype_name(array.dtype)), tuple(array.shape)
-        return self._leaf(dtype, shape[0], math.prod(shape), arrays.pieces(array, dtype), row_shape=shape[1:])
+        return self._leaf(dtype, shape[0], math.prod(shape), self._pieces(array, dtype), row_shape=shape[1:])
+
+    def _streamed(self, value: Any) -> Leaf:
+        """A lazy array of ragged rows, or of text."""
+        stream, self.lazy = self._context.stream(value), True
+        self._optional |= stream.optional
+        dtype = self._cast(stream.dtype)
+        pieces: Iterable[Array] = stream.blocks
+        if dtype not in dtypes.TEXT:
+            pieces = (piece for block in stream.blocks for piece in arrays.pieces(block, dtype))
+        return self._leaf(dtype, len(value), stream.size, pieces, stream.row_ndim, stream.shapes)
+
+    def _pieces(self, array: Array, dtype: str) -> Iterable[Array]:
+        if not arrays.is_lazy(array):
+            return arrays.pieces(array, dtype)
+        return (
+            piece for block in self._context.stream(array).blocks for piece in arrays.pieces(block, dtype)
+        )
 
     def _lone(self, value: Any) -> Leaf:
         """A number or a string: one value for the batch, or a batch of one that was squeezed."""
@@ -102,7 +139,7 @@ class LeafMaker:
         if present.ndim > 1:
             raise UnsuitableError("nulls only among numbers or strings", "some among arrays", "Fill them in")
         dtype = self._cast(arrays.dtype_name(present.dtype))
-        return self._leaf(dtype, len(missing), len(present), arrays.pieces(present, dtype), 0, shapes)
+        return self._leaf(dtype, len(missing), len(present), self._pieces(present, dtype), 0, shapes)
 
     def _rows(self, rows: Rows) -> Leaf:
         """`Rows` of one array."""
@@ -127,9 +164,9 @@ class LeafMaker:
     def _runs(self, array: Array, lengths: np.ndarray, axes: int, blocks: Iterable[Array]) -> Leaf:
         """Ragged rows that were cut from the first `axes` axes of the array."""
         dtype, rest = self._cast(arrays.dtype_name(array.dtype)), tuple(array.shape[axes:])
-        self._trailing[self._rule.path] = rest
+        self._context.trailing[self._rule.path] = rest
         size = int(lengths.sum()) * math.prod(rest)
-        pieces = (piece for block in blocks for piece in arrays.pieces(block, dtype))
+        pieces = (piece for block in blocks for piece in self._pieces(block, dtype))
         return self._leaf(dtype, len(lengths), size, pieces, 1 + len(rest), runs.shapes(lengths, rest))
 
     def _arrays(self, items: Sequence[Any], gaps: bool) -> Leaf:
@@ -150,10 +187,10 @@ class LeafMaker:
             raise UnsuitableError("rows of one dtype and one number of axes", got, "Convert or reshape them")
         name, ndim = kinds.pop()
         dtype = self._cast(name)
-        pieces = (piece for array in shaped for piece in arrays.pieces(array, dtype))
+        pieces = (piece for array in shaped for piece in self._pieces(array, dtype))
         if ndim == 0 and not gaps:
             return self._leaf(dtype, len(found), len(found), pieces, row_shape=())
-        rest = self._trailing[self._rule.path] = tuple(shaped[-1].shape[1:])
+        rest = self._context.trailing[self._rule.path] = tuple(shaped[-1].shape[1:])
         shapes = _shapes(found, rest)
         return self._leaf(dtype, len(found), int(abs(shapes.prod(axis=1)).sum()), pieces, ndim, [shapes])
 
@@ -164,7 +201,11 @@ class LeafMaker:
             return self._leaf(wanted or self._cast(dtype), len(rows), 0, (), None)
         known = self._known
         ndim = (known and known.row_ndim) or 1
-        rest = known.row_shape[1:] if known and known.row_shape else self._trailing.get(self._rule.path, ())
+        rest = (
+            known.row_shape[1:]
+            if known and known.row_shape
+            else self._context.trailing.get(self._rule.path, ())
+        )
         rest = rest if len(rest) == ndim - 1 else (0,) * (ndim - 1)
         return self._leaf(None, len(rows), 0, (), ndim, [_shapes(rows, rest)])
 
@@ -204,6 +245,9 @@ class LeafMaker:
         return self._items(array) if array.ndim else self._lone(array.item())  # type: ignore[arg-type]
 
     def _array(self, value: Any) -> Array:
+        if arrays.is_lazy_block(value):
+            self.lazy = True
+            return value
         if not (arrays.is_array(value) or isinstance(value, list | tuple) or lists.is_number(type(value))):
             raise UnsuitableError("a tensor, an array, numbers or strings", f"a {type(value).__name__}")
         array = lists.as_array(value) if isinstance(value, list | tuple) else arrays.checked(value)

@@ -62,7 +62,7 @@ def parts(value: Any, rule: Rule, values: FieldType | None, indices: FieldType |
 def _scores(value: Any) -> Array:
     if arrays.with_gaps(value):
         raise _NoScoresError("floats", "a column with nulls")
-    array = arrays.checked(value)
+    array = value if arrays.is_lazy(value) else arrays.checked(value)
     name = str(array.dtype).removeprefix("torch.")
     if name not in dtypes.FLOATS:
         raise _NoScoresError("floats", name if arrays.is_array(value) else f"{name} from Python values")
@@ -93,8 +93,10 @@ def _of_masked(array: Array, mask: np.ndarray, top: _Top) -> Parts:
             (_join([array[0, :0], *runs.kept(x[None], m[None])]) for x, m in zip(array, mask, strict=True)),
             top,
         )
-    found = _of_blocks(runs.kept(array, mask), array[:0, :0].reshape(0, *array.shape[2:]), top)
     shape, lengths = (int(np.count_nonzero(mask)), *array.shape[2:-1]), mask.sum(axis=1, dtype=np.int64)
+    if arrays.is_lazy(array):
+        return _of_runs(next(runs.kept(array, mask)), lengths, top)
+    found = _of_blocks(runs.kept(array, mask), array[:0, :0].reshape(0, *array.shape[2:]), top)
     return tuple(Rows(part.reshape(*shape, *part.shape[1:]), lengths=lengths) for part in found)
 
 
@@ -108,21 +110,29 @@ def _of_runs(array: Array, lengths: np.ndarray, top: _Top) -> Parts:
 
 
 def _of_array(array: Array, top: _Top) -> Parts:
+    if arrays.is_lazy(array):
+        return _of_lazy(array, top)
     found = _of_blocks([array], array[None][:0], top)
     return tuple(part.reshape((*array.shape[:-1], *part.shape[1:])) for part in found)
+
+
+def _of_lazy(array: Array, top: _Top) -> Parts:
+    """The parts are lazy too, so each takes a pass."""
+    if arrays.is_lazy_block(array):
+        index = _index_dtype(array.shape[-1], top)
+    else:
+        shapes = array.shapes
+        widths = shapes[shapes[:, 0] > 0, -1] if array.ndim > 2 else np.maximum(shapes[:, 0], 0)
+        _index_dtype(int(widths.min(initial=top.k)), top)
+        index = _index_dtype(int(widths.max(initial=top.k)) if array.ndim > 2 else 1 << 32, top)
+    values, indices = array.lazy.topk(top.k)
+    return values, indices.astype(index), array.logsumexp(-1).astype(np.float32)
 
 
 def _of_blocks(blocks: Iterable[Array], nothing: Array, top: _Top) -> Parts:
     """The parts of all the blocks, with one leading axis. `nothing` is a block of no rows."""
     k, width = top.k, nothing.shape[-1]
-    if k > width:
-        raise UnsuitableError(
-            f"a last axis of at least {k}, for Field(topk={k})", f"one of {width}", "Lower topk"
-        )
-    index = np.min_scalar_type(width - 1) if top.index_dtype is None else top.index_dtype
-    if width - 1 > np.iinfo(index).max:
-        fix = 'If its length varies, give the path of its "indices" a Field(dtype="int32") from batch 0'
-        raise UnsuitableError(f"a last axis that {index} can index", f"one of {width}", fix)
+    index = _index_dtype(width, top)
     step = max(1, 2 * arrays.piece_size(nothing) // width)
     reduce = _top_of_ndarray if isinstance(nothing, np.ndarray) else _top_of_tensor
     found = [
@@ -131,6 +141,20 @@ def _of_blocks(blocks: Iterable[Array], nothing: Array, top: _Top) -> Parts:
         for key in tiles(tuple(block.shape[:-1]), step)
     ]
     return tuple(map(_join, zip(*found or [reduce(nothing.reshape(0, width), k, index)], strict=True)))
+
+
+def _index_dtype(width: int, top: _Top) -> np.dtype:
+    """For a last axis of this length, which must suit `top`."""
+    k = top.k
+    if k > width:
+        raise UnsuitableError(
+            f"a last axis of at least {k}, for Field(topk={k})", f"one of {width}", "Lower topk"
+        )
+    index = np.min_scalar_type(width - 1) if top.index_dtype is None else top.index_dtype
+    if width - 1 > np.iinfo(index).max:
+        fix = 'If its length varies, give the path of its "indices" a Field(dtype="int32") from batch 0'
+        raise UnsuitableError(f"a last axis that {index} can index", f"one of {width}", fix)
+    return index
 
 
 def _top_of_ndarray(slab: np.ndarray, k: int, index: np.dtype) -> Parts:

@@ -13,7 +13,7 @@ from spillcache._base.errors import SchemaError
 from spillcache._base.selections import Shape
 from spillcache._batch import arrays, containers, lists, runs, structure, topk
 from spillcache._batch.arrays import UnsuitableError
-from spillcache._batch.leaves import LeafMaker
+from spillcache._batch.leaves import Context, LeafMaker
 from spillcache._batch.options import Rows, Rule, Rules
 from spillcache._format import dtypes, field_types, names, tree
 from spillcache._format.names import Key, Keys
@@ -41,9 +41,7 @@ class Evidence(NamedTuple):
 
 
 class Walk:
-    def __init__(
-        self, rules: Rules, before: Tally, trailing: dict[str, Shape], evidence: Evidence | None
-    ) -> None:
+    def __init__(self, rules: Rules, before: Tally, context: Context, evidence: Evidence | None) -> None:
         """Without `evidence`, a value that needs some is left out, and `undecided` is set."""
         self.leaves: dict[str, Leaf] = {}
         self.empties: set[Keys] = set()
@@ -52,10 +50,11 @@ class Walk:
         self.passed_over: list[str] = []
         self.key_value_cache: str | None = None
         self.on_gpu: set[str] = set()
+        self.lazy: set[str] = set()
         self.undecided = False
         self._rules = rules
         self._before = before
-        self._trailing = trailing
+        self._context = context
         self._evidence = evidence
         self._squeezed: list[str] = []
         self._visited = 0
@@ -163,7 +162,8 @@ class Walk:
         if rows.lengths is not None:
             return self._cut(Rows(rows.items, lengths=arrays.on_host(rows.lengths)), keys, known, rule)
         items = rows.items
-        if arrays.is_nested(items) or arrays.with_gaps(items):
+        in_rows = arrays.is_lazy(items) and not (arrays.is_lazy_block(items) and items.ndim > 1)
+        if in_rows or arrays.is_nested(items) or arrays.with_gaps(items):
             return self._value(items, keys, known, rule)
         if (
             isinstance(items, str | bytes | Mapping)
@@ -280,7 +280,7 @@ class Walk:
             raise schema.path_clash(number, rule.path, self.leaves[rule.path].type.keys, keys)
         if len(self.leaves) == names.MAX_FIELDS:
             raise schema.too_many_fields(number)
-        maker = LeafMaker(keys, rule, self._before.schema.settled(rule.path), self._trailing)
+        maker = LeafMaker(keys, rule, self._before.schema.settled(rule.path), self._context)
         leaf = self.leaves[rule.path] = maker.leaf(value)
         if isinstance(leaf.pieces, Iterator):
             leaf.pieces = _explained(leaf.pieces, number, rule.path)
@@ -288,6 +288,8 @@ class Walk:
             leaf.shapes = _explained(leaf.shapes, number, rule.path)
         if maker.on_gpu:
             self.on_gpu.add(rule.path)
+        if maker.lazy:
+            self.lazy.add(rule.path)
         if maker.squeezed:
             self._squeezed.append(rule.path)
         return rule.path

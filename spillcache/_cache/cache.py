@@ -16,7 +16,9 @@ from spillcache._batch import arrays
 from spillcache._batch.flatten import Flattener
 from spillcache._batch.index import as_indices
 from spillcache._batch.options import Field, Rules
+from spillcache._cache import lazy
 from spillcache._cache.session import Session
+from spillcache._cache.staging import reading_nbytes
 from spillcache._format import codec
 from spillcache._read.parts import Part
 from spillcache._read.snapshot import Snapshot, Subset
@@ -100,7 +102,7 @@ class SpillCache:
                 "mode='w' cannot be used with several ranks, which would delete each other's work. "
                 "Call spillcache.remove(path) on one rank before any writer starts."
             )
-        self._flattener = Flattener(Rules(keys, exclude, fields))
+        rules = Rules(keys, exclude, fields)
         parent = None if tmp_dir is None else local_path(tmp_dir, "tmp_dir")
         self._writer = PartWriter(
             TemporaryFolder(parent) if path is None else Folder(local_path(path)),
@@ -111,6 +113,7 @@ class SpillCache:
             threads=writing_threads(threads, world_size),
             checkpoint_s=None if checkpoint_s is None else checks.seconds("checkpoint_s", checkpoint_s),
         )
+        self._flattener = Flattener(rules, functools.partial(lazy.stream, reading_nbytes(self._writer)))
         self._session = Session(self._writer)
         self._finalizer = weakref.finalize(self, self._session.finalize)
         # A lone process that continues the work of several ranks answers for their parts too.
@@ -172,10 +175,10 @@ class SpillCache:
             before = session.staging.tally
             if index is not None:
                 index = as_indices(index, session.expected_samples, f"batch {before.num_batches}, index")
-            batch, on_gpu = self._flattener.admit(outputs, index, before)
+            batch, on_gpu, computed = self._flattener.admit(outputs, index, before)
             if index is None and (session.expected_samples is not None or self._needs_index):
                 self._check_unindexed(batch)
-            session.staging.submit(batch, on_gpu)
+            session.staging.submit(batch, on_gpu, computed)
 
     def pending(self, indices: Any) -> Any:
         """Those of `indices` that no rank had stored when the cache was opened, in the same order.

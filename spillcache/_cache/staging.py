@@ -3,6 +3,7 @@
 `submit` queues the copies and returns. A batch is stored by a later call, once its events are done, and
 always in the order of submission. Nothing reads a buffer before its event, or reuses it before the store.
 A batch that the ring cannot hold streams through it instead, and is stored before `submit` returns.
+So is one that has lazy arrays.
 """
 
 import sys
@@ -47,6 +48,7 @@ class Staging:
             _MAX_BUFFER_NBYTES, 1 << max(12, (writer.pool.budget // 64).bit_length() - 1)
         )
         self._most_buffers = 0
+        self._ring_nbytes = 0  # what is set aside for the buffers
         self._sized_for: object = None  # the schema that `_most_buffers` was worked out for
         self._offset = 0  # of the free space in the last queued batch's last buffer
 
@@ -66,8 +68,10 @@ class Staging:
     def queued_nbytes(self) -> int:
         return sum(leaf.nbytes for staged in list(self._queue) for leaf in staged.batch.leaves)
 
-    def submit(self, batch: Batch, on_gpu: Collection[str]) -> None:
-        """`on_gpu` are the paths of the leaves that have to be copied from one."""
+    def submit(self, batch: Batch, on_gpu: Collection[str], lazy: Collection[str]) -> None:
+        """`on_gpu` and `lazy` are the paths of the leaves that have yet to be copied, or to be computed."""
+        if lazy:
+            return self._compute(batch, on_gpu, lazy)
         if on_gpu or self._queue:
             self._writer.check()
             while self._queue and all(event.query() for event in self._queue[0].events):
@@ -76,6 +80,7 @@ class Staging:
                 return self._stage(batch)
             self.drain()
             if on_gpu:
+                self._grow(max(1, min(self._most_buffers, _STREAMING_BUFFERS)))
                 return self._stream(batch, on_gpu)
         return self._writer.store(batch)
 
@@ -113,7 +118,9 @@ class Staging:
 
     def _grow(self, count: int) -> None:
         if count > len(self._buffers):
-            self._writer.set_aside(min(count, self._most_buffers) * self._buffer_nbytes)
+            nbytes = min(count, self._most_buffers) * self._buffer_nbytes
+            self._writer.set_aside(nbytes)
+            self._ring_nbytes = nbytes
             with sys.modules["torch"].inference_mode(False):  # or they could not be written outside it
                 while len(self._buffers) < count:
                     tensor = cuda.driver.pinned(self._buffer_nbytes)
@@ -141,8 +148,25 @@ class Staging:
             self._wait(map(cuda.driver.record, cursor.devices))  # before the buffers go to another batch
             raise
 
+    def _compute(self, batch: Batch, on_gpu: Collection[str], lazy: Collection[str]) -> None:
+        """Lend a part of the budget to reading the lazy leaves, for as long as the batch is being stored."""
+        self.drain()
+        spare = self._writer.spare_nbytes([batch])
+        if on_gpu:
+            self._most_buffers, self._sized_for = (
+                min(spare, self._writer.pool.budget // 2) // self._buffer_nbytes,
+                None,
+            )
+            self._grow(1)
+        nbytes = max(leaf.nbytes for leaf in batch.leaves if leaf.path in lazy)
+        try:
+            lent = max(0, min(nbytes, reading_nbytes(self._writer), spare - self._ring_nbytes))
+            self._writer.set_aside(self._ring_nbytes + lent)
+            self._stream(batch, on_gpu)
+        finally:
+            self._writer.take_back(self._ring_nbytes)
+
     def _stream(self, batch: Batch, on_gpu: Collection[str]) -> None:
-        self._grow(max(1, min(self._most_buffers, _STREAMING_BUFFERS)))
         devices: set[Any] = set()
         for leaf in batch.leaves:
             if leaf.path in on_gpu:
@@ -202,6 +226,11 @@ class Staging:
                 began = time.perf_counter()
                 event.synchronize()
                 self.wait_s += time.perf_counter() - began
+
+
+def reading_nbytes(writer: PartWriter) -> int:
+    """The part of the budget in which a lazy leaf is read."""
+    return writer.pool.budget // 4
 
 
 def _flat(pieces: Iterable[arrays.Array]) -> Iterator[arrays.Array]:

@@ -169,8 +169,13 @@ class PartWriter:
         return self._builder.spare_nbytes(layout)
 
     def set_aside(self, nbytes: int) -> None:
-        """Give this much of the budget, in all, to batches on their way from a device."""
+        """Give this much of the budget, in all, to batches on their way from a device or another cache."""
         self._change(self._builder.set_aside, nbytes)
+
+    def take_back(self, nbytes: int) -> None:
+        """Set aside only this much again. That never waits or raises, so it can follow a stored batch."""
+        if not self.ended:
+            self._builder.set_aside(nbytes)
 
     def _change(self, change: Callable[..., R], *args: Any) -> R:
         """Every change to the columns runs here. If anything cuts it short, the next call rolls it back."""

@@ -219,3 +219,10 @@ def test_predict(gpu, path):
         torch.nn.Identity(), loader, path, step=lambda model, rows: gpu.put(rows) * 2, progress=False
     )
     assert_same_bits(view["output"], x * 2)
+
+
+def test_a_lazy_array_beside_a_device_leaf_takes_its_turn(gpu):
+    x = batch(0)
+    lazy = stored([x])["output"] * 2
+    view = stored([{"a": gpu.put(x), "b": x}, {"a": gpu.put(x), "b": lazy}, {"a": gpu.put(x), "b": x}])
+    assert_same_tree(view, {"a": torch.cat([x, x, x]), "b": torch.cat([x, x * 2, x])})
