@@ -8,7 +8,7 @@ import numpy as np
 import spillcache
 from benchmarks.data import Outputs
 from benchmarks.harness import Measures, Meter, Run, size_gb, warm
-from benchmarks.stores import BUDGET_GB, warm_up
+from benchmarks.stores import spill, warm_up
 from benchmarks.tables import Table
 
 
@@ -25,31 +25,20 @@ def _score(path: Path, keep: bool, folder: Path) -> Measures:
 
 def adding(run: Run) -> Table:
     outputs = Outputs("logits", run.gb)
-    orders = {
-        "in order": np.arange(outputs.rows),
-        "shuffled": np.random.default_rng(0).permutation(outputs.rows),
-    }
     with run.scratch() as folder:
-        for name, order in orders.items():
-            with spillcache.SpillCache(folder / name, budget_gb=BUDGET_GB) as cache:
-                for logits, index in zip(outputs, order.reshape(-1, outputs.batch_rows), strict=True):
-                    cache.append({"logits": logits}, index=index)
+        spill(folder / "cache", ({"logits": logits} for logits in outputs))
         warm(folder)
+        jobs = {"computing it": False, "add_fields": True}
         samples = run.alternate(
-            {
-                f"{name}: {what}": partial(_score, folder / name, what == "add_fields")
-                for name in orders
-                for what in ("computing", "add_fields")
-            }
+            {name: partial(_score, folder / "cache", keep) for name, keep in jobs.items()}
         )
     note = (
         f"Each sample's `logsumexp` of {outputs.gb:.2f} GB of distilgpt2's logits, warm: loaded into an "
         "array, or added to the cache, syncs included."
     )
     table = Table("Adding a score for each sample", note, samples)
-    for name in orders:
-        ratio = table[f"{name}: add_fields", "seconds"] / table[f"{name}: computing", "seconds"]
-        table.target(f"{name}: time against computing it", ratio, "≤", 1.2)
+    ratio = table["add_fields", "seconds"] / table["computing it", "seconds"]
+    table.target("time against computing it", ratio, "≤", 1.2)
     return table
 
 

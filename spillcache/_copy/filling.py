@@ -32,8 +32,8 @@ class Contents:
     tree: Tree
     computed: Sequence[Computed]
     positions: Selection  # of each of its samples, in the computed fields
-    stored: PartSet | None = None  # the other fields, and the sizes of the batches. Without it there is one.
-    rows: Selection = range(0)  # of each of its samples, in `stored`
+    copied: Sequence[tuple[FieldReader, Selection]] = ()  # stored fields, each with the rows to take
+    batches: PartSet | None = None  # the parts whose batches' sizes it keeps. Without them it has one batch.
     index: Selection | None = None
 
 
@@ -80,29 +80,26 @@ class _Filling:
         self._total = 0.0
 
     def fill(self, contents: Contents) -> None:
-        stored, count = contents.stored, len(contents.positions)
-        if not (batches := stored.num_batches if stored else 0) and not contents.computed:
+        stored, count = contents.batches, len(contents.positions)
+        batches = stored.num_batches if stored else 0
+        if not (batches or contents.computed or contents.copied):
             return
-        fields = stored.fields if stored else {}
-        self._begin(contents, list(fields.values()), batches or 1)
+        self._begin(contents, batches or 1)
         for page in cuts(contents.index if contents.index is not None else range(0)):
             self._writer.write_integers(None, Role.INDEX, as_array(page))
         for ends in _batch_ends(stored, None) if stored and batches else [np.array([count], np.int64)]:
             self._writer.write_integers(None, Role.BATCHES, ends)
-        rows = {
-            path: contents.rows if f.type.scope == Scope.SAMPLE else range(f.rows)
-            for path, f in fields.items()
-        }
-        self._total = sum(len(rows[path]) * field.row_nbytes for path, field in fields.items())
+        self._total = sum(len(rows) * field.row_nbytes for field, rows in contents.copied)
         if contents.computed and count:
             self._compute(contents.computed, contents.positions)
-        for path, field in fields.items():
-            self._copy(field, rows[path], field.row_nbytes)
-            for ends in _batch_ends(stored, path) if stored and field.type.scope == Scope.OWN else ():
-                self._writer.write_integers(path, Role.ENDS, ends)
+        for field, rows in contents.copied:
+            self._copy(field, rows, field.row_nbytes)
+            for ends in _batch_ends(stored, field.path) if stored and field.type.scope == Scope.OWN else ():
+                self._writer.write_integers(field.path, Role.ENDS, ends)
 
-    def _begin(self, contents: Contents, fields: Sequence[FieldReader], batches: int) -> None:
-        blanks = [*map(reorder.empty_leaf, fields), *(field.leaf() for field in contents.computed)]
+    def _begin(self, contents: Contents, batches: int) -> None:
+        blanks = [reorder.empty_leaf(field) for field, _ in contents.copied]
+        blanks += map(Computed.leaf, contents.computed)
         if len(blanks) > names.MAX_FIELDS:
             raise SchemaError(
                 f"expected at most {names.MAX_FIELDS:,} fields, got {len(blanks):,}. Stack some."
@@ -129,7 +126,7 @@ class _Filling:
         folder = TemporaryFolder(self._scratch.root)
         with _writer(folder, None, new_commit(None, None, None, 0, 1), self._window_nbytes, "none") as writer:
             flat = Contents({leaf.path: leaf.path for leaf in map(Computed.leaf, fields)}, fields, sweep)
-            _Filling(writer, 0, folder, self._report)._begin(flat, [], 0)
+            _Filling(writer, 0, folder, self._report)._begin(flat, 0)
             self._stream(stream, compose(positions, sweep), writer, stream.work_nbytes / 2)
             writer.write_out()
         rows = np.empty_like(sweep)

@@ -17,7 +17,7 @@ from spillcache._copy.computed import Computed
 from spillcache._copy.destination import destination
 from spillcache._copy.filling import Contents
 from spillcache._format import codec, names, tree
-from spillcache._format.record import Commit
+from spillcache._format.record import Commit, Scope
 from spillcache._read import catalog
 from spillcache._read.opening import read_snapshot
 from spillcache._read.parts import Part, PartSet
@@ -40,51 +40,44 @@ def save(
     """Returns the table of the new cache."""
     budget = machine.budget_nbytes(budget_gb)
     checks.one_of("compression", compression, codec.COMPRESSIONS)
-    contents = _contents(tables, budget // 4)
-    wanted = _commit(tables, contents)
+    contents, in_batches = _contents(tables, budget // 4)
+    wanted = _commit(tables, contents.index, in_batches)
     with destination(dest, storage_options, wanted.id) as (folder, mode):
         filling.write(folder, mode, wanted, contents, budget, compression, report)
     store = store_at(dest, storage_options if is_url(dest) else None)
     return Table(Subset(read_snapshot(store, min(budget, VIEW_NBYTES))))
 
 
-def _contents(tables: Sequence[Table], budget: int) -> Contents:
-    """A field is copied as it is stored, unless one of the tables gets it in another way."""
-    computed = {
-        path for t in tables for path in t.types if path in t.given or path in t.subset.snapshot.added
-    }
-    stored, rows = None, None
-    if not any(table.moved for table in tables):
-        stored = PartSet([part for table in tables for part in _parts(table, computed)], budget)
-        rows = _end_to_end(
-            [table.subset.order.rows for table in tables], [t.subset.snapshot.num_stored for t in tables]
-        )
-    else:
-        computed = {path for table in tables for path in table.per_sample}
+def _contents(tables: Sequence[Table], budget: int) -> tuple[Contents, bool]:
+    """What to write, and whether its samples stay in their batches."""
+    if any(table.moved for table in tables):
+        positions, index = _order(tables)
+        shown = _joined_tree([table.sample_tree for table in tables])
+        computed = _computed(tables, shown, {path for _, path in tree.leaves(shown)})
+        return Contents(shown, computed, positions, index=index), False
+    subsets = [table.subset for table in tables]
+    given = {path for table in tables for path in table.given}
+    added = {path for table in tables for path in table.types if path in table.subset.snapshot.added} - given
+    stored = PartSet([part for table in tables for part in _parts(table, given | added)], budget)
     positions, index = _order(tables)
-    joined = _computed(tables, computed)
-    shown = _joined_tree([table.tree if stored else table.sample_tree for table in tables])
-    fields = [
-        Computed.of(joined.source(path), joined.types[path], keys)
-        for keys, path in tree.leaves(shown)
-        if path in computed
-    ]
-    return Contents(
-        shown,
-        fields,
-        positions,
-        stored,
-        range(0) if rows is None else compact(compose(rows, positions)),
-        index,
-    )
+    every = _end_to_end([each.order.rows for each in subsets], [each.snapshot.num_stored for each in subsets])
+    rows = compact(compose(every, positions))
+    copied = [(f, rows if f.type.scope == Scope.SAMPLE else range(f.rows)) for f in stored.fields.values()]
+    if len(tables) == 1:  # those of several caches are joined as any sources are
+        copied += [(subsets[0].fields[path], subsets[0].order_of(path).rows) for path in sorted(added)]
+        added = set()
+    shown = _joined_tree([table.tree for table in tables])
+    unmoved = isinstance(rows, range) and rows == range(stored.num_stored)
+    contents = Contents(shown, _computed(tables, shown, given | added), positions, copied, stored, index)
+    return contents, unmoved and all(each.has_batches for each in subsets)
 
 
-def _parts(table: Table, computed: set[str]) -> list[Part]:
-    paths = tuple(path for path in table.types if path not in computed)
+def _parts(table: Table, without: set[str]) -> list[Part]:
+    paths = tuple(path for path in table.types if path not in without)
     return [part._replace(only=paths) for part in table.subset.snapshot.parts]
 
 
-def _computed(tables: Sequence[Table], paths: set[str]) -> Table:
+def _computed(tables: Sequence[Table], shown: tree.Tree, paths: set[str]) -> list[Computed]:
     tables = [table for table in tables if table.types or table.num_samples] or tables
     for number, table in enumerate(tables):
         if lacking := sorted(paths - set(table.per_sample)):
@@ -92,11 +85,12 @@ def _computed(tables: Sequence[Table], paths: set[str]) -> Table:
                 f"the sources disagree on {checks.listed(lacking)}: source {number} has no such field with a "
                 "row for each sample. Add it there too, or leave it out with view.select(...)."
             )
-    return (
-        tables[0]
-        if len(tables) == 1 or not paths
-        else concatenated([table.select(paths) for table in tables])
-    )
+    joined = concatenated([table.select(paths) for table in tables]) if paths and tables[1:] else tables[0]
+    return [
+        Computed.of(joined.source(path), joined.types[path], keys)
+        for keys, path in tree.leaves(shown)
+        if path in paths
+    ]
 
 
 def _joined_tree(trees: Sequence[tree.Tree]) -> tree.Tree:
@@ -149,7 +143,7 @@ def _rising(index: Selection) -> bool:
     return index.step > 0 if isinstance(index, range) else bool((index[1:] > index[:-1]).all())
 
 
-def _commit(tables: Sequence[Table], contents: Contents) -> Commit:
+def _commit(tables: Sequence[Table], index: Selection | None, in_batches: bool) -> Commit:
     parts = [part for table in tables for part in table.subset.snapshot.parts]
     commits = [part.commit for part in parts]
     fingerprints = [commit.fingerprint for commit in commits if commit.fingerprint is not None]
@@ -158,13 +152,11 @@ def _commit(tables: Sequence[Table], contents: Contents) -> Commit:
             f"the sources come from different runs: one has fingerprint {fingerprints[0]!r}, and another "
             f"{others[0]!r}. Merge only caches that have one fingerprint, or none."
         )
-    stored, rows = contents.stored, contents.rows
-    unmoved = stored is not None and isinstance(rows, range) and rows == range(stored.num_stored)
     return dataclasses.replace(
         new_commit(catalog.joined_attrs(commits), next(iter(fingerprints), None), None, 0, 1),
         provenance=_provenance(parts),
-        reordered=not (unmoved and all(table.subset.has_batches for table in tables)),
-        unsorted=contents.index is not None and not _rising(contents.index),
+        reordered=not in_batches,
+        unsorted=index is not None and not _rising(index),
     )
 
 

@@ -283,15 +283,15 @@ def test_a_progress_bar_shows_only_on_a_terminal(path, view, monkeypatch, stream
 
 
 def test_twenty_budgets_of_shuffled_rows_are_read_once_for_all_fields_within_the_budget(path):
-    budget_gb, count, rng = 0.008, 40_000, np.random.default_rng(0)
-    row = rng.integers(2**31, size=500, dtype=np.int32)
+    budget_gb, count, rng = 0.008, 10_000, np.random.default_rng(0)
+    row = rng.integers(2**31, size=2000, dtype=np.int32)
     with SpillCache(path, budget_gb=0.05, compression="none") as cache:
         for index in rng.permutation(count).reshape(-1, 1000):
             x = row ^ index[:, None].astype(np.int32)
-            tokens = Rows(x, mask=np.arange(500) < 499 - index[:, None] % 2)
+            tokens = Rows(x, mask=np.arange(2000) < 1999 - index[:, None] % 2)
             cache.append({"x": x, "tokens": tokens, "id": list(map(str, index))}, index=index)
     setup = f"""
-        import psutil, tqdm
+        import psutil
         process, view = psutil.Process(), spillcache.open(sys.argv[1], budget_gb={budget_gb})
         x = view["x"]
         fields = {{"a": x + 1, "b": x.lazy.max(axis=1), "c": view["tokens"] + 1, "d": view["id"] + "!"}}
@@ -310,5 +310,5 @@ def test_twenty_budgets_of_shuffled_rows_are_read_once_for_all_fields_within_the
     assert peak_growth_gb(setup, work, path, path.with_name("saved")) < budget_gb + SLACK_GB
     for view in spillcache.open(path), spillcache.open(path.with_name("saved")):
         assert_same_bits((view["a"][:, 7] - 1) ^ row[7], np.arange(count, dtype=np.int32))
-        assert_same_bits(view["c"][12345], (row ^ 12345)[:498] + 1)
-        assert view["d"][12345] == "12345!"
+        assert_same_bits(view["c"][2345], (row ^ 2345)[:1998] + 1)
+        assert view["d"][2345] == "2345!"

@@ -49,7 +49,7 @@ def test_resuming_deletes_the_shards_that_were_never_committed(scratch, committe
     with Storage(folder := scratch()).watching() as storage:
         run = Run(storage).play([(committed, "flush")])
         before = files_of(folder).keys()
-        run.step(20, "kill")
+        run.step(40, "kill")
         assert {f"{NAME}/x/c.1.0", f"{NAME}/x/c.2.0"} <= files_of(folder).keys() - before
         SpillCache(run.path, mode="a", **batches.OPTIONS).close()
     assert files_of(folder).keys() == before

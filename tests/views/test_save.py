@@ -92,8 +92,10 @@ def test_a_function_that_raises_leaves_nothing(view, dest):
 def test_computed_rows_larger_than_the_budget_are_saved_within_it(path, dest):
     with SpillCache(path, budget_gb=0.05) as cache:
         for i in [1, 0]:
-            cache.append({"x": np.broadcast_to(np.float32(i), (1, 1000, 22_000))}, index=[i])
-    setup = "import tqdm; view = spillcache.open(sys.argv[1], budget_gb=0.008)"
-    work = "view.assign({'x': view['x'] + 1}).save(sys.argv[2], budget_gb=0.008)"
+            x = np.broadcast_to(np.float32(i), (1, 1000, 22_000))
+            cache.append({"x": x, "ragged": x[:, : 1 + 999 * i]}, index=[i])
+    setup = "view = spillcache.open(sys.argv[1], budget_gb=0.008)"
+    work = "view.assign({name: view[name] + 1 for name in view}).save(sys.argv[2], budget_gb=0.008)"
     assert peak_growth_gb(setup, work, path, dest) < 0.008 + SLACK_GB
-    assert spillcache.open(dest)["x"].mean(axis=(1, 2)).tolist() == [1, 2]
+    for field in spillcache.open(dest).values():
+        assert field.mean(axis=(1, 2)).tolist() == [1, 2]
