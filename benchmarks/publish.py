@@ -36,9 +36,8 @@ def _tables(saved: Results, names: list[str]) -> list[Table]:
 
 
 def _machine(saved: Results) -> str:
-    stated = (
-        results.circumstances(entry["machine"], entry["settings"]["repeats"]) for entry in saved.values()
-    )
+    fewest = min((entry["settings"]["repeats"] for entry in saved.values()), default=0)
+    stated = (results.circumstances(entry["machine"], fewest) for entry in saved.values())
     return "\n\n".join(map(_paragraph, dict.fromkeys(stated)))
 
 

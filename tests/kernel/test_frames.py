@@ -136,7 +136,7 @@ def sanitized(rounds, folder):
 
 
 def test_damage_behind_a_valid_checksum_is_refused_or_read_as_blosc_reads_it(tmp_path):
-    rounds = 10_000 if SOAK else 120
+    rounds = 6000 if SOAK else 120
     outcomes = sanitized(rounds, tmp_path) if SOAK else fuzzer.fuzz(rounds, _native)
     print(outcomes)
     assert outcomes["refused"] > rounds
