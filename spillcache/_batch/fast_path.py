@@ -8,10 +8,14 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from spillcache._batch import arrays, containers
+from spillcache._batch import containers
 from spillcache._batch.options import Rules
+from spillcache._format import dtypes
 from spillcache._format.tree import Tree
 from spillcache._write.schema import Batch, Leaf, Schema, Tally
+
+# What a bfloat16 tensor is gathered as. NumPy has no such dtype, and plain uint16 would match other tensors.
+_BFLOAT16_BITS = np.dtype([("bfloat16", np.uint16)])
 
 
 class FastPath(NamedTuple):
@@ -30,7 +34,9 @@ class FastPath(NamedTuple):
             return None
         leaves = []
         for leaf, array in zip(batch.leaves, found, strict=True):
-            plain = array.dtype.kind in "biufc" and arrays.dtype_name(array.dtype) == leaf.type.dtype
+            name = "bfloat16" if array.dtype == _BFLOAT16_BITS else array.dtype.name
+            plain = name in dtypes.NUMBERS and name == leaf.type.dtype
+            plain &= array.dtype.isnative or name not in dtypes.AS_BITS
             if not plain or leaf.type.row_shape is None or rules.at(leaf.type.keys).field.batch_dim:
                 return None
             leaves.append((Leaf(leaf.path, leaf.type, leaf.rows, leaf.nbytes), array.dtype, array.shape))
@@ -46,6 +52,8 @@ class FastPath(NamedTuple):
         for array, (leaf, dtype, shape) in zip(found, expected):  # noqa: B905 (`strict` takes 0.2 µs)
             if array.shape != shape or array.dtype != dtype:
                 return None
+            if leaf.type.dtype in dtypes.AS_BITS:
+                array = array.view(dtypes.stored(leaf.type.dtype))
             leaves.append(Leaf(leaf.path, leaf.type, leaf.rows, leaf.nbytes, (array,)))
         total = before.num_samples + size
         return Batch(leaves, index, Tally(schema, total, before.num_batches + 1))
@@ -57,9 +65,12 @@ def _gather(tree: Tree, value: Any, found: list[np.ndarray]) -> bool:
         kind = type(value)
         if kind is np.ndarray:
             found.append(value)
-        elif kind is getattr(sys.modules.get("torch"), "Tensor", None) and value.is_cpu:
+        elif (torch := sys.modules.get("torch")) and kind is getattr(torch, "Tensor", None) and value.is_cpu:
             try:
-                found.append(value.numpy())
+                if value.dtype is torch.bfloat16:
+                    found.append(value.view(torch.int16).numpy().view(_BFLOAT16_BITS))
+                else:
+                    found.append(value.numpy())
             except (TypeError, RuntimeError):  # it is sparse, has a graph, or has a dtype that NumPy lacks
                 return False
         else:

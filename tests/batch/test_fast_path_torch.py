@@ -5,7 +5,7 @@ import pytest
 import torch
 
 from spillcache import Field, SchemaError, SpillCache
-from tests.support import assert_same_tree
+from tests.support import as_numpy, assert_same_tree
 
 X = torch.arange(16.0).reshape(4, 4)
 USUAL = {"x": X, "pair": (X.numpy(), None), "inner": {"y": torch.arange(4)}}
@@ -49,6 +49,18 @@ def outcome(last, equal_before, index=None, **options):
 @pytest.mark.parametrize("field", [Field(), Field(batch_dim=1), Field(dtype="float16")])
 def test_it_is_stored_or_refused_as_without_them(changes, field):
     assert_same_tree(*(outcome(USUAL | changes, count, fields={"x": field}) for count in (4, 1)))
+
+
+@pytest.mark.parametrize("wrap", [torch.clone, as_numpy], ids=["tensors", "arrays"])
+def test_bfloat16_is_kept_exactly_and_told_apart_from_its_bits(wrap):
+    batches = [(X.T / 3 + number).bfloat16() for number in range(5)]
+    with SpillCache() as cache:
+        for batch in batches:
+            cache.append(wrap(batch))
+        for dtype in torch.uint16, torch.int16, torch.float16:
+            with pytest.raises(SchemaError, match="bfloat16"):
+                cache.append(wrap(batches[0].view(dtype)))
+    assert_same_tree(cache.view()["output"], torch.cat(batches))
 
 
 def test_an_index_is_still_checked():
