@@ -5,7 +5,7 @@ arrays that keep every axis.
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -46,14 +46,15 @@ class Reducer:
 
 
 class Fold(Reducer):
-    """`sum`, `min`, `max`, `any` and `all`. Several ufuncs give several results from one pass."""
+    """`sum`, `min`, `any` and the like. Several ufuncs give several results from one pass."""
 
     def __init__(self, axes: tuple[int, ...], ufuncs: list[np.ufunc], dtype: Any, initial: Any) -> None:
         super().__init__(axes)
         self._ufuncs, self._dtype = ufuncs, dtype
-        # Adding is not idempotent, so a sum takes its initial value once, at the end.
-        self._each = {} if initial is None or np.add in ufuncs else {"initial": initial}
-        self._once = initial if np.add in ufuncs else None
+        # Only the likes of `max` can take the initial value again and again, and they need it for `where`.
+        again = ufuncs[0].identity is None
+        self._each = {"initial": initial} if again and initial is not None else {}
+        self._once = None if again else initial
 
     def summarise(self, block: np.ndarray, tile: Box, where: Any) -> Summary:
         options = {"keepdims": True, "where": where, **self._each}
@@ -63,7 +64,9 @@ class Fold(Reducer):
         return tuple(ufunc(x, y) for ufunc, x, y in zip(self._ufuncs, a, b, strict=True))
 
     def finish(self, summary: Summary) -> Summary:
-        return summary if self._once is None else (summary[0] + np.array(self._once, summary[0].dtype),)
+        if self._once is None:
+            return summary
+        return (self._ufuncs[0](summary[0], np.array(self._once, summary[0].dtype)),)
 
 
 class Mean(Reducer):
@@ -140,8 +143,52 @@ class Position(Reducer):
         return summary[1:]
 
 
+class NanPosition(Position):
+    """`nanargmin` and `nanargmax`."""
+
+    def summarise(self, block: np.ndarray, tile: Box, where: Any) -> Summary:
+        missing = np.isnan(block)
+        if missing.any():
+            block = np.where(missing, -np.inf if self._find is np.argmax else np.inf, block)
+        return *super().summarise(block, tile, where), missing.all(self.axes, keepdims=True)
+
+    def combine(self, a: Summary, b: Summary) -> Summary:
+        return *super().combine(a[:2], b[:2]), a[2] & b[2]
+
+    def finish(self, summary: Summary) -> Summary:
+        if summary[2].any():
+            raise ValueError("All-NaN slice encountered")
+        return summary[1:2]
+
+
+class Adapted(Reducer):
+    """Another reducer, that may leave NaN out, and whose result may go through a last function."""
+
+    def __init__(self, inner: Reducer, skip_nan: bool, last: Callable[[Any], Any] | None = None) -> None:
+        super().__init__(inner.axes)
+        self._inner, self._skip_nan, self._last = inner, skip_nan, last
+        self.work_nbytes = inner.work_nbytes + 2 * skip_nan
+
+    def summarise(self, block: np.ndarray, tile: Box, where: Any) -> Summary:
+        self._inner.axes = self.axes  # which change for the joined rows of a ragged array
+        if self._skip_nan and (missing := np.isnan(block)).any():
+            where = where & ~missing
+        return self._inner.summarise(block, tile, where)
+
+    def combine(self, a: Summary, b: Summary) -> Summary:
+        return self._inner.combine(a, b)
+
+    def finish(self, summary: Summary) -> Summary:
+        summary = self._inner.finish(summary)
+        return (self._last(summary[0]),) if self._last else summary
+
+
 class Top(Reducer):
-    """`topk`. NaN counts as the largest value, as it does in sorting."""
+    """`topk`. NaN counts as the largest value, as it does in sorting.
+
+    A summary is a list of pieces, which are values and positions, and the worst value that is among the
+    best so far, if that is known. Pieces pile up until they are worth a selection, so a large `k` is linear.
+    """
 
     work_nbytes = 8
 
@@ -152,27 +199,44 @@ class Top(Reducer):
 
     def summarise(self, block: np.ndarray, tile: Box, where: Any) -> Summary:
         places = self._best(block)
-        return np.take_along_axis(block, places, self._axis), _positions(tile[self._axis], places)
+        return [(np.take_along_axis(block, places, self._axis), _positions(tile[self._axis], places))], None
 
     def combine(self, a: Summary, b: Summary) -> Summary:
-        values, positions = (np.concatenate(pair, self._axis) for pair in zip(a, b, strict=True))
-        return self._picked((values, positions), self._best(values))
+        pieces, worst = a
+        for piece in b[0]:
+            if worst is not None:
+                beaten = piece[0] <= worst if self._largest else piece[0] >= worst
+                kept = ~beaten.all(tuple(at for at in range(beaten.ndim) if at != self._axis))
+                piece = tuple(array.compress(kept, self._axis) for array in piece)
+            pieces += [piece] * bool(piece[0].size)
+        if sum(values.shape[self._axis] for values, _ in pieces) < 1.5 * self.length:
+            return pieces, worst
+        best = self._selected(pieces)
+        return [best], (np.fmin if self._largest else np.maximum).reduce(best[0], self._axis, keepdims=True)
 
     def finish(self, summary: Summary) -> Summary:
-        if (count := summary[0].shape[self._axis]) < self.length:
+        best = self._selected(summary[0]) if len(summary[0]) > 1 else summary[0][0]
+        if (count := best[0].shape[self._axis]) < self.length:
             raise ValueError(f"k must be at most {count}, the length of axis {self._axis}, got {self.length}")
-        ranks = np.argsort(summary[0], self._axis)
-        return self._picked(summary, np.flip(ranks, self._axis) if self._largest else ranks)
+        ranks = np.argsort(best[0], self._axis)
+        return self._picked(best, np.flip(ranks, self._axis) if self._largest else ranks)
+
+    def _selected(self, pieces: list[Summary]) -> Summary:
+        """The best of these, which it lets go of first."""
+        joined = tuple(np.concatenate(arrays, self._axis) for arrays in zip(*pieces, strict=True))
+        pieces.clear()
+        return self._picked(joined, self._best(joined[0]))
 
     def _best(self, values: np.ndarray) -> np.ndarray:
         count = values.shape[self._axis]
         if count <= (k := self.length):
             return np.indices(values.shape, sparse=True)[self._axis] + np.zeros(values.shape, np.int64)
-        best = range(count - k, count) if self._largest else range(k)
-        return np.argpartition(values, best[0 if self._largest else -1], self._axis).take(best, self._axis)
+        best = slice(count - k, count) if self._largest else slice(k)
+        places = np.argpartition(values, count - k if self._largest else k - 1, self._axis)
+        return places[(*[slice(None)] * self._axis, best)].copy()
 
-    def _picked(self, summary: Summary, places: np.ndarray) -> Summary:
-        return tuple(np.take_along_axis(array, places, self._axis) for array in summary)
+    def _picked(self, arrays: Summary, places: np.ndarray) -> Summary:
+        return tuple(np.take_along_axis(array, places, self._axis) for array in arrays)
 
 
 class Dot(Reducer):
@@ -188,18 +252,6 @@ class Dot(Reducer):
     def summarise(self, block: np.ndarray, tile: Box, where: Any) -> Summary:
         product = block.reshape(math.prod(block.shape[:-1]), block.shape[-1]) @ self._matrix[as_key(tile[-1])]
         return (product.reshape(*block.shape[:-1], self.length),)
-
-    def combine(self, a: Summary, b: Summary) -> Summary:
-        return (a[0] + b[0],)
-
-
-class Histogram(Reducer):
-    def __init__(self, axes: tuple[int, ...], bins: Any, limits: Any) -> None:
-        super().__init__(axes)
-        self._bins, self._limits = bins, limits
-
-    def summarise(self, block: np.ndarray, tile: Box, where: Any) -> Summary:
-        return np.histogram(block, self._bins, self._limits)[:1]
 
     def combine(self, a: Summary, b: Summary) -> Summary:
         return (a[0] + b[0],)

@@ -13,8 +13,8 @@ from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
 from spillcache._base import checks, machine, threads
 from spillcache._base.selections import Box, Selection, Shape, compose, outer_key, shape_of, tile_shape, tiles
 from spillcache._compute.evaluation import Memo, footprint
-from spillcache._compute.expressions import Constant, Elementwise, cast, widened
-from spillcache._compute.reducers import Fold, Histogram, Mean, Position, Reducer, Spread, Summary, Top
+from spillcache._compute.expressions import Constant, Elementwise, widened
+from spillcache._compute.reducers import Fold, Mean, Position, Reducer, Spread, Summary, Top
 from spillcache._compute.selecting import sliced
 from spillcache._compute.source import Request, Source
 from spillcache._compute.tiling import Tiling, allowance, limit
@@ -66,24 +66,6 @@ def reduce(source: Source, name: str, axis: Any, **options: Any) -> Any:
     """An array method's result, without the reduced axes."""
     reducer = reducer_for(source.dtype, source.shape, name, axis, False, **options)
     return collect(widened(source), reducer)[0].squeeze(reducer.axes)[()]
-
-
-def histogram(source: Source, bins: Any, limits: Any) -> tuple[np.ndarray, np.ndarray]:
-    if isinstance(bins, str):
-        raise TypeError(
-            f"bins must be a number of bins or their edges, got {bins!r}, which needs all the data at once"
-        )
-    source = cast(source, np.uint8) if source.dtype == bool else widened(source)
-    axes = tuple(range(len(source.shape)))
-    counts, edges = np.histogram(np.empty(0, source.dtype), bins, limits)
-    if not all(source.shape):
-        return counts, edges
-    if limits is None and np.ndim(bins) == 0:
-        ((_, ends),) = _summaries(source, Fold(axes, [np.minimum, np.maximum], None, None), None)
-        limits = tuple(end.flat[0] for end in ends)
-        edges = np.histogram_bin_edges(np.empty(0, source.dtype), bins, limits)
-    ((_, (counts,)),) = _summaries(source, Histogram(axes, bins, limits), None)
-    return counts, edges
 
 
 def mask_for(source: Source, where: Source) -> Source:

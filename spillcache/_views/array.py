@@ -11,7 +11,8 @@ from numpy.lib.array_utils import normalize_axis_tuple
 
 from spillcache._base.master import Master
 from spillcache._base.selections import as_key
-from spillcache._compute import indexing, iteration, reductions
+from spillcache._compute import indexing, iteration
+from spillcache._compute.expressions import is_narrow
 from spillcache._compute.source import Source, walk
 from spillcache._ragged import operations, softmax
 from spillcache._ragged.operations import dtype_of, ndim_of
@@ -79,8 +80,12 @@ class Array(Reductions):
 
     def histogram(self, bins: Any, range: tuple[float, float] | None = None) -> tuple[np.ndarray, np.ndarray]:
         """Counts and edges, as `np.histogram` gives them. Without `range` or edges it takes two passes."""
-        source = operations.raveled(self._source) if isinstance(self._source, Ragged) else self._source
-        return reductions.histogram(source, bins, range)
+        if isinstance(bins, str):
+            raise TypeError(
+                f"bins must be a number of bins or their edges, got {bins!r}, which needs all the data"
+            )
+        values: Any = self.astype(np.float32) if is_narrow(self.dtype) else self
+        return np.histogram(values, bins, range)
 
     # Rows and tokens
 

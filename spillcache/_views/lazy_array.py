@@ -100,9 +100,14 @@ class LazyArray(Array):
             for (block,) in iteration.batches([self._source], size, shuffle, seed, drop_last)
         )
 
-    def to_dask(self) -> Any:
-        """A Dask array, whose blocks fit the view's budget and can be read by other processes."""
-        return exports.dask_array(self._source)
+    def to_dask(self, dtype: Any = None) -> Any:
+        """A Dask array, whose blocks fit the view's budget and can be read by other processes.
+
+        Without `dtype`, bfloat16 and float8 become float32, since Dask would add in them.
+        """
+        if dtype is None:
+            dtype = np.float32 if self.dtype.name in dtypes.AS_BITS else self.dtype
+        return exports.dask_array(self._source if dtype == self.dtype else cast(self._source, dtype))
 
     # What a RaggedArray has, so that one piece of code serves both
 

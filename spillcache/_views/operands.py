@@ -37,6 +37,10 @@ def array(value: Any, budget: Budget | None = None) -> Source:
     return source_of(value) or Constant(np.atleast_1d(plain(value)), budget)
 
 
+def loaded(value: Any) -> Any:
+    return np.asarray(value) if source_of(value) else value
+
+
 def operand(value: Any) -> Any:
     """A source, or a scalar. Python's own stay as they are, so that they do not widen the dtype."""
     if value is None or isinstance(value, int | float | complex | str | bytes | np.generic):

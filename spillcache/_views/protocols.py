@@ -2,7 +2,8 @@
 
 import contextvars
 import functools
-from collections.abc import Callable
+import inspect
+from collections.abc import Callable, Iterable, Sequence
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -10,11 +11,12 @@ import numpy as np
 from spillcache._base import machine
 from spillcache._base.selections import everything
 from spillcache._compute import reductions, tiling
-from spillcache._compute.products import contract
+from spillcache._compute.expressions import is_narrow
 from spillcache._compute.source import Source
 from spillcache._ragged import operations
 from spillcache._ragged.source import Ragged
 from spillcache._views import operands
+from spillcache._views.streamed import along, arranging, calls, counting, summaries
 
 if TYPE_CHECKING:
     from spillcache._views.array import Array
@@ -27,7 +29,7 @@ _ELEMENTWISE: dict[Any, tuple[int, ...]] = {
     np.nan_to_num: (1,),
     np.isclose: (2,),
 }
-# These call a method of their own name if there is one, and ours are lazy.
+# These call a method of their own name if there is one, and ours are lazy. Or they index, which never warns.
 _LOADING = {
     np.reshape,
     np.transpose,
@@ -38,13 +40,24 @@ _LOADING = {
     np.clip,
     np.round,
     np.around,
+    np.lexsort,
+    np.flip,
+    np.take_along_axis,
 }
-_caller: contextvars.ContextVar[str | None] = contextvars.ContextVar("caller", default=None)
+_INDEXING = (np.flip, np.take_along_axis)  # they give what `a[key]` does, which may be a tensor
+_TABLES = (summaries.HANDLERS, counting.HANDLERS, arranging.HANDLERS, along.HANDLERS)
+_OF_UFUNCS: dict[Any, list[Callable[..., Any]]] = {
+    "reduce": [summaries.fold, along.along],
+    "accumulate": [along.along],
+    "reduceat": [counting.reduceat, along.along],
+    np.matmul: [arranging.matmul],
+    np.vecdot: [arranging.vecdot],
+}
 
 
 def load_for_caller(source: Source) -> np.ndarray:
     """All of a source, for a function that needs an ndarray."""
-    nbytes, caller = tiling.loaded_nbytes(source, everything(source.shape)), _caller.get()
+    nbytes, caller = tiling.loaded_nbytes(source, everything(source.shape)), calls.caller.get()
     # NumPy's functions, such as median, copy what they load.
     machine.require_memory(nbytes * (3 if caller else 1), "loading this array")
     source.budget.announce(
@@ -64,19 +77,22 @@ def call_ufunc(
     if method == "__call__" and not ufunc.signature and not outs and "where" not in options:
         return array._apply(functools.partial(ufunc, **options), *inputs, outputs=ufunc.nout)
     name = next((name for name, fold in reductions.FOLDS.items() if fold is ufunc), None)
-    if method == "reduce" and name and inputs[0] is array and not outs:
+    as_method = name == "sum" or (name and options.get("dtype") is None)
+    if method == "reduce" and as_method and inputs[0] is array and not outs:
         return array._reduce(name, **{"axis": 0, "out": None, "keepdims": False, "where": True} | options)
-    if (
-        ufunc is np.matmul
-        and method == "__call__"
-        and not options
-        and (product := _product(array, *inputs)) is not None
-    ):
-        return product
+    if ufunc is np.matmul and method == "__call__" and not options and _keeps_rows(array, *inputs):
+        matrix = _on_behalf_of("@", lambda: operands.plain(inputs[1]))
+        return array._wrap(operations.times(array._source, matrix))
 
     def call() -> Any:
-        loaded = {key: _loaded(value) for key, value in options.items()}
-        return getattr(ufunc, method)(*map(_loaded, inputs), **loaded)
+        function, arguments = getattr(ufunc, method), options | ({"out": outs[0]} if outs else {})
+        if method != "__call__":
+            arguments.setdefault("axis", 0)
+        arguments |= zip(["right" if method == "__call__" else "indices"], inputs[1:], strict=False)
+        handlers = _OF_UFUNCS.get(ufunc if method == "__call__" else method, [])
+        if (result := _streamed(handlers, function, inputs[0], arguments)) is not NotImplemented:
+            return result
+        return _on_loaded(function, inputs, options)
 
     return _on_behalf_of(f"np.{ufunc.__name__}" + f".{method}" * (method != "__call__"), call)
 
@@ -86,36 +102,92 @@ def call_function(array: "Array", function: Any, args: tuple[Any, ...], options:
         # Blocks are shared within an expression, so nan_to_num must not work in place.
         options = {name: value for name, value in options.items() if name != "copy"}
         return array._apply(functools.partial(function, **options), *args)
+    if function is np.astype and args[0] is array:
+        return array.astype(args[1])
 
     def call() -> Any:
-        if function in _LOADING:
-            return function(*map(_loaded, args), **{key: _loaded(value) for key, value in options.items()})
-        return getattr(function, "_implementation", function)(*args, **options)
+        if handlers := [table[function] for table in _TABLES if function in table]:
+            result = _streamed(handlers, function, *_bound(function, handlers[0], args, options))
+            if result is not NotImplemented:
+                return result
+        implementation = getattr(function, "_implementation", function)
+        return (
+            _on_loaded(function, args, options) if function in _LOADING else implementation(*args, **options)
+        )
 
-    return _on_behalf_of(f"np.{function.__name__}", call)
+    result = _on_behalf_of(f"{function.__module__.replace('numpy', 'np', 1)}.{function.__name__}", call)
+    return array._output(result) if function in _INDEXING and args and args[0] is array else result
 
 
-def _product(array: "Array", left: Any, right: Any) -> Any:
-    """`left @ right`, or `None` if both have to be loaded."""
-    a, b = operands.array(left), operands.array(right)
-    ndims = operations.ndim_of(a), operations.ndim_of(b)
-    if isinstance(b, Ragged) or ndims[1] > 2:
-        return None
-    over_rows = (
-        not isinstance(a, Ragged) and ndims[0] <= 2 and (left is not array or a.row_axis == ndims[0] - 1)
+def _keeps_rows(array: "Array", left: Any, right: Any) -> bool:
+    """Whether `left @ right` is lazy."""
+    if (
+        left is not array
+        or array.ndim < 2
+        or np.ndim(right) > 2
+        or isinstance(operands.source_of(right), Ragged)
+    ):
+        return False
+    return bool(array.ndim > 2 or array._source.row_axis == 0)
+
+
+_signature = functools.cache(inspect.signature)
+
+
+def _bound(
+    function: Any, handler: Callable[..., Any], args: tuple[Any, ...], options: dict[str, Any]
+) -> tuple[Any, dict[str, Any]]:
+    """The first argument, and by name the others that are not at their defaults."""
+    try:
+        signature = _signature(function)
+    except ValueError:  # older NumPy has none for those written in C
+        signature = inspect.signature(functools.partial(handler, function))
+    try:
+        (_, first), *rest = signature.bind(*args, **options).arguments.items()
+    except TypeError:
+        return None, {}
+    return first, {name: value for name, value in rest if value is not signature.parameters[name].default}
+
+
+def _streamed(
+    handlers: Sequence[Callable[..., Any]], function: Any, first: Any, arguments: dict[str, Any]
+) -> Any:
+    """The result of the first handler that covers this call, or `NotImplemented`."""
+    out = arguments.pop("out", None)
+    if (
+        first is None
+        or not isinstance(out, np.ndarray | None)
+        or not all(map(_is_covered, [first, *arguments.values()]))
+    ):
+        return NotImplemented
+    for handler in handlers:
+        try:
+            _signature(handler).bind(function, first, **arguments)
+        except TypeError:
+            continue
+        if (result := handler(function, first, **arguments)) is not NotImplemented:
+            return result if out is None else calls.into(out, result)
+    return NotImplemented
+
+
+def _is_covered(value: Any) -> bool:
+    """Strings are not, nor arrays with rules of their own, such as masked ones."""
+    if isinstance(value, list | tuple):
+        return all(map(_is_covered, value))
+    if source := operands.source_of(value):
+        return (dtype := operations.dtype_of(source)).kind in "biufc" or is_narrow(dtype)
+    return (
+        type(value) in (np.ndarray, np.memmap)
+        or not hasattr(value, "__array_function__")
+        or isinstance(value, type)
     )
-    if over_rows and b.row_axis == 0:
-        return contract(a, b)
-    if left is array and ndims[0] > 1:
-        return array._wrap(operations.times(a, _on_behalf_of("@", lambda: operands.plain(right))))
-    return None
 
 
-def _loaded(value: Any) -> Any:
-    return np.asarray(value) if operands.source_of(value) else value
+def _on_loaded(function: Callable[..., Any], args: Iterable[Any], options: dict[str, Any]) -> Any:
+    return function(*map(operands.loaded, args), **{name: operands.loaded(v) for name, v in options.items()})
 
 
 def _on_behalf_of(name: str, call: Callable[[], Any]) -> Any:
     context = contextvars.copy_context()
-    context.run(_caller.set, _caller.get() or name)
+    context.run(calls.caller.set, calls.caller.get() or name)
     return context.run(call)

@@ -39,7 +39,7 @@ class RaggedArray(Array):
         """Without this, NumPy would load every row before it found that they differ."""
         raise TypeError(
             f"{self._name} is ragged, so it is not one array. Use its .padded(value) or "
-            ".joined, or [:] for a list of its rows."
+            ".joined, .map_rows(fn), or [:] for a list of its rows."
         )
 
     def __getitem__(self, key: Any) -> Any:

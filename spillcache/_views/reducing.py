@@ -148,7 +148,7 @@ class Reductions:
                 return [wrap(result, self._output) for result in results]
             self._announce(name, reducer, results[0].shape)
             return tiling.load_rows(results, range(source.shape[0]))
-        if isinstance(source, Ragged) and (name == "topk" or name.startswith("arg")) and source.row_ndim:
+        if isinstance(source, Ragged) and (name == "topk" or "arg" in name) and source.row_ndim:
             raise ValueError(
                 f"{name} cannot go along the samples of a ragged array. Use joined, or padded(value)."
             )
@@ -160,7 +160,8 @@ class Reductions:
 
     def _announce(self, name: str, reducer: Reducer, shape: Shape) -> None:
         nbytes = math.prod(shape) * sum(dtype.itemsize for dtype in reducer.dtypes)
-        way = f"a.lazy.{name}(...) keeps it lazy, for further steps that stream."
+        member = f"lazy.{name}" if hasattr(Lazy, name) else "map"
+        way = f"a.{member}(...) keeps it lazy, for further steps that stream."
         self._source.budget.announce(nbytes, f"the result of {name}", way)
 
 

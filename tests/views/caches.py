@@ -76,7 +76,7 @@ def assert_like_numpy(ours, numpys, compare=assert_same_bits):
         warnings.simplefilter("ignore", RuntimeWarning)  # overflow, NaN and empty means are under test
         try:
             expected = numpys()
-        except (IndexError, OverflowError, TypeError, ValueError) as error:
+        except (ArithmeticError, IndexError, TypeError, ValueError) as error:
             kind = next(base for base in type(error).__mro__ if base.__module__ == "builtins")
             with pytest.raises(kind):
                 ours()

@@ -15,7 +15,7 @@ from tests.views.caches import in_ram, noise, store
 
 def test_every_layout_becomes_a_dask_array(arrays):
     lazy, values = arrays
-    array = lazy.to_dask()
+    array = lazy.to_dask(dtype=values.dtype)
     assert (array.shape, array.dtype) == (values.shape, values.dtype)
     assert_same_bits(array.compute(), values)
     assert_same_bits(array[::-2, ..., None].compute(), values[::-2, ..., None])

@@ -131,7 +131,7 @@ def too_large(tmp_path_factory):
 
 @pytest.mark.parametrize(
     "load",
-    [np.asarray, np.median, np.sort, np.unique, np.cumsum, lambda a: a[:], lambda a: a[::2, 1:]],
+    [np.asarray, np.linalg.svd, np.sort, np.flip, np.cumsum, lambda a: a[:], lambda a: a[::2, 1:]],
 )
 def test_loading_more_than_the_machine_holds_fails_at_once_and_names_the_streaming_way(
     too_large, load, reads

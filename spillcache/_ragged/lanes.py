@@ -1,0 +1,59 @@
+"""A function that needs whole lanes, on each row of ragged sources."""
+
+import math
+from collections.abc import Sequence
+
+import numpy as np
+
+from spillcache._base.selections import Shape
+from spillcache._compute.lanes import Along, Kernel, working_itemsize
+from spillcache._compute.source import Source
+from spillcache._ragged.rowwise import RowWise
+from spillcache._ragged.source import Ragged, RowShape
+
+
+class RowsAlong(RowWise):
+    def __init__(self, kernel: Kernel, operands: Sequence[Ragged], reduces: bool) -> None:
+        """If the kernel `reduces`, its axes get lengths that do not depend on the row's."""
+        self._kernel, self._axes_of_row = kernel, [axis - 1 for axis in kernel.axes]
+        self._dtypes = [operand.row_dtype for operand in operands]
+        self._work_nbytes = working_itemsize(self._dtypes[0])
+        self._lengths: dict[Shape, Shape] = {}
+        lane = kernel.probe([(1, *operand.bounds.padded) for operand in operands], self._dtypes)
+        self._fixed = reduces or all(
+            o.row_shape[at] is not None for o in operands for at in self._axes_of_row
+        )
+        self._lane = lane.shape[1:]
+        row_shape: RowShape = tuple(
+            length if at not in self._axes_of_row else self._lane[at] if self._fixed else None
+            for at, length in enumerate(operands[0].row_shape)
+        )
+        super().__init__(operands, row_shape, lane.dtype, kernel.axes[0] - 1)
+
+    def on_block(self, *blocks: np.ndarray) -> np.ndarray:
+        if self._fixed and not math.prod(blocks[0].shape[axis] for axis in self._kernel.axes):
+            shape = np.array(blocks[0].shape)  # as its mean is, the median of an empty row is NaN
+            shape[list(self._kernel.axes)] = [self._lane[at] for at in self._axes_of_row]
+            if self.row_dtype.kind not in "biu":
+                return np.full(shape, np.nan, self.row_dtype)
+        return self._kernel(*blocks).astype(self.row_dtype, copy=False)
+
+    def on_source(self, *rows: Source) -> Source:
+        return Along(self._kernel, rows)
+
+    def axes_from(self, *shapes: np.ndarray) -> list[np.ndarray | int]:
+        lengths: list[np.ndarray | int] = list(shapes[0].T)
+        lanes = np.array([self._lane]) if self._fixed else self._lanes(np.maximum(np.hstack(shapes), 0))
+        for at in self._axes_of_row:
+            lengths[at] = lanes[:, at]
+        return lengths
+
+    def _lanes(self, shapes: np.ndarray) -> np.ndarray:
+        """The shape of each row's lanes, given the shapes of all its operands side by side."""
+        shapes[:, [at % self.row_ndim not in self._axes_of_row for at in range(shapes.shape[1])]] = 1
+        distinct, places = np.unique(shapes, axis=0, return_inverse=True)
+        for shape in set(map(tuple, distinct.tolist())) - set(self._lengths):
+            each = [(1, *own) for own in np.reshape(shape, (-1, self.row_ndim)).tolist()]
+            self._lengths[shape] = self._kernel.probe(each, self._dtypes).shape[1:]
+        found = [self._lengths[tuple(shape)] for shape in distinct.tolist()]
+        return np.array(found, np.int64).reshape(-1, self.row_ndim)[places.ravel()]
