@@ -29,6 +29,7 @@ from spillcache._predict.capture import capture
 from spillcache._predict.predict import predict
 from spillcache._views.cache_view import CacheView
 from spillcache._views.combine import concatenate, stack
+from spillcache._views.compare import compare
 from spillcache._views.lazy_array import LazyArray
 from spillcache._views.open import open
 from spillcache._views.ragged_array import RaggedArray
@@ -53,6 +54,7 @@ __all__ = [
     "WriteError",
     "add_fields",
     "capture",
+    "compare",
     "concatenate",
     "drop_fields",
     "merge",

@@ -8,13 +8,14 @@ import sys
 import sysconfig
 
 import numpy as np
+import pyarrow.parquet as pq
 import pytest
 
 import spillcache
 from tests.ranks.s3 import Server
 from tests.support import assert_same_bits, files_in
 
-OK, DAMAGED, MISTAKE, UNFINISHED = 0, 1, 2, 3
+OK, DAMAGED, MISTAKE, UNFINISHED, DIFFERENT = 0, 1, 2, 3, 4
 COMMAND = [sys.executable, "-W", "error", "-m", "spillcache"]
 LOGITS = np.repeat(np.arange(6, dtype=np.float32), 5000).reshape(6, 5000)
 
@@ -262,3 +263,34 @@ def test_storage_options_reach_an_object_store(finished):
         url = "s3://bucket/preds.zarr"
         assert run("merge", finished, url, *options) == run("info", url, *options)
         assert_same_bits(spillcache.open(url, storage_options=server.options)["logits"], LOGITS)
+
+
+def test_info_describes_the_values_when_asked(finished):
+    assert "histogram" not in run("info", finished)
+    assert "logits       30,000    0   2.5" in run("info", finished, "--stats")
+    stats = json.loads(run("info", finished, "--stats", "--json"))["stats"]
+    assert (stats["logits"]["max"], sum(stats["text/tokens"]["histogram"][0])) == (5, 15)
+
+
+def test_diff_says_whether_two_caches_agree(finished, tmp_path):
+    view, other = spillcache.open(finished), tmp_path / "other.zarr"
+    view.assign({"logits": view["logits"] + np.array([0, 0.5, 0, 0, 0, 0], np.float32)[:, None]}).save(other)
+    assert "1 of 3 fields differ" in run("diff", finished, other, status=DIFFERENT)
+    assert "equal, 6 samples" in run("diff", finished, other, "--atol", 0.5, "--keys", "logits")
+    found = json.loads(run("diff", finished, other, "--json", status=DIFFERENT))
+    assert (found["equal"], found["fields"]["logits"]["worst"]) == (False, [1])
+    assert refusal("diff", finished, other, "--keys", "nope").startswith(
+        "spillcache: 'nope' matches no field"
+    )
+
+
+def test_export_writes_a_whole_file_or_none(finished, tmp_path):
+    out = tmp_path / "out"
+    run("export", finished, out / "logits.npy", "--keys", "logits")
+    assert_same_bits(np.load(out / "logits.npy"), LOGITS)
+    assert "exists" in refusal("export", finished, out / "logits.npy", "--keys", "logits")
+    run("export", finished, out / "all.parquet", "--keys", "text", "--index", "at")
+    assert pq.read_table(out / "all.parquet").to_pylist()[2] == {"text/tokens": [0, 1], "at": 2}
+    first_shard(finished).write_bytes(b"")
+    refusal("export", finished, out / "damaged.parquet", status=DAMAGED)
+    assert sorted(os.listdir(out)) == ["all.parquet", "logits.npy"]

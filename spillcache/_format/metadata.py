@@ -11,15 +11,15 @@ from spillcache._format.record import ColumnRecord, Commit, Role, Scope
 
 Document = dict[str, Any]
 
-_BYTES = {"name": "bytes", "configuration": {"endian": "little"}}
+BYTES = {"name": "bytes", "configuration": {"endian": "little"}}
 _CRC = {"name": "crc32c"}
 
 
 def documents(commit: Commit) -> dict[str, Document]:
     """The document of every group and array that the part needs, by its directory, parents first."""
-    state = _node("uint8", (0,), (1,), [_BYTES]) | {"dimension_names": ["nothing"]}
-    found = {"": _group(), names.HIDDEN: _group(), names.STATE: state}
-    found[commit.prefix[:-1]] = _group(commit.attrs)
+    state = array("uint8", (0,), (1,), [BYTES]) | {"dimension_names": ["nothing"]}
+    found = {"": group(), names.HIDDEN: group(), names.STATE: state}
+    found[commit.prefix[:-1]] = group(commit.attrs)
     kinds = {names.field_path(field.type.keys): field.type for field in commit.fields}
     # xarray needs a dimension's name to have one length in the whole tree.
     above = f"{names.addition(commit.id)}/" if commit.added else ""
@@ -28,15 +28,15 @@ def documents(commit: Commit) -> dict[str, Document]:
         rows = f"{name}_rows"
         if path is not None and kinds[path].row_shape is None and role != Role.ENDS:
             encoding = kinds[path].dtype if kinds[path].dtype in dtypes.TEXT else "ragged"
-            found[directory.rpartition("/")[0]] = _group({"spillcache_encoding": encoding})
+            found[directory.rpartition("/")[0]] = group({"spillcache_encoding": encoding})
         elif path is not None and role == Role.DENSE and kinds[path].scope != Scope.OWN:
             rows = (above + commit.prefix).replace("/", ".") + kinds[path].scope
         axes = [f"{name}_axis{axis + 1}" for axis in range(len(column.row_shape))]
-        found[directory] = _array(column) | {"dimension_names": [rows, *axes]}
+        found[directory] = _sharded(column) | {"dimension_names": [rows, *axes]}
     for directory in list(found):
         while directory:
             directory = directory.rpartition("/")[0]
-            found.setdefault(directory, _group())
+            found.setdefault(directory, group())
     return dict(sorted(found.items()))
 
 
@@ -49,11 +49,11 @@ def file_name(directory: str) -> str:
     return f"{directory}/{names.METADATA}" if directory else names.METADATA
 
 
-def _group(attributes: Document | None = None) -> Document:
+def group(attributes: Document | None = None) -> Document:
     return {"zarr_format": 3, "node_type": "group", "attributes": attributes or {}}
 
 
-def _array(column: ColumnRecord) -> Document:
+def _sharded(column: ColumnRecord) -> Document:
     grid = column.grid()
     blosc = []
     if column.codec:
@@ -62,16 +62,16 @@ def _array(column: ColumnRecord) -> Document:
         ]
     sharding = {
         "chunk_shape": list(column.chunk_shape),
-        "codecs": [_BYTES, *blosc, _CRC],
-        "index_codecs": [_BYTES, _CRC],
+        "codecs": [BYTES, *blosc, _CRC],
+        "index_codecs": [BYTES, _CRC],
         "index_location": "start",
     }
     codecs = [{"name": "sharding_indexed", "configuration": sharding}]
-    node = _node(grid.dtype.name, (column.rows, *column.row_shape), grid.shard_shape, codecs)
+    node = array(grid.dtype.name, (column.rows, *column.row_shape), grid.shard_shape, codecs)
     return node | {"attributes": {"spillcache_dtype": column.dtype} if column.dtype in dtypes.AS_BITS else {}}
 
 
-def _node(dtype: str, shape: tuple[int, ...], file_shape: tuple[int, ...], codecs: list[Any]) -> Document:
+def array(dtype: str, shape: tuple[int, ...], file_shape: tuple[int, ...], codecs: list[Any]) -> Document:
     return {
         "zarr_format": 3,
         "node_type": "array",

@@ -16,16 +16,18 @@ from spillcache._compute import iteration, tiling
 from spillcache._compute.keys import rows_of
 from spillcache._compute.source import Source
 from spillcache._copy import saving
+from spillcache._extras import require
 from spillcache._format import dtypes, tree
 from spillcache._format.names import Key, Keys
 from spillcache._format.record import Scope
 from spillcache._format.tree import Tree
 from spillcache._ragged.source import Ragged
 from spillcache._read.snapshot import Subset
+from spillcache._results import arrow, describing, files, frames
 from spillcache._sources import tables
 from spillcache._sources.table import Table
 from spillcache._storage.store import Location
-from spillcache._views import display, exports, metrics, operands
+from spillcache._views import display, metrics, operands
 from spillcache._views.collate import Collate
 from spillcache._views.lazy_array import LazyArray
 from spillcache._views.output import NUMPY, Output
@@ -307,15 +309,42 @@ class CacheView(_Branch):
 
     def to_pandas(self, keys: Iterable[str] | None = None) -> Any:
         """A DataFrame of the fields that have one number or string for each sample."""
-        types, paths = self._table.types, self._table.matching(keys)
-        flat = [p for p in paths if types[p].row_ndim == 0 or types[p].dtype in dtypes.TEXT]
-        if keys is not None and flat != paths:
-            other = next(path for path in paths if path not in flat)
-            raise ValueError(
-                f"field {other!r} has more than one value for each sample, so it cannot be a column"
-            )
-        sources = {path: self._table.source(path) for path in flat}
-        return exports.data_frame(sources, self.num_samples, self._table.index)
+        return frames.data_frame(self._table, keys)
+
+    def describe(self, keys: Iterable[str] | None = None, *, progress: bool = True) -> describing.Summary:
+        """Each field's range, mean, spread, NaNs and histogram, in one pass. It prints as a table."""
+        return describing.describe(self._table, keys, progress)
+
+    def to_arrow(self, keys: Iterable[str] | None = None) -> Any:
+        """A `pyarrow.RecordBatchReader` that streams the per-sample fields, in this view's order."""
+        return arrow.reader(self._table, self._table.matching(keys))
+
+    def __arrow_c_stream__(self, requested_schema: Any = None) -> Any:
+        return self.to_arrow().__arrow_c_stream__(requested_schema)
+
+    def export(
+        self,
+        dest: Location,
+        keys: Iterable[str] | None = None,
+        *,
+        overwrite: bool = False,
+        progress: bool = True,
+    ) -> None:
+        """Stream the per-sample fields into a `.parquet` file, or one field into a `.npy` file."""
+        files.export(self._table, dest, keys, overwrite, progress)
+
+    def as_zarr(self) -> Any:
+        """A read-only `zarr.Group` over this view, as it reads. Nothing is copied."""
+        from spillcache._results import zarr_store  # zarr is slow to import
+
+        return zarr_store.group(self._table)
+
+    def to_xarray(self) -> Any:
+        """A lazy `xarray.Dataset`, with the index as its `sample` coordinate."""
+        require("xarray", "xarray")
+        from spillcache._results.dataset import dataset
+
+        return dataset(self._table)
 
     def _per_batch(self, path: str) -> Source:
         source, kind = self._table.source(path), self._table.types[path]

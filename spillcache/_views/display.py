@@ -2,9 +2,10 @@
 
 import json
 import math
-from html import escape
 from typing import Any, NamedTuple
 
+from spillcache._base import printing
+from spillcache._base.printing import counted, printable
 from spillcache._compute.source import Source
 from spillcache._format.record import Scope
 from spillcache._ragged.operations import dtype_of, ndim_of, shape_of_any
@@ -12,19 +13,8 @@ from spillcache._sources.stored import FieldSource
 from spillcache._sources.table import Table
 
 _MAX_LINES = 60
-_MAX_CHARS = 200
 _HEADINGS = ("field", "dtype", "shape", "size", "on disk", "ratio", "")
 _NUMERIC = range(3, 6)
-# Colours are inherited or translucent, so that any notebook theme suits them.
-_STYLE = """<style>
-.spillcache{font-size:13px;line-height:1.5;overflow-wrap:anywhere}
-.spillcache table{border-collapse:collapse;margin:4px 0;color:inherit;font-size:inherit;table-layout:auto}
-.spillcache table tr{background:none!important}
-.spillcache table :is(th,td){padding:2px 14px 2px 0;text-align:left!important;white-space:pre;border:0}
-.spillcache table td{font-family:ui-monospace,monospace;border-top:1px solid #8884}
-.spillcache table th,.spillcache .note{opacity:.7;font-weight:normal}
-.spillcache table .number{text-align:right!important}
-</style>"""
 
 
 class Description(NamedTuple):
@@ -37,11 +27,11 @@ class Description(NamedTuple):
 
 def of_table(table: Table, kind: str = "CacheView", *, state: bool = True) -> Description:
     snapshot = table.subset.snapshot
-    facts = [_count(table.num_samples, "sample", "samples")]
+    facts = [counted(table.num_samples, "sample", "samples")]
     if table.subset.taken is not None and not table.moved:
         facts[0] += f" taken of {snapshot.num_samples:,}"
     elif not table.moved:
-        facts.append(_count(snapshot.num_batches, "batch", "batches"))
+        facts.append(counted(snapshot.num_batches, "batch", "batches"))
     if len(snapshot.commits) > 1:
         facts.append(f"{len(snapshot.commits):,} parts")
     facts += ["indexed"] * (table.index is not None if table.moved else snapshot.indexed)
@@ -85,33 +75,17 @@ def _facts(source: Source) -> dict[str, Any]:
 
 
 def text(description: Description, most: int | None = _MAX_LINES) -> str:
-    title = f" {_printable(description.title)}" if description.title else ""
+    title = f" {printable(description.title)}" if description.title else ""
     lines = [f"<{description.kind}{title}: {', '.join(description.facts)}>"]
     if description.fields:
-        table = [_HEADINGS, *_table(description.fields[:most])]
-        widths = [max(len(row[at]) for row in table) for at in range(len(_HEADINGS))]
-        for row in table:
-            cells = (
-                cell.rjust(widths[at]) if at in _NUMERIC else cell.ljust(widths[at])
-                for at, cell in enumerate(row)
-            )
-            lines.append(f"  {'  '.join(cells)}".rstrip())
+        lines += printing.text_table([_HEADINGS, *_table(description.fields[:most])], _NUMERIC)
     return "\n".join(lines + [f"  {note}" for note in _notes(description, most)])
 
 
 def html(description: Description) -> str:
-    def line(tag: str, row: tuple[str, ...]) -> str:
-        styles = (' class="number"' if at in _NUMERIC else "" for at in range(len(row)))
-        cells = (f"<{tag}{style}>{escape(cell)}</{tag}>" for style, cell in zip(styles, row, strict=True))
-        return f"<tr>{''.join(cells)}</tr>"
-
-    parts = [f"<div><b>{description.kind}</b> {escape(_printable(description.title))}</div>"]
-    parts.append(f'<div class="note">{escape(" · ".join(description.facts))}</div>')
-    if description.fields:
-        rows = (line("td", row) for row in _table(description.fields[:_MAX_LINES]))
-        parts.append(f"<table>{line('th', _HEADINGS)}{''.join(rows)}</table>")
-    parts += [f'<div class="note">{escape(note)}</div>' for note in _notes(description, _MAX_LINES)]
-    return f'<div class="spillcache">{_STYLE}{"".join(parts)}</div>'
+    rows = [_HEADINGS, *_table(description.fields[:_MAX_LINES])] if description.fields else []
+    notes = _notes(description, _MAX_LINES)
+    return printing.html(description.kind, description.title, description.facts, rows, _NUMERIC, notes)
 
 
 def size(nbytes: float) -> str:
@@ -127,7 +101,7 @@ def _table(fields: list[dict[str, Any]]) -> list[tuple[str, ...]]:
     rows: list[tuple[str, ...]] = []
     above: list[str] = []
     for field in fields:
-        *parents, name = map(_printable, field["path"].split("/"))
+        *parents, name = map(printable, field["path"].split("/"))
         for depth, parent in enumerate(parents):
             if above[: depth + 1] != parents[: depth + 1]:
                 rows.append((f"{'  ' * depth}{parent}/", *[""] * (len(_HEADINGS) - 1)))
@@ -161,17 +135,7 @@ def _cells(field: dict[str, Any]) -> tuple[str, ...]:
 
 def _notes(description: Description, most: int | None) -> list[str]:
     hidden = len(description.fields) - len(description.fields[:most])
-    notes = [f"and {_count(hidden, 'more field', 'more fields')}"] if hidden else []
+    notes = [f"and {counted(hidden, 'more field', 'more fields')}"] if hidden else []
     if description.attrs:
-        notes.append(f"attrs: {_printable(json.dumps(description.attrs, ensure_ascii=False))}")
+        notes.append(f"attrs: {printable(json.dumps(description.attrs, ensure_ascii=False))}")
     return notes
-
-
-def _printable(name: str) -> str:
-    """Keys and attrs come from a file, and must not be able to drive a terminal."""
-    shown = "".join(c if c.isprintable() else repr(c)[1:-1] for c in name[:_MAX_CHARS])
-    return shown + "..." * (len(name) > _MAX_CHARS)
-
-
-def _count(number: int, one: str, many: str) -> str:
-    return f"{number:,} {one if number == 1 else many}"

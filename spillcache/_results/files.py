@@ -1,0 +1,78 @@
+"""`export`: a Parquet or `.npy` file, which takes its name only once it is whole."""
+
+import math
+import os
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any, BinaryIO
+
+import numpy as np
+
+from spillcache._base import checks, progress
+from spillcache._compute import iteration, tiling
+from spillcache._extras import require
+from spillcache._format import field_types
+from spillcache._results import arrow
+from spillcache._results.columns import portable
+from spillcache._sources.table import Table
+from spillcache._storage.store import Location, is_url
+
+
+def export(table: Table, dest: Location, keys: Any, overwrite: bool, show_progress: bool) -> None:
+    path = Path(dest).expanduser().absolute()
+    write = {".parquet": _parquet, ".npy": _npy}.get(path.suffix.lower())
+    if not write or is_url(dest):
+        raise ValueError(f"export needs a local file whose name ends in .parquet or .npy, got {str(dest)!r}")
+    _require_free(path, overwrite)
+    path.parent.mkdir(parents=True, exist_ok=True)
+    working = path.with_name(f".spillcache-{os.urandom(8).hex()}.partial")
+    try:
+        with working.open("xb") as file, progress.bar("exporting", show_progress) as report:
+            write(table, keys, file, report)
+            file.flush()
+            os.fsync(file.fileno())
+        _require_free(path, overwrite)
+        working.replace(path)
+    finally:
+        working.unlink(missing_ok=True)
+
+
+def _require_free(path: Path, overwrite: bool) -> None:
+    if path.is_dir():
+        raise IsADirectoryError(f"{path} is a folder. Choose another name.")
+    if not overwrite and os.path.lexists(path):
+        raise FileExistsError(f"{path} exists. Choose another name, or replace it with overwrite.")
+
+
+def _parquet(table: Table, keys: Any, file: BinaryIO, report: progress.Report) -> None:
+    parquet = require("pyarrow.parquet", "arrow")
+    if not (paths := table.matching(keys)):
+        raise ValueError("Parquet needs a field with a row for each sample, and there is none")
+    batches, done, rows = arrow.reader(table, paths), 0, 0
+    # A dictionary only slows the writing of vectors, whose values seldom repeat.
+    with parquet.ParquetWriter(file, batches.schema, use_dictionary=paths) as writer:
+        for batch in batches:
+            writer.write_batch(batch)
+            done, rows = done + batch.nbytes, rows + len(batch)
+            report(batch.nbytes, done / rows * table.num_samples)
+
+
+def _npy(table: Table, keys: Any, file: BinaryIO, report: progress.Report) -> None:
+    paths = table.matching(keys, per_sample=False)
+    if len(paths) != 1:
+        raise ValueError(f"a .npy file holds one field, got {checks.listed(paths)}. Choose it with keys.")
+    source = portable(table.source(paths[0]))
+    if source.dtype == object:
+        raise ValueError(
+            f"field {paths[0]!r}: a .npy file needs numbers in rows of one shape, got "
+            f"{field_types.describe(table.types[paths[0]])}. Export to .parquet, or assign it padded."
+        )
+    header = {"descr": source.dtype.str, "fortran_order": False, "shape": tuple(map(int, source.shape))}
+    np.lib.format.write_array_header_1_0(file, header)
+    row_nbytes = math.prod(source.shape[1:]) * source.dtype.itemsize
+    blocks: Iterator[np.ndarray] = (block for (block,) in iteration.windows([source]))
+    if row_nbytes > iteration.window_nbytes([source]):
+        blocks = tiling.in_order([source], np.asarray, source.dtype.itemsize)
+    for block in blocks:
+        file.write(np.ascontiguousarray(block).reshape(-1).data)
+        report(block.nbytes, row_nbytes * source.shape[0])

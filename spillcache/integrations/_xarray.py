@@ -1,0 +1,22 @@
+"""The engine behind `xarray.open_dataset(path, engine="spillcache")`."""
+
+from collections.abc import Iterable
+from typing import Any
+
+import xarray
+
+import spillcache
+from spillcache._results.dataset import dataset
+from spillcache._views.cache_view import table_of
+
+
+class Engine(xarray.backends.BackendEntrypoint):
+    description = "Open a spillcache cache: in data-set order, without repeats, over all ranks"
+    open_dataset_parameters = ("filename_or_obj", "drop_variables")
+
+    def open_dataset(
+        self, filename_or_obj: Any, *, drop_variables: str | Iterable[str] | None = None, **options: Any
+    ) -> xarray.Dataset:
+        """`options` are those of `spillcache.open`."""
+        dropped = [drop_variables] if isinstance(drop_variables, str) else list(drop_variables or ())
+        return dataset(table_of(spillcache.open(filename_or_obj, **options)), dropped)
