@@ -25,7 +25,8 @@ from spillcache._read.order import Order
 _LEAST_WINDOW_NBYTES = 500_000
 _STREAMING_WINDOW_NBYTES = 1 << 23  # for rows in stored order, more would only fall out of the CPU's cache
 
-_TRIAL_ROWS = 1 << 12
+_TRIAL_PLACES, _TRIAL_ROWS = 8, 512
+_MAX_UNSTORED_CHUNKS = 1 << 18  # so that listing them takes little memory
 
 Blocks = list[np.ndarray]  # the same rows of each source
 
@@ -49,7 +50,7 @@ def _batches(
         while len(places):
             # A shuffled window ends with a chunk, so its last batch is filled up from the next.
             room = size - (len(batch[0]) if batch else 0)
-            picked, places = [_picked(block, places[:room]) for block in blocks], places[room:]
+            picked, places = [pick(block, places[:room]) for block in blocks], places[room:]
             batch = list(map(np.concatenate, zip(batch, picked, strict=True))) if batch else picked
             if len(batch[0]) == size:
                 yield batch
@@ -59,7 +60,7 @@ def _batches(
         yield batch
 
 
-def _picked(block: np.ndarray, places: Selection) -> np.ndarray:
+def pick(block: np.ndarray, places: Selection) -> np.ndarray:
     """Those rows, in memory that does not keep the others alive."""
     if not isinstance(places, range):
         return block.take(places, axis=0)
@@ -88,28 +89,42 @@ def plan(
     if not sources or not (count := sources[0].shape[0]):
         return iter(())
     sources = [source.loadable for source in sources]
-    localities = localities_of(source for source in sources if source.row_axis == 0)
-    room, row_nbytes = window_nbytes(sources), _row_nbytes(sources)
-    most = max(1, int(room / row_nbytes) // unit) * unit
-    if rng:
-        locality = localities[0] if localities else Locality(Order(range(count)))
-        step = max(most, int(room / row_nbytes))
-        chosen = _shuffled(locality, count, step, rng)
-    else:
-
-        def samples(step: int) -> list[Selection]:
-            return [range(at, at + step) for at in np.linspace(0, count - step, 3, dtype=np.int64).tolist()]
-
-        least = min(most, max(1, int(_STREAMING_WINDOW_NBYTES / row_nbytes) // unit) * unit)
-        step = least_window(localities, samples, count, least, most)
-        chosen = cuts(range(count), step)
+    step = window_rows(sources, unit, shuffle=bool(rng))
+    chosen = _shuffled(locality_of(sources), count, step, rng) if rng else cuts(range(count), step)
     if all(source.dtype != object for source in sources):
         return chosen
     return (
-        part
-        for rows in chosen
-        for part in fitted(rows, lambda part: rows_nbytes(sources, part) / (1.2 * room), step, unit)
+        part for rows in chosen for part in fitted(rows, functools.partial(fullness, sources), step, unit)
     )
+
+
+def window_rows(sources: Sequence[Source], unit: int, *, shuffle: bool) -> int:
+    """How many rows a window has, if they are of the usual size. In order, it is a multiple of `unit`."""
+    count, nbytes = sources[0].shape[0], _row_nbytes(sources)
+    most = max(unit, int(window_nbytes(sources) / nbytes))
+    if shuffle:
+        return most
+
+    def samples(step: int) -> list[Selection]:
+        return [range(at, at + step) for at in np.linspace(0, count - step, 3, dtype=np.int64).tolist()]
+
+    most -= most % unit
+    least = min(most, max(1, int(_STREAMING_WINDOW_NBYTES / nbytes) // unit) * unit)
+    return least_window(_localities(sources), samples, count, least, most)
+
+
+def locality_of(sources: Sequence[Source]) -> Locality:
+    """The one that a shuffled pass follows: that of the heaviest stored field, if there is any."""
+    if found := _localities(sources):
+        return found[0]
+    return Locality(
+        Order(range(sources[0].shape[0])), chunk_rows=1 + sources[0].shape[0] // _MAX_UNSTORED_CHUNKS
+    )
+
+
+def fullness(sources: Sequence[Source], rows: Selection) -> float:
+    """Above 1 if these rows are too large for a window."""
+    return rows_nbytes(sources, rows) / (1.2 * window_nbytes(sources))
 
 
 def read(sources: Sequence[Source], chosen: Iterable[Selection], unit: int = 1) -> Iterator[Blocks]:
@@ -130,9 +145,17 @@ def rows_nbytes(sources: Sequence[Source], rows: Selection) -> float:
     return sum(tiling.loaded_nbytes(source, (rows, *everything(source.shape[1:]))) for source in sources)
 
 
+def _localities(sources: Sequence[Source]) -> list[Locality]:
+    return localities_of(source.loadable for source in sources if source.loadable.row_axis == 0)
+
+
 def _row_nbytes(sources: Sequence[Source]) -> float:
-    """A guess, from the first rows."""
-    trial = range(min(sources[0].shape[0], _TRIAL_ROWS))
+    """A guess, from several places, since rows may be sorted by their size."""
+    count = sources[0].shape[0]
+    trial: Selection = range(count)
+    if count > _TRIAL_PLACES * _TRIAL_ROWS:
+        starts = np.linspace(0, count - _TRIAL_ROWS, _TRIAL_PLACES, dtype=np.int64)
+        trial = expand_runs(starts, np.full(_TRIAL_PLACES, _TRIAL_ROWS))
     return rows_nbytes(sources, trial) / max(len(trial), 1) + tiling.SCATTERED_ROW_NBYTES
 
 

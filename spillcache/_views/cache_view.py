@@ -5,7 +5,7 @@ import functools
 import math
 import numbers
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -33,6 +33,9 @@ from spillcache._views.lazy_array import LazyArray
 from spillcache._views.output import NUMPY, Output
 from spillcache._views.ragged_array import RaggedArray
 from spillcache._views.sequences import Batches, Samples
+
+if TYPE_CHECKING:
+    from spillcache._views.loader import Loader
 
 
 class _Fields(Mapping[str, Any]):
@@ -274,6 +277,31 @@ class CacheView(_Branch):
         found = iteration.batches(list(map(self._table.source, paths)), size, shuffle, seed, drop_last)
         values = (dict(zip(paths, map(self._output.rows, blocks), strict=True)) for blocks in found)
         return (tree.build(shown, batch.__getitem__) for batch in values)
+
+    def loader(
+        self,
+        batch_size: int,
+        *,
+        keys: Iterable[str] | None = None,
+        shuffle: bool = False,
+        seed: int = 0,
+        drop_last: bool = False,
+        rank: int = 0,
+        world_size: int = 1,
+    ) -> "Loader":
+        """A torch `IterableDataset` of this rank's batches, padded as `collate` pads.
+
+            loader = view.loader(256, shuffle=True)
+            for epoch in range(10):
+                loader.set_epoch(epoch)
+                for batch in loader: ...
+
+        Each sample comes once an epoch over all ranks, and every rank has `len(loader)` batches.
+        """
+        from spillcache._views.loader import Loader  # which imports torch
+
+        table = self._table if keys is None else self._table.select(self._table.matching(keys))
+        return Loader(table, self._output.device, batch_size, shuffle, seed, drop_last, rank, world_size)
 
     def compute(self, metric: Any, *paths: Any) -> Any:
         """Stream fields, as tensors, through `metric.update(...)`, and return `metric.compute()`.

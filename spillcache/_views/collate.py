@@ -1,6 +1,6 @@
 """Samples stacked into a batch of tensors."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -13,6 +13,8 @@ from spillcache._ragged.source import Ragged
 from spillcache._sources.table import Table
 from spillcache._views.output import Output
 
+Column = Sequence[Any] | np.ndarray
+
 
 class Collate:
     """A `collate_fn` for `view.samples`. It holds the view's structure, and none of its data."""
@@ -23,35 +25,51 @@ class Collate:
         self._output = Output(True, device)
 
     def __call__(self, samples: Sequence[Any]) -> Any:
-        return self._node(self._tree, samples)
+        columns = dict(_columns(self._tree, samples))
+        for path in self._dense:
+            if self._types[path].dtype not in dtypes.TEXT:
+                columns[path] = np.stack(list(map(as_numpy, columns[path])))
+        return self.batch(columns)
 
-    def _node(self, node: Tree, values: Sequence[Any]) -> Any:
+    def batch(self, columns: Mapping[str, Column]) -> Any:
+        """The batch that has these rows of each field. Those of a dense field are one array."""
+        if isinstance(self._tree, str) and self._padded(self._tree):  # its mask needs a mapping to lie in
+            return self._node({tree.BARE[0]: self._tree}, columns)
+        return self._node(self._tree, columns)
+
+    def _node(self, node: Tree, columns: Mapping[str, Column]) -> Any:
         if node is None:
             return None
-        if isinstance(node, str) and not self._padded(node):
-            text = self._types[node].dtype in dtypes.TEXT
-            return list(values) if text else self._output(np.stack(list(map(as_numpy, values))))
-        if isinstance(node, str):  # a bare ragged field has no mapping to put its mask in
-            return self._node({tree.BARE[0]: node}, [{tree.BARE[0]: value} for value in values])
+        if isinstance(node, str):
+            return (
+                list(columns[node]) if self._types[node].dtype in dtypes.TEXT else self._output(columns[node])
+            )
         found: dict[Any, Any] = {}
         for key, child in tree.children(node):
-            column = [value[key] for value in values] if child is not None else []
             if not (isinstance(child, str) and self._padded(child)):
-                found[key] = self._node(child, column)
+                found[key] = self._node(child, columns)
             elif tree.child(node, f"{key}_mask") is not None:
                 raise ValueError(
                     f"collate adds '{key}_mask' for the ragged field {child!r}, and a stored field has that "
-                    "name. Use iter_batches(), or a collate_fn of your own."
+                    "name. Leave one out with select(), or use iter_batches()."
                 )
             else:
-                found[key], found[f"{key}_mask"] = map(self._output, _pad(column, self._types[child]))
+                found[key], found[f"{key}_mask"] = map(self._output, _pad(columns[child], self._types[child]))
         return tuple(found.values()) if isinstance(node, tuple) and len(found) == len(node) else found
 
     def _padded(self, path: str) -> bool:
         return path not in self._dense and self._types[path].dtype not in dtypes.TEXT
 
 
-def _pad(values: Sequence[Any], kind: FieldType) -> tuple[np.ndarray, np.ndarray]:
+def _columns(node: Tree, values: Sequence[Any]) -> Iterator[tuple[str, Column]]:
+    if isinstance(node, str):
+        yield node, values
+    for key, child in tree.children(node):
+        if child is not None:
+            yield from _columns(child, [value[key] for value in values])
+
+
+def _pad(values: Column, kind: FieldType) -> tuple[np.ndarray, np.ndarray]:
     """Rows padded with zeros, and a mask of the samples and of the first axis of their rows."""
     rows = {at: as_numpy(value) for at, value in enumerate(values) if value is not None}
     ndim = 1 if kind.row_ndim is None else kind.row_ndim
