@@ -1,8 +1,9 @@
-"""Run a frozen encoder once, then train a linear probe on each of its layers from the cache.
+"""Run a frozen encoder once, then train a linear probe on each layer's tokens from the cache.
 
     python examples/linear_probe.py features.zarr
 
-The probes learn a generated sentence's topic, and are scored on nouns that training never saw.
+The probes learn a generated sentence's topic from any one of its tokens, and are scored on nouns that
+training never saw. `explode` gives each token its sentence's topic, so the two are shuffled together.
 Needs transformers and torchmetrics.
 """
 
@@ -48,19 +49,18 @@ def extract_features(path: Path, count: int) -> spillcache.CacheView:
         batch = default_collate(sentences)
         return {**batch, "tokens": dict(tokenizer(batch["text"], padding=True, return_tensors="pt"))}
 
-    def pool_layers(model: torch.nn.Module, batch: dict) -> dict:
+    def step(model: torch.nn.Module, batch: dict) -> dict:
         layers = model(**batch["tokens"], output_hidden_states=True).hidden_states
-        mask = batch["tokens"]["attention_mask"].unsqueeze(-1)
-        return {"layers": tuple((layer * mask).sum(1) / mask.sum(1) for layer in layers)}
+        return {"layers": spillcache.Rows(layers, mask=batch["tokens"]["attention_mask"])}
 
     return spillcache.predict(
         AutoModel.from_pretrained(MODEL),
         DataLoader(write_sentences(count), batch_size=64, collate_fn=collate),
         path,
-        step=pool_layers,
+        step=step,
         keep=["topic", "held_out"],
         mode="a",  # a second run finds the features there, and returns at once
-        fingerprint="topic sentences, mean-pooled",
+        fingerprint="topic sentences, every token",
     )
 
 
@@ -68,8 +68,10 @@ def train_probe(train: spillcache.CacheView, depth: int, epochs: int) -> torch.n
     layer = f"layers/{depth}"
     probe = torch.nn.Linear(train[layer].shape[1], len(TOPICS))
     optimizer = torch.optim.Adam(probe.parameters(), lr=0.01)
+    loader = train.loader(128, keys=[layer, "topic"], shuffle=True)
     for epoch in range(epochs):
-        for batch in train.torch().iter_batches(32, keys=[layer, "topic"], shuffle=True, seed=epoch):
+        loader.set_epoch(epoch)
+        for batch in loader:
             loss = torch.nn.functional.cross_entropy(probe(batch["layers"][depth]), batch["topic"])
             optimizer.zero_grad()
             loss.backward()
@@ -87,13 +89,13 @@ def main() -> None:
 
     features = extract_features(args.path, args.sentences)
     held_out = np.asarray(features["held_out"])
-    train, test = features.take(~held_out), features.take(held_out)
-    print(f"Training on {train.num_samples} sentences, scoring on {test.num_samples}")
+    train, test = (features.take(rows).explode(["layers"]) for rows in (~held_out, held_out))
+    print(f"Training on {train.num_samples} tokens, scoring on {test.num_samples}")
 
     for depth in range(len(features["layers"])):
         probe = train_probe(train, depth, args.epochs)
         accuracy = MulticlassAccuracy(len(TOPICS), average="micro")
-        for batch in test.torch().iter_batches(256, keys=[f"layers/{depth}", "topic"]):
+        for batch in test.loader(1024, keys=[f"layers/{depth}", "topic"]):
             accuracy.update(probe(batch["layers"][depth]), batch["topic"])
         print(f"layer {depth}: {accuracy.compute():.1%}")
 

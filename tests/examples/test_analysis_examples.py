@@ -38,7 +38,11 @@ def test_error_analysis_reports_a_classifiers_errors_without_importing_torch(pat
 def test_linear_probes_learn_from_cached_features(path, monkeypatch, capsys):
     monkeypatch.setattr(sys, "argv", ["linear_probe.py", str(path), "--sentences=200", "--epochs=5"])
     runpy.run_path(str(ROOT / "examples" / "linear_probe.py"), run_name="__main__")
-    accuracies = [float(percent) for percent in re.findall(r"layer \d: ([\d.]+)%", capsys.readouterr().out)]
+    printed = capsys.readouterr().out
+    accuracies = [float(percent) for percent in re.findall(r"layer \d: ([\d.]+)%", printed)]
     assert len(accuracies) == 7
     assert max(accuracies) > 80  # chance is 25
-    assert spillcache.open(path)["layers/6"].shape == (200, 384)
+    assert accuracies[0] < 50  # before any attention, only the noun's own tokens can know
+    last = spillcache.open(path)["layers/6"]
+    tokens = sum(map(int, re.search(r"on (\d+) tokens, scoring on (\d+)", printed).groups()))
+    assert (len(last), last.joined.shape) == (200, (tokens, 384))
