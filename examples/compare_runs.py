@@ -26,7 +26,9 @@ def passages(count: int) -> list[dict]:
     tokenizer = AutoTokenizer.from_pretrained(MODEL)
     text = " ".join(" ".join(topics.values()).split())
     tokens = tokenizer(text, return_tensors="pt", verbose=False).input_ids[0]
-    return [{"input_ids": ids, "text": tokenizer.decode(ids)} for ids in tokens.unfold(0, LENGTH, LENGTH)[:count]]
+    return [
+        {"input_ids": ids, "text": tokenizer.decode(ids)} for ids in tokens.unfold(0, LENGTH, LENGTH)[:count]
+    ]
 
 
 def run(path: Path, dtype: torch.dtype, data: list[dict]) -> spillcache.CacheView:
@@ -54,7 +56,9 @@ def main() -> None:
     differences = {
         "max_abs_diff": abs(a["logits"] - b["logits"]).lazy.max(axis=(1, 2)),
         "kl": (np.exp(p) * (p - q)).lazy.sum(axis=2).lazy.mean(axis=1),
-        "tokens_changed": (a["logits"].lazy.argmax(axis=2) != b["logits"].lazy.argmax(axis=2)).lazy.sum(axis=1),
+        "tokens_changed": (a["logits"].lazy.argmax(axis=2) != b["logits"].lazy.argmax(axis=2)).lazy.sum(
+            axis=1
+        ),
     }
     a = spillcache.add_fields(first, {"bfloat16": differences})
     print(a.describe(["bfloat16"]), end="\n\n")

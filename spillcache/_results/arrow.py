@@ -1,5 +1,6 @@
 """Fields as a stream of Arrow record batches."""
 
+import functools
 import math
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -7,37 +8,48 @@ from typing import Any
 import numpy as np
 
 from spillcache._base.ragged import row_sizes
-from spillcache._base.selections import Selection, edges_of
-from spillcache._compute import iteration
+from spillcache._base.selections import Selection, edges_of, everything
+from spillcache._compute import iteration, tiling
 from spillcache._compute.expressions import is_narrow
-from spillcache._compute.source import Source
+from spillcache._compute.source import Source, budget_of
 from spillcache._extras import require
+from spillcache._format import names
 from spillcache._ragged import operations
 from spillcache._ragged.source import Ragged
 from spillcache._results.columns import is_text
+from spillcache._sources import tables
+from spillcache._sources.stored import FieldSource
 from spillcache._sources.table import Table
 
-_BATCH_NBYTES = 1 << 22
+_LEAST_BATCH_NBYTES, _MOST_BATCH_NBYTES = 1 << 21, 1 << 25  # a batch is also a row group in Parquet
 _COPIES = 4  # of a row, while it is read, converted and encoded
 
 
 def reader(table: Table, paths: Sequence[str]) -> Any:
     pa = require("pyarrow", "arrow")
-    columns = [_Column(pa, table, path) for path in paths]
-    schema = pa.schema([(column.path, column.convert(column.no_rows).type) for column in columns])
+    columns = [_Column(pa, path, table.source(path), table.types[path].dtype) for path in paths]
+    schema = pa.schema([(column.path, column.type) for column in columns])
     return pa.RecordBatchReader.from_batches(
         schema, (pa.record_batch(arrays, schema=schema) for arrays in _batches(columns))
     )
 
 
+def chunked_array(source: Source) -> Any:
+    """All of one array, in memory."""
+    pa = require("pyarrow", "arrow")
+    nbytes = tiling.loaded_nbytes(source, everything(source.shape))
+    source.budget.announce(nbytes, "converting this array to Arrow", "Stream it with view.to_arrow().")
+    kind = source.field.type if isinstance(source, FieldSource) else tables.type_of(("array",), source)
+    column = _Column(pa, names.field_path(kind.keys), source, kind.dtype)
+    return pa.chunked_array([array for (array,) in _batches([column])], column.type)
+
+
 class _Column:
-    def __init__(self, pa: Any, table: Table, path: str) -> None:
-        source = table.source(path)
-        if is_narrow(operations.dtype_of(source)):  # Arrow has float16, but few of its readers do
+    def __init__(self, pa: Any, path: str, source: Source, dtype_name: str | None) -> None:
+        if is_narrow(operations.dtype_of(source)):  # Arrow has float16, but DuckDB does not
             source = operations.converted(source, np.float32)
-        self.path, self.source, self._pa = path, source, pa
-        self.no_rows = np.empty((0, *source.shape[1:]), source.dtype)
-        self._dtype_name = table.types[path].dtype
+        self.path, self.source, self._pa, self._dtype_name = path, source, pa, dtype_name
+        self.type = self.convert(np.empty((0, *source.shape[1:]), source.dtype)).type
 
     def convert(self, rows: np.ndarray) -> Any:
         if is_text(self.source):
@@ -48,11 +60,6 @@ class _Column:
         for axis in reversed(range(1, rows.ndim)):
             array = self._fixed(array, rows.shape[axis], math.prod(rows.shape[:axis]))
         return array
-
-    def row_nbytes(self, rows: np.ndarray) -> np.ndarray:
-        if rows.dtype != object:
-            return np.broadcast_to(rows[:1].nbytes, len(rows))
-        return np.fromiter(map(_nbytes, rows), np.int64, len(rows))
 
     def _texts(self, rows: np.ndarray) -> Any:
         pa = self._pa
@@ -102,31 +109,34 @@ class _Column:
 def _batches(columns: list[_Column]) -> Iterator[list[Any]]:
     """A window may be much of the budget, so it is converted a little at a time."""
     sources = [column.source for column in columns]
+    most = min(max(budget_of(sources).nbytes // 32, _LEAST_BATCH_NBYTES), _MOST_BATCH_NBYTES)
     for blocks in iteration.read(sources, _announced(sources)):
-        pairs = list(zip(columns, blocks, strict=True))
-        start, left = 0, len(blocks[0])
-        while left:
-            step = min(left, 1 << 16)
-            ends = np.cumsum(sum(column.row_nbytes(block[start : start + step]) for column, block in pairs))
-            step = max(1, int(np.searchsorted(ends, _BATCH_NBYTES, "right")))
-            yield [column.convert(block[start : start + step]) for column, block in pairs]
-            start, left = start + step, left - step
-        del blocks, pairs
+        edges, start = edges_of(functools.reduce(np.add, map(_row_nbytes, blocks))), 0
+        while start < len(edges) - 1:
+            stop = max(start + 1, int(np.searchsorted(edges, edges[start] + most, "right")) - 1)
+            yield [column.convert(block[start:stop]) for column, block in zip(columns, blocks, strict=True)]
+            start = stop
+        del blocks
 
 
 def _announced(sources: list[Source]) -> Iterator[Selection]:
     """The windows. Arrow cannot split a row."""
-    warned = False
+    warned, budget = False, budget_of(sources)
     for rows in iteration.plan(sources):
-        if not warned and len(rows) == 1 and (nbytes := iteration.rows_nbytes(sources, rows)) > _BATCH_NBYTES:
-            budget = sources[0].budget
+        nbytes = iteration.rows_nbytes(sources, rows) if len(rows) == 1 and not warned else 0
+        if nbytes > max(_LEAST_BATCH_NBYTES, budget.nbytes / _COPIES):
             way = "Raise budget_gb, or use explode to give each token a row."
             budget.announce(_COPIES * nbytes, "converting one sample to Arrow", way)
-            warned = _COPIES * nbytes > budget.nbytes
+            warned = True
         yield rows
 
 
-def _nbytes(row: Any) -> int:
-    if isinstance(row, list):
-        return sum(map(len, row))
-    return len(row) if isinstance(row, str | bytes) else getattr(row, "nbytes", 0)
+def _row_nbytes(rows: np.ndarray) -> np.ndarray:
+    def nbytes(row: Any) -> int:
+        if isinstance(row, np.ndarray):
+            return row.nbytes
+        return len(row) if isinstance(row, str | bytes) else sum(map(len, row)) if type(row) is list else 0
+
+    if rows.dtype != object:
+        return np.broadcast_to(rows[:1].nbytes, len(rows))
+    return np.fromiter(map(nbytes, rows), np.int64, len(rows))

@@ -46,11 +46,10 @@ class _Array(BackendArray):
         return indexing.explicit_indexing_adapter(key, self.shape, indexing.IndexingSupport.OUTER, self._read)
 
     def _read(self, key: tuple[Any, ...]) -> np.ndarray:
-        taken = (
+        axes = [
             compact(part.astype(np.int64)) if isinstance(part, np.ndarray) else range(length)[part]
             for part, length in zip(key, self.shape, strict=True)
-        )
-        axes = list(taken)
+        ]
         box = tuple(range(axis, axis + 1) if isinstance(axis, int) else axis for axis in axes)
         shape = [len(axis) for axis in axes if not isinstance(axis, int)]
         return tiling.load(self._source, box).reshape(shape)

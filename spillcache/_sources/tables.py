@@ -39,7 +39,7 @@ def given(table: Table, keys: Keys, source: Source, *, within_cache: bool = Fals
         )
     if problem := alignment.mismatch([table.origin, source.origin], within_cache=within_cache):
         raise ValueError(f"field {path!r}: {problem}")
-    return Given(source, _type(keys, source))
+    return Given(source, type_of(keys, source))
 
 
 def located(table: Table, indices: np.ndarray) -> Selection:
@@ -78,12 +78,12 @@ def exploded(table: Table, paths: Sequence[str]) -> Table:
     first = sources[paths[0]]
     samples, positions = _Places(first, 0), _Places(first, 1)
     fields = {SAMPLE: samples, POSITION: positions}
-    found = {path: Given(source, _type((path,), source)) for path, source in fields.items()}
+    found = {path: Given(source, type_of((path,), source)) for path, source in fields.items()}
     repeated = {}
     for path, kind in table.per_sample.items():
         source = table.source(path)
         if path in sources:
-            repeated[path] = Given(tokens := operations.joined(source), _type(kind.keys, tokens))
+            repeated[path] = Given(tokens := operations.joined(source), type_of(kind.keys, tokens))
         else:
             repeated[path] = Given(
                 RepeatedRows(source, samples) if isinstance(source, Ragged) else Repeated(source, samples),
@@ -147,7 +147,7 @@ class _Places(Source):
         return self._offsets.find(box[0])[self._which]
 
 
-def _type(keys: Keys, source: Source) -> FieldType:
+def type_of(keys: Keys, source: Source) -> FieldType:
     dtype, shape, optional = operations.dtype_of(source), source.shape[1:], False
     if isinstance(source, Ragged):
         name, ndim, row_shape, optional = dtype.name, source.row_ndim, None, source.optional

@@ -17,6 +17,7 @@ from spillcache._compute.source import Source, walk
 from spillcache._ragged import operations, softmax
 from spillcache._ragged.operations import dtype_of, ndim_of
 from spillcache._ragged.source import Ragged
+from spillcache._results import arrow
 from spillcache._views import display, functions, operands, protocols
 from spillcache._views.output import Output, wrap
 from spillcache._views.reducing import Axes, Lazy, Reductions
@@ -56,6 +57,10 @@ class Array(Reductions):
 
     def _repr_html_(self) -> str:
         return display.html(display.of_source(self._source, type(self).__name__))
+
+    def __arrow_c_stream__(self, requested_schema: Any = None) -> Any:
+        """polars takes a view for a mapping, and asks each of its arrays for this."""
+        return arrow.chunked_array(self._source).__arrow_c_stream__(requested_schema)
 
     def __iter__(self) -> Iterator[Any]:
         return (self._output(row) for (row,) in iteration.rows([self._source]))

@@ -31,6 +31,7 @@ def test_clients_read_any_view(shown):
     table.validate(full=True)
     assert table.to_pydict() == columns_of(data)
     assert polars.DataFrame(view.to_arrow()).to_dict(as_series=False) == columns_of(data)
+    assert polars.DataFrame(view).to_dict(as_series=False) == columns_of(data)
     assert through_duckdb(duckdb.sql("select * from view")) == columns_of(data)
 
 
@@ -41,6 +42,12 @@ def test_clients_read_the_parquet_file_of_any_view(shown, tmp_path):
     assert polars.read_parquet(file).to_dict(as_series=False) == columns_of(data)
     assert through_duckdb(duckdb.read_parquet(str(file))) == columns_of(data)
     assert os.listdir(file.parent) == ["preds.parquet"]
+
+
+def test_nested_fields_are_columns_named_by_path_and_per_batch_values_are_left_out():
+    with spillcache.SpillCache() as cache:
+        cache.append({"out": (np.arange(2), {"p": np.ones(2)}), "loss": 0.5})
+    assert pa.table(cache.view()).to_pydict() == {"out/0": [0, 1], "out/1/p": [1, 1]}
 
 
 def test_types(run):
@@ -69,7 +76,7 @@ def test_missing_numbers_complex_numbers_and_axes_of_length_zero(tmp_path):
 
 def test_it_streams(path, reads):
     data = {"x": noise(10_000, 800), "r": [np.arange(at % 5) for at in range(10_000)]}
-    view = store(path, data, 1000)
+    view = store(path, data, 1000, view_gb=0.1)
     reads.clear()
     reader = view.to_arrow()
     assert reads.nbytes < 1e6

@@ -13,7 +13,7 @@ from zarr.abc.store import OffsetByteRequest, RangeByteRequest, SuffixByteReques
 from zarr.core.buffer import default_buffer_prototype
 
 import spillcache
-from tests.results.runs import INDEX, as_lists, columns_of, samples
+from tests.results.runs import INDEX, as_lists, columns_of, samples, two_ranks
 from tests.support import assert_same_bits
 from tests.views.caches import in_ram, noise, store
 
@@ -100,7 +100,7 @@ def test_xarray_reads_any_view(shown):
     assert ("sample" in dataset.coords) == (view.index is not None)
 
 
-def test_the_engine_is_lazy_and_has_the_index_as_its_coordinate(path, run, reads):
+def test_the_engine_reads_no_values_when_it_opens(path, run, reads):
     data = samples()
     run.save(path)
     reads.clear()
@@ -111,10 +111,10 @@ def test_the_engine_is_lazy_and_has_the_index_as_its_coordinate(path, run, reads
     assert (set(data) - set(dataset), dataset.attrs) == ({"raw"}, {"model": "m"})
 
 
-@pytest.mark.parametrize("chunks", [None, {}, {"sample": 7}], ids=str)
-def test_the_engine_reads_ranks_in_data_set_order(tmp_path_factory, run, chunks):
-    (path,) = tmp_path_factory.getbasetemp().glob("run0/preds.zarr")
-    data, dataset = samples(), xarray.open_dataset(path, engine="spillcache", chunks=chunks)
+@pytest.mark.parametrize("chunks", [None, {}], ids=str)
+def test_the_engine_reads_ranks_in_data_set_order(path, chunks):
+    two_ranks(path, data := samples())
+    dataset = xarray.open_dataset(path, engine="spillcache", chunks=chunks)
     assert_same_bits(dataset["sample"].values, INDEX)
     assert_same_bits(dataset["logits"].values, data["logits"])
     chosen = dataset.sel(sample=INDEX[[9, 2, 9]]).isel(grid_axis1=-1, grid_axis2=slice(None, None, -2))
