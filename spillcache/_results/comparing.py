@@ -92,10 +92,10 @@ class Comparison(Report[Difference]):
         notes = [f"{printable(path)}: {self[path].mismatch}" for path in paths if self[path].mismatch]
         for side, fields, samples in zip("ab", self._fields, self._samples, strict=True):
             if fields:
-                notes.append(f"only {side} has {counted(len(fields), 'field', 'fields')}: {listed(fields)}")
+                notes.append(f"{counted(len(fields), 'field', 'fields')} only in {side}: {listed(fields)}")
             if len(samples):
                 first = ", ".join(map(str, samples[:8].tolist())) + ", ..." * (len(samples) > 8)
-                notes.append(f"only {side} has {counted(len(samples), 'sample', 'samples')}: {first}")
+                notes.append(f"{counted(len(samples), 'sample', 'samples')} only in {side}: {first}")
         return notes
 
 

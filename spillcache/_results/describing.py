@@ -34,6 +34,12 @@ class Statistics(Entry):
     histogram: tuple[np.ndarray, np.ndarray]
     of: str  # "values"; "lengths" for strings; "magnitudes" for complex numbers
 
+    def __eq__(self, other: object) -> bool:
+        if not isinstance(other, Statistics):
+            return NotImplemented
+        figures = all(self[name] == other[name] for name in self if name != "histogram")
+        return figures and all(map(np.array_equal, self.histogram, other.histogram))
+
 
 class Summary(Report[Statistics]):
     """The `Statistics` of each field, by its path."""

@@ -31,8 +31,10 @@ _TEXT = {
 class Array:
     """A dense source in uncompressed chunks. `text` is its dtype, if it is one of those."""
 
-    def __init__(self, source: Source, dimensions: Sequence[str], text: str | None = None) -> None:
-        self._source, self._dimensions, self._text = source, dimensions, text
+    def __init__(
+        self, source: Source, dimensions: Sequence[str], text: str | None = None, optional: bool = False
+    ) -> None:
+        self._source, self._dimensions, self._text, self._optional = source, dimensions, text, optional
         self._chunks = columns.chunk_shape(source)
         self.grid = [
             range(-(-length // step)) for length, step in zip(source.shape, self._chunks, strict=True)
@@ -54,6 +56,11 @@ class Array:
         steps = zip(self._source.shape, self._chunks, cell, strict=True)
         values = tiling.load(self._source, tuple(range(n)[at * step :][:step] for n, step, at in steps))
         if self._text:
+            if not self._optional and any(row is None for row in values):  # a function's type is a guess
+                raise ValueError(
+                    "an assigned field of strings has None after its first rows, which this Zarr array "
+                    "cannot show. Have the function give a string for every row."
+                )
             rows = [json.dumps(row) for row in values] if self._text == "str_list" else values.tolist()
             rows += [None] * (self._chunks[0] - len(rows))  # which the codecs store as empty
             return _TEXT[self._text][1].encode(np.fromiter(rows, object))
@@ -69,8 +76,8 @@ Nodes = dict[str, Document | Array]  # by directory
 
 def nodes_of(table: Table) -> Nodes:
     nodes: Nodes = {"": metadata.group(table.subset.snapshot.attrs)}
-    directories = names.field_directories(kind.keys for kind in table.types.values())
-    for (path, kind), directory in zip(table.types.items(), directories, strict=True):
+    for path, kind in table.types.items():
+        (directory,) = names.field_directories([kind.keys])  # alone, since no file system folds its case
         source, name = columns.portable(table.source(path)), directory.replace("/", ".")
         dimensions = columns.dimensions(table, path, name)
         text = kind.dtype if kind.dtype in dtypes.TEXT else None
@@ -79,7 +86,7 @@ def nodes_of(table: Table) -> Nodes:
                 f"{directory}/{key}": part for key, part in _ragged(source, dimensions[0], name).items()
             }
         elif text and kind.optional:
-            nodes[f"{directory}/values"] = Array(source, dimensions, text)
+            nodes[f"{directory}/values"] = Array(source, dimensions, text, optional=True)
             nodes[f"{directory}/missing"] = Array(Elementwise(np.equal, [source, None]), dimensions)
         else:
             nodes[directory] = Array(source, dimensions, text)

@@ -84,6 +84,7 @@ def test_keys_choose_fields_also_those_that_are_not_per_sample():
             cache.append({"out": {"a": np.arange(3), "b": np.ones(3)}, "loss": loss})
     summary = cache.view().describe(["loss", "out/a*"])
     assert {path: entry.mean for path, entry in summary.items()} == {"out/a": 1, "loss": 2.5}
+    assert summary == cache.view().describe(list(summary)) != cache.view().take([0]).describe()
     with pytest.raises(KeyError, match="'los' matches no field"):
         cache.view().describe(["los"])
 

@@ -39,8 +39,8 @@ def test_a_comparison():
         "  field  differing  max abs diff  mean abs diff  argmax changed  worst",
         "  x              1             3            0.5               1  1",
         "  id             0             0              0",
-        "  only a has 1 field: extra",
-        "  only a has 1 sample: 2",
+        "  1 field only in a: extra",
+        "  1 sample only in a: 2",
     ]
 
 

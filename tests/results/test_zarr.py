@@ -71,6 +71,13 @@ def test_names_that_zarr_forbids_and_fields_that_are_not_per_sample():
     assert found == {"%7Aarr.json": [0, 1], ".%2E": [1, 1], "out/0": [0, 0], "out/1": [1, 1], "loss": [0.5]}
 
 
+def test_a_none_that_a_function_gives_late_is_not_shown_as_an_empty_string():
+    view = in_ram({"id": np.arange(300)}, 300)
+    names = view["id"].map(lambda ids: np.array([None if n == 299 else "x" for n in ids], object))
+    with pytest.raises(ValueError, match="None after its first rows"):
+        view.assign({"name": names}).as_zarr()["name"][:]
+
+
 def test_the_store_keeps_zarrs_contract():
     group = in_ram({"x": np.arange(6, dtype=np.uint8)}).as_zarr()
     ranges = [None, RangeByteRequest(1, 3), OffsetByteRequest(4), SuffixByteRequest(1)]
