@@ -30,6 +30,7 @@ SUITES = [
     "scaling",
     "ragged",
     "analysis",
+    "functions",
     "ranks",
     "keeping",
     "adapters",
