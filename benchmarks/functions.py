@@ -107,7 +107,9 @@ def pooling(run: Run) -> Table:
     note = f"{outputs.gb:.2f} GB of token embeddings, warm. The very long row is a quarter of them."
     table = Table("Mean-pooling ragged rows", note, samples)
     for form in forms:
-        table.target(f"{form}: time against a plain pass", table[form, POOLED] / table[form, JOINED], "≤", 1.5)
+        table.target(
+            f"{form}: time against a plain pass", table[form, POOLED] / table[form, JOINED], "≤", 1.5
+        )
     return table
 
 

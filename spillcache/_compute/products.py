@@ -1,18 +1,20 @@
-"""A product of matrices whose shared axis is the rows, such as `a.T @ b`."""
+"""Products of matrices whose shared axis is the rows, such as `a.T @ b` and a covariance."""
 
 import math
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
 
 from spillcache._base.selections import as_slice, cuts
 from spillcache._compute import alignment, tiling
-from spillcache._compute.expressions import cast, is_narrow
-from spillcache._compute.shaping import moved
+from spillcache._compute.expressions import cast, is_narrow, widened
+from spillcache._compute.shaping import Moved, moved
 from spillcache._compute.source import Source, budget_of
-from spillcache._compute.tiling import Tiling, allowance, limit
+from spillcache._compute.tiling import TILE_NBYTES, Tiling, allowance
 
-_MOST_ROWS = 2048  # of a block, beyond which BLAS gets no faster
+_WIDE = 64  # with as many columns on both sides, the arithmetic outweighs the reading
+_BLOCK_NBYTES = 4 * TILE_NBYTES  # BLAS has threads of its own, and likes long blocks
 
 
 def contract(left: Source, right: Source, caller: str) -> Any:
@@ -24,37 +26,58 @@ def contract(left: Source, right: Source, caller: str) -> Any:
     dtype = (np.empty((0, 0), left.dtype) @ np.empty((0, 0), right.dtype)).dtype
     sources = [moved(left, range(len(left.shape))[::-1]), right]
     alignment.warn_if_misaligned(source.origin for source in sources)
-    left, right = (cast(source, np.float64) if is_narrow(source.dtype) else source for source in sources)
-    announce(left, right, dtype, caller)
-    return total(left, right).astype(dtype, copy=False)[()]
+    # Given one array twice, BLAS does half the work.
+    twice = (
+        isinstance(left, Moved)
+        and len(left.shape) == len(right.shape)
+        and left.inputs[0].identity == right.identity
+    )
+    sources = [cast(source, np.float64) if is_narrow(source.dtype) else source for source in sources]
+    # Each block's product has the precision of its dtype, and their sum loses no more.
+    wide = np.result_type(dtype, np.float64) if dtype.kind in "fc" or is_narrow(dtype) else dtype
+    total = _zeros(sources, wide, caller)
+    if min(total.shape) < _WIDE and total.nbytes <= allowance(budget_of(sources)):
+        rows = range(right.shape[0])
+        for product in Tiling(sources, (rows,)).map(lambda _, a, b: a.T @ b) if rows and total.size else ():
+            total += product.reshape(total.shape)
+    else:
+        for blocks in _blocks(sources[twice:], sum(source.dtype.itemsize for source in sources)):
+            _add_product(total, blocks[0], blocks[-1])
+    return total.reshape(left.shape[:-1] + right.shape[1:]).astype(dtype, copy=False)[()]
 
 
-def announce(left: Source, right: Source, dtype: np.dtype, caller: str) -> None:
-    nbytes = math.prod(left.shape[1:] + right.shape[1:]) * dtype.itemsize
+def scatter(table: Source, caller: str) -> np.ndarray:
+    """`centred.T @ centred` in one pass, by Chan's update: a large mean does not swamp a small spread."""
+    total = _zeros([table, table], np.dtype(np.float64), caller)
+    count, mean, buffer = 0, np.zeros(len(total)), np.empty((0, 0))
+    for (block,) in _blocks([widened(table)], 8 + widened(table).dtype.itemsize):
+        buffer = buffer if len(buffer) > len(block) else np.empty((len(block) + 1, len(total)))
+        centred, own = buffer[: len(block) + 1], buffer[: len(block)]
+        own[...] = block
+        own -= (own_mean := own.mean(axis=0))
+        share = len(block) / (count + len(block))
+        centred[-1] = (own_mean - mean) * math.sqrt(count * share)  # the spread between the two means
+        _add_product(total, centred, centred)
+        count, mean = count + len(block), mean + (own_mean - mean) * share
+    return total
+
+
+def _zeros(sources: Sequence[Source], dtype: np.dtype, caller: str) -> np.ndarray:
+    shape = [math.prod(source.shape[1:]) for source in sources]
     way = "Take some columns at a time, with a.lazy[:, i:j]."
-    budget_of([left, right]).announce(nbytes, f"the result of {caller}", way)
+    budget_of(sources).announce(math.prod(shape) * dtype.itemsize, f"the result of {caller}", way)
+    return np.zeros(shape, dtype)
 
 
-def total(left: Source, right: Source) -> np.ndarray:
-    """`left.T @ right`. Each tile's product has the precision of its dtype, and their sum loses no more."""
-    dtype, budget = np.result_type(left.dtype, right.dtype), budget_of([left, right])
-    wide = np.result_type(dtype, np.float64) if dtype.kind in "fc" else dtype
-    out, rows = np.zeros(left.shape[1:] + right.shape[1:], wide), range(right.shape[0])
-    if not (rows and out.size):
-        return out
-    if out.nbytes <= allowance(budget):
-        for product in Tiling([left, right], (rows,)).map(lambda _, a, b: a.T @ b):
-            out += product
-        return out
-    # Threads cannot each hold so large a product. BLAS has its own, and gets long blocks and narrow panels.
-    row_nbytes = sum(math.prod(source.shape[1:]) * source.dtype.itemsize for source in (left, right))
-    step = min(max(1, max(budget.nbytes // 2, limit(budget)) // row_nbytes), _MOST_ROWS)
-    panels = out.reshape(len(out), -1) if len(left.shape) > 1 else out[None]
-    for places in (left if left.localities else right).locality.visit(rows, step):
-        a, b = (block.reshape(len(block), -1) for block in tiling.load_rows([left, right], places))
-        for panel in map(
-            as_slice, cuts(range(len(panels)), max(1, 2 * allowance(budget) // panels[0].nbytes))
-        ):
-            panels[panel] += a[:, panel].T @ b
-        del a, b
-    return out
+def _blocks(sources: Sequence[Source], itemsize: int) -> Iterator[list[np.ndarray]]:
+    """The same rows of each, as matrices, in stored order."""
+    step = max(1, _BLOCK_NBYTES // (itemsize * max(math.prod(source.shape[1:]) for source in sources)))
+    heaviest = max((source.locality for source in sources), key=lambda locality: locality.row_nbytes)
+    for rows in heaviest.visit(range(sources[0].shape[0]), step):
+        yield [block.reshape(len(block), -1) for block in tiling.load_rows(sources, rows)]
+
+
+def _add_product(total: np.ndarray, a: np.ndarray, b: np.ndarray) -> None:
+    """A panel at a time, so that a large product is not held twice."""
+    for panel in map(as_slice, cuts(range(len(total)), max(1, _BLOCK_NBYTES // total[0].nbytes))):
+        total[panel] += a[:, panel].T @ b

@@ -10,7 +10,7 @@ from collections.abc import Callable, Sequence
 import numpy as np
 
 from spillcache._base.selections import Box, as_array, everything, tiles
-from spillcache._compute.expressions import widened
+from spillcache._compute.expressions import is_narrow, widened
 from spillcache._compute.selecting import sliced
 from spillcache._compute.source import Source
 from spillcache._compute.tiling import Tiling
@@ -54,20 +54,25 @@ def quantiles(
         positions = np.clip(POSITIONS.get(method, POSITIONS["linear"])(counts, q), 0, last)
         below = positions.astype(np.int64)
         low, high = np.hsplit(search.find(np.hstack([below, np.minimum(below + 1, last)])), 2)
-        values = _between(low, high, positions - below, method) if out.dtype.kind not in "iu" else low
+        values = low if out.dtype.kind in "iu" else _between(low, high, positions - below, method, out.dtype)
         if source.dtype.kind not in "iu":
             lane = math.prod(source.shape[axis] for axis in axes)
             values = np.where(counts < (1 if skip_nan else lane), np.nan, values)
         out[:, *key] = values.T.reshape(out[:, *key].shape)
 
 
-def _between(low: np.ndarray, high: np.ndarray, share: np.ndarray, method: str) -> np.ndarray:
-    low, high = low.astype(np.float64), high.astype(np.float64)
-    with np.errstate(invalid="ignore"):  # of infinities, most of which are not chosen
+def _between(
+    low: np.ndarray, high: np.ndarray, share: np.ndarray, method: str, dtype: np.dtype
+) -> np.ndarray:
+    """With NumPy's steps and precision, so that the last bit agrees."""
+    if low.dtype.kind != "f":
+        low, high = low.astype(np.float64), high.astype(np.float64)
+    precision = np.float32 if is_narrow(dtype) else dtype
+    with np.errstate(invalid="ignore", over="ignore"):  # of infinities, most of which are not chosen
         if method == "median":
             return np.where(share > 0, (low + high) / 2, low)
-        near = np.where(share < 0.5, low + (high - low) * share, high - (high - low) * (1 - share))
-    return np.where(share > 0, near, low)
+        step = np.where(share < 0.5, share, share - 1).astype(precision)
+        return np.where(share > 0, np.where(share < 0.5, low, high) + (high - low) * step, low)
 
 
 class _Search:

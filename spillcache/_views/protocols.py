@@ -29,7 +29,8 @@ _ELEMENTWISE: dict[Any, tuple[int, ...]] = {
     np.nan_to_num: (1,),
     np.isclose: (2,),
 }
-# These call a method of their own name if there is one, and ours are lazy. Or they index, which never warns.
+# These call a method of their own name if there is one, and ours are lazy. Or they index, which
+# never warns, or answer False to any error in loading.
 _LOADING = {
     np.reshape,
     np.transpose,
@@ -40,15 +41,17 @@ _LOADING = {
     np.clip,
     np.round,
     np.around,
+    np.array_equal,
+    np.array_equiv,
     np.lexsort,
     np.flip,
     np.take_along_axis,
 }
 _INDEXING = (np.flip, np.take_along_axis)  # they give what `a[key]` does, which may be a tensor
-_TABLES = (summaries.HANDLERS, counting.HANDLERS, arranging.HANDLERS, along.HANDLERS)
+_TABLES = (summaries.HANDLERS, counting.HANDLERS, arranging.HANDLERS, along.IN_PLACE, along.HANDLERS)
 _OF_UFUNCS: dict[Any, list[Callable[..., Any]]] = {
     "reduce": [summaries.fold, along.along],
-    "accumulate": [along.along],
+    "accumulate": [along.in_place, along.along],
     "reduceat": [counting.reduceat, along.along],
     np.matmul: [arranging.matmul],
     np.vecdot: [arranging.vecdot],
@@ -154,11 +157,8 @@ def _streamed(
 ) -> Any:
     """The result of the first handler that covers this call, or `NotImplemented`."""
     out = arguments.pop("out", None)
-    if (
-        first is None
-        or not isinstance(out, np.ndarray | None)
-        or not all(map(_is_covered, [first, *arguments.values()]))
-    ):
+    covered = function is np.take or all(map(_is_covered, [first, *arguments.values()]))
+    if first is None or not covered or not isinstance(out, np.ndarray | None):
         return NotImplemented
     for handler in handlers:
         try:
@@ -171,16 +171,12 @@ def _streamed(
 
 
 def _is_covered(value: Any) -> bool:
-    """Strings are not, nor arrays with rules of their own, such as masked ones."""
+    """Arrays of strings are not, nor those with rules of their own, such as masked ones."""
     if isinstance(value, list | tuple):
-        return all(map(_is_covered, value))
-    if source := operands.source_of(value):
-        return (dtype := operations.dtype_of(source)).kind in "biufc" or is_narrow(dtype)
-    return (
-        type(value) in (np.ndarray, np.memmap)
-        or not hasattr(value, "__array_function__")
-        or isinstance(value, type)
-    )
+        return all(not isinstance(item, str | bytes) and _is_covered(item) for item in value)
+    if operands.source_of(value) or type(value) in (np.ndarray, np.memmap):
+        return value.dtype.kind in "biufc" or is_narrow(value.dtype)
+    return isinstance(value, type) or not hasattr(value, "__array_function__")
 
 
 def _on_loaded(function: Callable[..., Any], args: Iterable[Any], options: dict[str, Any]) -> Any:

@@ -7,9 +7,11 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
+from numpy.lib.array_utils import normalize_axis_index
 
-from spillcache._base.selections import Shape
+from spillcache._base.selections import Shape, as_slice, cuts, replaced
 from spillcache._compute import alignment, lanes, ranking
+from spillcache._compute.expressions import cast, is_narrow
 from spillcache._compute.lanes import Along, Kernel
 from spillcache._compute.shaping import moved
 from spillcache._compute.source import Source
@@ -40,6 +42,7 @@ _TILED = (
     "x",
 )  # arguments that are cut as the array is, if they have its axes
 _SAME_FOR_ALL = ("q", "kth", "repeats", "obj", "shift", *_TILED)  # other arrays that suit every tile
+_RUNNING = {np.cumsum: np.add, np.cumprod: np.multiply}
 _RANKING_COST = 3  # of a pass that counts keys, against one that fills a strip
 
 
@@ -101,6 +104,30 @@ def along(function: Any, array: Any, /, keepdims: bool = False, **options: Any) 
         return result[0]
     kept: list[Any] = [1 if at in axes else n for at, n in enumerate(shape) if keepdims or at not in axes]
     return result.reshape([*np.shape(options.get("q", 0)), *kept])[()]
+
+
+def in_place(function: Any, array: Any, /, axis: Any = ..., **options: Any) -> Any:
+    """A sort or a running total of lanes too long to copy, done in its result."""
+    sorts = function in (np.sort, np.partition)
+    axis = (-1 if sorts else None) if axis is ... else axis
+    source = calls.flat(array) if axis is None else operands.array(array)
+    if isinstance(source, Ragged) or (sorts and is_narrow(source.dtype)) or isinstance(axis, tuple):
+        return NotImplemented
+    axis = normalize_axis_index(axis or 0, len(source.shape))
+    if lanes.lane_nbytes(source.shape, source.dtype, [axis]) <= lanes.strip_nbytes(source.budget):
+        return NotImplemented
+    dtype = source.dtype if sorts else calls.result_dtype(function, source, axis=axis, **options)
+    out = calls.result_of(cast(source, dtype))
+    if sorts:
+        getattr(out, function.__name__)(axis=axis, **options)
+        return out
+    ufunc, wide = _RUNNING.get(function) or function.__self__, np.float64 if is_narrow(dtype) else dtype
+    for at in np.ndindex(replaced(out.shape, axis)):
+        lane, last = np.moveaxis(out, axis, -1)[at], np.empty(0, wide)
+        for part in map(as_slice, cuts(range(len(lane)))):
+            totals = ufunc.accumulate(np.concatenate([last, lane[part]], dtype=wide), dtype=wide)
+            lane[part], last = totals[len(last) :], totals[-1:]
+    return out
 
 
 def run(kernel: Kernel, sources: Sequence[Source], reduces: bool = False) -> Any:
@@ -168,4 +195,5 @@ def _keeping_axes(function: Callable[..., Any], left: np.ndarray, right: np.ndar
     return result if result.ndim == left.ndim else result[..., None]
 
 
+IN_PLACE: calls.Handlers = dict.fromkeys([np.sort, np.partition, *_RUNNING], in_place)
 HANDLERS: calls.Handlers = dict.fromkeys([*_REDUCING, *_FLATTENING, *_OTHERS], along)

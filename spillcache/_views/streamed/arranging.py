@@ -68,6 +68,8 @@ def join(function: Any, arrays: Any, /, axis: Any = 0, dtype: Any = None, castin
 
 
 def take(function: Any, a: Any, /, indices: Any, axis: int | None = None, mode: Any = "raise") -> Any:
+    if not operands.source_of(a):
+        return NotImplemented
     source = calls.flat(a) if axis is None else operands.array(a)
     axis, positions = normalize_axis_index(axis or 0, ndim_of(source)), np.asarray(indices)
     if isinstance(source, Ragged) or positions.dtype.kind not in "biu" or not source.shape[axis]:

@@ -13,6 +13,7 @@ from spillcache._compute.lanes import probed
 from spillcache._compute.reducers import Adapted, Fold, Mean, NanPosition, Reducer, Spread
 from spillcache._compute.selecting import Concatenated
 from spillcache._compute.shaping import moved
+from spillcache._compute.source import budget_of
 from spillcache._ragged import operations
 from spillcache._ragged.source import Ragged
 from spillcache._views import operands
@@ -84,11 +85,18 @@ def nan_moment(
     keepdims: bool = False,
     where: Any = True,
     ddof: float = 0,
+    correction: float = 0,
 ) -> Any:
+    if ddof and correction:
+        return NotImplemented
     a = calls.lazy(a)
     result = calls.result_dtype(function, a._source, axis=axis, dtype=dtype)
     axes, wide = calls.axes_of(axis, a.ndim), _wide(a.dtype)
-    inner = Mean(axes, wide) if function is np.nanmean else Spread(axes, wide, ddof, function is np.nanstd)
+    inner = (
+        Mean(axes, wide)
+        if function is np.nanmean
+        else Spread(axes, wide, ddof or correction, function is np.nanstd)
+    )
     return _reduced(a, Adapted(inner, True), result, keepdims, where)
 
 
@@ -186,20 +194,20 @@ def cov(
     sources = [moved(s, [0, None] if len(s.shape) == 1 else [1, 0] if rowvar else [0, 1]) for s in sources]
     table = Concatenated(sources, 1) if y is not None else sources[0]
     freedom = table.shape[0] - ((not bias) if ddof is None else ddof)
-    if freedom <= 0 or table.dtype.kind == "c":
+    if freedom <= 0 or not all(table.shape) or table.dtype.kind == "c":
         return NotImplemented
     alignment.warn_if_misaligned(source.origin for source in sources if source.row_axis == 0)
-    values = wrap(table, NUMPY)
-    products.announce(table, table, np.dtype(np.float64), calls.caller.get())
-    centred = (values.astype(np.float64) - values.mean(axis=0))._source
-    total = products.total(centred, centred)
+    total = products.scatter(table, calls.caller.get())
     total /= freedom
     return total.astype(dtype or np.float64, copy=False).squeeze()
 
 
 def array_equal(function: Any, a1: Any, /, a2: Any, equal_nan: bool = False) -> Any:
-    a, b = calls.lazy(a1), calls.lazy(a2)
-    if np.ndim(a1) != np.ndim(a2) or len(a) != len(b):
+    if not all(isinstance(each, list | tuple) or np.ndim(each) for each in (a1, a2)):
+        return False
+    budget = budget_of(filter(None, map(operands.source_of, (a1, a2))))
+    a, b = (wrap(operands.rows(each, budget), NUMPY) for each in (a1, a2))  # a list's rows may differ
+    if a.ndim != b.ndim or len(a) != len(b):
         return False
     if any(isinstance(each._source, Ragged) for each in (a, b)):
         shapes = [each.shapes if each.shapes.size else np.ones((len(each), 1)) for each in (a, b)]

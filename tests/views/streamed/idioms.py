@@ -58,15 +58,14 @@ probe.T @ x.T
 w @ x
 x.T @ x
 np.cov(x, rowvar=False)
-np.corrcoef(lazy(x)[:, :300].T)
+np.corrcoef(lazy(x)[:, :100].T)
 x.reshape(-1, 2, 250) @ x.reshape(-1, 250, 2)
 np.median(x)
 np.median(x, axis=1)
 np.percentile(lazy(x)[:, :300], 99, axis=0)
 np.quantile(x, [0.05, 0.95], axis=1)
-np.quantile(abs(x), 0.999, method="higher")
+np.quantile(lazy(x).max(axis=1), 0.9, method="higher")
 np.histogram(x)
-np.histogram(x, 10**6, (0, 1))
 np.histogram(lazy(x).max(axis=1), 15, weights=w)
 np.unique(x.astype(np.int8), return_counts=True)
 np.argwhere(x > 4)

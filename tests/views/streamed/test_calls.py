@@ -116,7 +116,8 @@ def test_a_product_wider_than_a_tile(path):
     values = noise(300, 600)
     a = store(path, {"x": values}, 100, index=np.random.default_rng(0).permutation(300), view_gb=0.004)["x"]
     assert_close(np.cov(a.T), np.cov(values.T), 1e-12)
-    assert_close(a.T @ a[:], values.T @ values, 1e-3)
+    for product in [a.T @ a, a.T @ a[:], a[:].T @ a]:
+        assert_close(product, values.T @ values, 1e-3)
 
 
 def test_a_large_mean_does_not_swamp_a_covariance():
@@ -215,3 +216,31 @@ def test_empty_and_missing_rows_have_no_median():
 def test_other_calls_on_a_ragged_array_name_the_ways_that_work(ragged, call):
     with pytest.raises(TypeError, match=r"padded.*joined.*map_rows"):
         call([ragged[0]] if call is np.vstack else ragged[0])
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.int8])
+@pytest.mark.filterwarnings("ignore:the result of")
+def test_lanes_longer_than_the_budget_give_the_same_bits(path, dtype):
+    values = (9 * noise(400_000, 2)).astype(dtype)
+    a = store(path, {"x": values}, 400_000, view_gb=0.001)["x"]
+    for call in [np.cumsum, np.maximum.accumulate, lambda a: np.sort(a, 0), lambda a: np.quantile(a, 0.123)]:
+        assert_same_bits(call(a), call(values))
+    assert_same_bits(np.partition(a, 77, None)[77], np.sort(values, None)[77])
+
+
+def test_array_equal_takes_whatever_numpy_does(path):
+    rows = [np.ones(2), np.ones(3)]
+    view = store(path, {"x": np.arange(2), "r": rows, "s": ["a", "b"]})
+    assert np.array_equal(view["r"], rows)
+    assert np.array_equal(view["s"], ["a", "b"])
+    assert np.array_equal(view["x"], range(2))
+    assert np.array_equal(torch.arange(2), view["x"])
+    assert not any(np.array_equal(view["x"], other) for other in [None, "ab", ["a", "b"], [], view["r"], {}])
+    assert np.take(view["s"], [1, 1]).tolist() == ["b", "b"]
+
+
+@pytest.mark.filterwarnings("error")
+def test_a_warning_raised_as_an_error_is_not_taken_for_a_difference(path):
+    names = store(path, {"s": ["a"] * 100}, view_gb=1e-7)["s"]
+    with pytest.raises(spillcache.BudgetWarning):
+        np.array_equal(names, names)

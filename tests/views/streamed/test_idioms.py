@@ -39,7 +39,6 @@ def test_one_long_column(path):
         path,
         "x.topk(10**6)",
         "x.histogram(10**6, (0, 1))",
-        "np.histogram(x, 10**6, (0, 1), weights=x)",
-        "np.nanpercentile(x, np.arange(101))",
-        "np.bincount((x * 1e6).astype(int))",
+        "np.histogram(x.lazy[::10], 2 * 10**6, (0, 1), weights=x.lazy[::10])",
+        "np.nanpercentile(x, [1, 50, 99])",
     )

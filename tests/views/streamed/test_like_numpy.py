@@ -195,7 +195,7 @@ def test_quantiles_of_more_values_than_fit_are_exact(path, dtype, small_tiles):
         for function, axis in [(np.quantile, 0), (np.nanquantile, None)]:
             expected = function(exact.astype(np.float64), q, axis, method=method)
             np.testing.assert_allclose(function(lazy, q, axis, method=method), expected, rtol=1e-12)
-    assert_close(np.median(lazy, 0), np.median(values, 0), 1e-3)
+    assert_close(np.median(lazy, 0), np.median(values, 0), 1e-3 * (dtype == np.float16))
 
 
 def test_quantiles_of_infinities_and_of_nothing_but_nan(path, small_tiles):
