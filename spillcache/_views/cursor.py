@@ -88,6 +88,13 @@ class Cursor:
         self.at = self._began = start
         return start
 
+    def confirm(self, start: Position) -> Position:
+        """Before a pass's first batch. Some loops make their iterator, and only then set the epoch."""
+        if self.at.epoch != start.epoch:
+            return self.begin()
+        self.at = self._began = start
+        return start
+
     def after(self, batches: int | None) -> Position:
         """The position after so many batches of the latest pass, or else after all that it has given."""
         notes = [] if get_worker_info() else self._begun()

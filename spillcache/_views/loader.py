@@ -139,7 +139,7 @@ class Loader(IterableDataset[Any]):
             )
 
     def _batches(self, start: Position) -> Iterator[Any]:
-        worker = get_worker_info()
+        start, worker = self._cursor.confirm(start), get_worker_info()
         own = start._replace(batch=start.batch + (worker.id if worker else 0))
         for count, blocks in enumerate(self._epochs.read(own), 1):
             batch = self._collate.batch(dict(zip(self._table.per_sample, blocks, strict=True)))

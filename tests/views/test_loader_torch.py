@@ -299,6 +299,20 @@ def test_a_loaded_state_brings_its_epoch_and_another_epoch_drops_it(view):
     assert ids(resumed) == epoch_of(view, 5)
 
 
+def test_without_workers_the_epoch_may_be_set_until_the_first_batch(view):
+    loader = view.loader(32, shuffle=True)
+    batches = through(loader, 0, StatefulDataLoader)
+    batches.state_dict()  # which makes the iterator
+    loader.set_epoch(2)
+    assert ids(batches) == epoch_of(view, 2)
+
+    loader.load_state_dict(loader.state_dict(5))
+    running = iter(loader)
+    loader.set_epoch(2)
+    assert ids(running, 1) == epoch_of(view, 2)[5:6]
+    assert loader.state_dict(1) == loader.state_dict()
+
+
 def test_ranks_read_each_chunk_about_once_and_a_resume_reads_only_what_is_left(path, reads):
     data = {"x": noise(4000, 384), "tokens": list(noise(4000, 2, 20))}
     store(path, data, 1000, index=np.random.default_rng(0).permutation(4000), chunks={"x": (10, 384)})
