@@ -33,6 +33,7 @@ SUITES = [
     "functions",
     "ranks",
     "keeping",
+    "looking",
     "training",
     "adapters",
 ]

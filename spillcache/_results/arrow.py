@@ -22,6 +22,7 @@ from spillcache._sources.stored import FieldSource
 from spillcache._sources.table import Table
 
 _LEAST_BATCH_NBYTES, _MOST_BATCH_NBYTES = 1 << 21, 1 << 25  # a batch is also a row group in Parquet
+_NUMBER_OVERHEAD_NBYTES = 4
 _COPIES = 4  # of a row, while it is read, converted and encoded
 
 
@@ -109,7 +110,7 @@ class _Column:
 def _batches(columns: list[_Column]) -> Iterator[list[Any]]:
     """A window may be much of the budget, so it is converted a little at a time."""
     sources = [column.source for column in columns]
-    most = min(max(budget_of(sources).nbytes // 32, _LEAST_BATCH_NBYTES), _MOST_BATCH_NBYTES)
+    most = min(max(budget_of(sources).nbytes // 16, _LEAST_BATCH_NBYTES), _MOST_BATCH_NBYTES)
     for blocks in iteration.read(sources, _announced(sources)):
         edges, start = edges_of(functools.reduce(np.add, map(_row_nbytes, blocks))), 0
         while start < len(edges) - 1:
@@ -132,11 +133,13 @@ def _announced(sources: list[Source]) -> Iterator[Selection]:
 
 
 def _row_nbytes(rows: np.ndarray) -> np.ndarray:
+    """What each takes on its way out. Parquet's writer adds some bytes to every number, however small."""
+
     def nbytes(row: Any) -> int:
         if isinstance(row, np.ndarray):
-            return row.nbytes
+            return row.size * (row.itemsize + _NUMBER_OVERHEAD_NBYTES)
         return len(row) if isinstance(row, str | bytes) else sum(map(len, row)) if type(row) is list else 0
 
     if rows.dtype != object:
-        return np.broadcast_to(rows[:1].nbytes, len(rows))
+        return np.broadcast_to(nbytes(rows[:1]), len(rows))
     return np.fromiter(map(nbytes, rows), np.int64, len(rows))

@@ -14,7 +14,7 @@ from spillcache._base.selections import Shape
 from spillcache._compute.source import Source
 from spillcache._ragged.operations import dtype_of
 from spillcache._results import scanning
-from spillcache._results.histogram import Histogram
+from spillcache._results.histogram import Histogram, finest
 from spillcache._results.reports import Entry, Report, listed, number
 from spillcache._sources.table import Table
 
@@ -125,11 +125,11 @@ def _tally(values: np.ndarray) -> _Tally:
     if not (math.isfinite(low) and math.isfinite(high)):
         finite, nan = values[np.isfinite(values)], int(np.count_nonzero(np.isnan(values)))
         return replace(_tally(finite), nan=nan, inf=len(values) - len(finite) - nan)
+    exponent = finest(low, high) if values.dtype.kind == "f" else max(finest(low, high), 0)
+    unit = math.ldexp(1, exponent)
     wide = values.astype(np.float64)
-    histogram = Histogram.of(wide, low, high, integers=values.dtype.kind != "f")
-    # In units of a bin, squares neither overflow nor vanish.
-    unit = math.ldexp(1, histogram.exponent)
-    wide *= 1 / unit
+    wide *= 1 / unit  # in units of a bin, squares neither overflow nor vanish
+    histogram = Histogram.of(wide, low / unit, exponent)
     wide -= (mean := min(max(float(wide.mean()), low / unit), high / unit))
     std = math.sqrt(np.einsum("i,i", wide, wide) / len(wide))
     return _Tally(len(wide), 0, 0, 0, low, high, mean * unit, std * unit, histogram)

@@ -62,7 +62,9 @@ class Differences(scanning.Scan[Tally]):
         if not (total := float(gaps.sum())):
             return tally + Tally(len(gaps))
         largest = np.maximum.reduceat(gaps, starts)
-        differ = np.logical_or.reduceat(self._beyond(gaps, b.values), starts)
+        differ = largest > self._atol
+        if self._rtol:
+            differ = np.logical_or.reduceat(self._beyond(gaps, b.values), starts)
         changed = _argmax_changed(a, b) if self.has_argmax else 0
         figures = Tally(len(gaps), total, float(largest.max()), argmax_changed=changed)
         return tally + figures + _ranked(positions[differ], largest[differ])
@@ -94,7 +96,8 @@ class Differences(scanning.Scan[Tally]):
 
 def _gaps(a: np.ndarray, b: np.ndarray) -> np.ndarray:
     """The absolute differences, as float64. NaN equals NaN, and is infinitely far from a number."""
-    gaps: np.ndarray = np.abs(np.subtract(a, b, dtype=np.result_type(a, b, np.float64)))
+    gaps: np.ndarray = np.subtract(a, b, dtype=np.result_type(a, b, np.float64))
+    gaps = np.abs(gaps, out=None if gaps.dtype.kind == "c" else gaps)
     for side in (a, b):
         if side.dtype.kind in "iu" and side.itemsize == 8:  # Python's integers are not rounded
             large = (side > _EXACT_INTEGERS) | (side < -_EXACT_INTEGERS)

@@ -19,18 +19,15 @@ class Histogram(NamedTuple):
     counts: np.ndarray
 
     @classmethod
-    def of(cls, values: np.ndarray, low: float, high: float, *, integers: bool) -> "Histogram":
-        """`values` are finite float64, from `low` to `high`."""
-        exponent = max(_exponent(low, high), 0 if integers else _LEAST_EXPONENT)
-        scale = math.ldexp(1, -exponent)
-        first, bins = math.floor(low * scale), values * scale
-        np.floor(bins, out=bins)
-        bins -= first
-        return cls(exponent, first, np.bincount(bins.astype(np.intp)))
+    def of(cls, values: np.ndarray, low: float, exponent: int) -> "Histogram":
+        """`values` and the least of them, `low`, are in units of a bin."""
+        bins = np.floor(values, out=np.empty(len(values), np.int64), casting="unsafe")
+        bins -= (first := math.floor(low))
+        return cls(exponent, first, np.bincount(bins))
 
     def merged(self, other: "Histogram", low: float, high: float) -> "Histogram":
         """`low` and `high` are the least and the largest value of both."""
-        exponent = max(self.exponent, other.exponent, _exponent(low, high))
+        exponent = max(self.exponent, other.exponent, finest(low, high))
         bins = np.concatenate(
             [(h.first + np.arange(len(h.counts))) >> min(exponent - h.exponent, 63) for h in (self, other)]
         )
@@ -47,8 +44,8 @@ class Histogram(NamedTuple):
         return np.add.reduceat(self.counts, starts[:-1]), edges
 
 
-def _exponent(low: float, high: float) -> int:
-    """That of the finest bins that cover this range, and whose edges a float64 holds exactly."""
-    spacing = math.frexp(max(-low, high) or 2.0**_LEAST_EXPONENT)[1] - _MANTISSA_BITS
-    half = high / 2 - low / 2  # the whole may overflow
-    return max(spacing, math.frexp(half / _FINE_BINS)[1] + 1) if half / _FINE_BINS else spacing
+def finest(low: float, high: float) -> int:
+    """The exponent of the finest bins that cover this range, and whose edges a float64 holds exactly."""
+    spacing = math.frexp(max(-low, high))[1] - _MANTISSA_BITS if low or high else _LEAST_EXPONENT
+    width = (high / 2 - low / 2) / _FINE_BINS  # halved, or it may overflow
+    return max(spacing, math.frexp(width)[1] + 1 if width else spacing, _LEAST_EXPONENT)
