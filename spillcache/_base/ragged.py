@@ -10,7 +10,7 @@ import numpy as np
 
 from spillcache._base.selections import Shape, edges_of, expand_runs
 
-_LONG_RUN = 64  # from this length a slice is cheaper than listing the positions
+_LONG_RUN = 128  # from this length a slice is cheaper than listing the positions
 
 
 class RaggedBlock(NamedTuple):
@@ -58,7 +58,7 @@ def take_runs(values: np.ndarray, starts: np.ndarray, lengths: np.ndarray) -> np
     """These runs along the first axis, end to end."""
     if len(starts) and (starts[1:] == (starts + lengths)[:-1]).all():
         return values[starts[0] : starts[-1] + lengths[-1]]
-    if lengths.sum() > _LONG_RUN * len(lengths):
+    if lengths.sum() * math.prod(values.shape[1:]) > _LONG_RUN * len(lengths):
         return np.concatenate(
             [values[a:b] for a, b in zip(starts.tolist(), (starts + lengths).tolist(), strict=True)]
         )

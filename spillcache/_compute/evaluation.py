@@ -111,14 +111,14 @@ class Memo:
             self._current.reset(token)
 
     def get(self, owner: Source, box: Box, nbytes: float, make: Callable[[], T]) -> T:
-        """`owner`'s value for `box`. Its last two are kept whatever their size, and older ones if small."""
+        """`owner`'s value for `box`. The last for each of two threads is kept, and older ones if small."""
         key, mine = tuple(map(hashable, box)), Future[T]()
         room = max(owner.budget.nbytes // 8, _LEAST_MEMO_NBYTES)
         with self._lock:
             entries = self._entries.setdefault(owner, OrderedDict())
             future: Future[T] = entries.setdefault(key, (mine, max(nbytes, _LEAST_ENTRY_NBYTES)))[0]
             entries.move_to_end(key)
-            while len(entries) > 2 and sum(size for _, size in entries.values()) > room:
+            while len(entries) > 2 - owner.serial and sum(size for _, size in entries.values()) > room:
                 entries.popitem(last=False)
         if future is mine:
             try:

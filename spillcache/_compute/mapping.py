@@ -1,6 +1,7 @@
 """Sources that a function of the caller's computes from whole rows."""
 
 import functools
+import math
 import sys
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
@@ -51,6 +52,9 @@ class _Calls(Source):
         self.shape, self.dtype, self.kinds = sources[0].shape[:1], np.dtype(object), kinds
         self._function, self._block_rows = function, block_rows
         self._derive(sources, [source for source in sources if source.row_axis == 0])
+        row_nbytes = sum(kind.row_nbytes for kind in kinds)
+        row_nbytes += sum(math.prod(source.shape[1:]) * source.dtype.itemsize for source in sources)
+        self.serial = self.serial or row_nbytes > tiling.limit(self.budget)
 
     def needs(self, box: Box) -> Sequence[Request]:
         if len(box[0]) == 1 and self._too_wide(box[0]):

@@ -20,6 +20,7 @@ from spillcache._read.order import Order
 
 _MAX_TABLE_ROWS = 1 << 18
 _MAX_SORTED_TOKENS = 1 << 20
+_SORTING_NBYTES = 256  # sorting a token takes as long as reading this much
 
 Lengths = Callable[[Selection], np.ndarray]
 
@@ -44,8 +45,10 @@ class Offsets:
 
     def locality(self, rows: Locality) -> Locality:
         """How the tokens lie in storage."""
-        shares_chunks = rows.scattered and rows.chunk_rows > 1
-        return _TokenLocality(rows, self) if shares_chunks else rows.scaled(self.total)
+        even = rows.scaled(self.total)
+        # Read as they come, tokens bring the other rows of their chunks along.
+        wasted_nbytes = (rows.chunk_rows - 1) * even.row_nbytes if rows.scattered else 0
+        return _TokenLocality(rows, self) if wasted_nbytes > _SORTING_NBYTES else even
 
 
 class UnevenOffsets(Offsets):

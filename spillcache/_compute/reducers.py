@@ -33,6 +33,10 @@ class Reducer:
     def finish(self, summary: Summary) -> Summary:
         return summary
 
+    def of_runs(self, values: np.ndarray, starts: np.ndarray) -> np.ndarray | None:
+        """The result for each run along the first axis, if NumPy can do them all at once. None is empty."""
+        return None
+
     def result_shape(self, shape: Shape) -> Shape:
         return tuple(self.length if axis in self.axes else n for axis, n in enumerate(shape))
 
@@ -68,6 +72,12 @@ class Fold(Reducer):
             return summary
         return (self._ufuncs[0](summary[0], np.array(self._once, summary[0].dtype)),)
 
+    def of_runs(self, values: np.ndarray, starts: np.ndarray) -> np.ndarray | None:
+        ufunc = self._ufuncs[0]
+        folded = ufunc.reduceat(values, starts, dtype=self._dtype)
+        result: np.ndarray = self.finish((folded,))[0]
+        return ufunc(result, np.array(self._each["initial"]).astype(result.dtype)) if self._each else result
+
 
 class Mean(Reducer):
     def __init__(self, axes: tuple[int, ...], dtype: np.dtype) -> None:
@@ -85,6 +95,13 @@ class Mean(Reducer):
 
     def finish(self, summary: Summary) -> Summary:
         return (summary[0] / summary[1],)
+
+    def of_runs(self, values: np.ndarray, starts: np.ndarray) -> np.ndarray | None:
+        if type(self) is not Mean:
+            return None
+        counts = np.diff(starts, append=len(values)).reshape(-1, *[1] * (values.ndim - 1))
+        means: np.ndarray = np.add.reduceat(values, starts, dtype=self._dtype) / counts
+        return means
 
 
 class Spread(Mean):

@@ -17,7 +17,7 @@ from spillcache._compute.expressions import Constant, Elementwise, widened
 from spillcache._compute.reducers import Fold, Mean, Position, Reducer, Spread, Summary, Top
 from spillcache._compute.selecting import sliced
 from spillcache._compute.source import Request, Source
-from spillcache._compute.tiling import Tiling, allowance, limit
+from spillcache._compute.tiling import LEAST_TILE_NBYTES, Tiling, allowance, limit
 from spillcache._format import dtypes
 
 FOLDS = {"sum": np.add, "min": np.minimum, "max": np.maximum, "any": np.logical_or, "all": np.logical_and}
@@ -171,16 +171,20 @@ class Reduced(Source):
         return nbytes + self._reducer.work_nbytes * size
 
     def compute(self, box: Box, inputs: list[np.ndarray]) -> np.ndarray:
+        given = set(self._reducer.axes)  # the axes of which the block has all
         if self._streams:
-            beneath = self._beneath(box)
-            block = Memo.current().get(self, beneath, self.nbytes(box, 0), lambda: self._stream(beneath))
+            # All of a small row, so that tiles which want different parts of it share one pass.
+            if math.prod(self.shape[at] for at in self.axes[1:]) * self.dtype.itemsize <= LEAST_TILE_NBYTES:
+                given = given.union(self.axes[1:])
+            kept = tuple(range(self.shape[at]) if at in given else s for at, s in enumerate(box))
+            block = Memo.current().get(self, kept, self.nbytes(kept, 0), lambda: self._stream(kept))
         else:
             block = self._reducer.of_block(self._output, *inputs)
-        wanted = tuple(s if axis in self._reducer.axes else range(len(s)) for axis, s in enumerate(box))
+        wanted = tuple(s if axis in given else range(len(s)) for axis, s in enumerate(box))
         return np.asarray(block[outer_key(wanted)])
 
     def _stream(self, box: Box) -> np.ndarray:
-        source, *where = (sliced(source, box) for source in self.inputs)
+        source, *where = (sliced(source, self._beneath(box)) for source in self.inputs)
         return collect(source, self._reducer, *where)[self._output]
 
     def _beneath(self, box: Box) -> Box:

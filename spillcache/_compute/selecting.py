@@ -100,8 +100,6 @@ class Repeated(Source):
 
 
 class Concatenated(Source):
-    uneven = True  # the parts may differ in what they cost
-
     def __init__(self, sources: Sequence[Source], axis: int) -> None:
         # NumPy itself checks the shapes, and says what dtype comes out.
         self.dtype = np.concatenate(
@@ -111,6 +109,9 @@ class Concatenated(Source):
         self.shape = replaced(sources[0].shape, axis, int(self._edges[-1]))
         self._axes = max(sources, key=lambda source: source.locality.row_nbytes).axes
         self.whole = frozenset().union(*(source.whole for source in sources))
+        # The parts may differ in what they cost, so a tile is either measured or spans them all.
+        self.uneven = axis == self.row_axis
+        self.whole |= set() if self.uneven else {axis}
         aligned = [source for source in sources if source.row_axis == self.row_axis]
         self._derive(sources, aligned if axis != self.row_axis else [])
         if axis == self.row_axis and len(aligned) == len(sources):

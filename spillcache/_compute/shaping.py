@@ -180,6 +180,9 @@ def reshaped(source: Source, shape: Shape) -> Source:
         last = axis
         while math.prod(source.shape[axis : last + 1]) % length:
             last += 1
+        inner, spare = divmod(length, math.prod(source.shape[axis:last]))
+        if last > axis and not spare and inner < source.shape[last]:  # so the rows keep their order
+            source = Split(source, last, source.shape[last] // inner)
         for at in reversed(range(axis, last)):
             source = Merged(source, at)
         if source.shape[axis] != length:

@@ -36,6 +36,7 @@ class Source:
     origin: Origin | None = None  # the samples along `row_axis`
     whole: frozenset[int] = frozenset()  # the axes of which a part costs as much as all
     uneven = False  # boxes of one shape may differ in what they cost
+    serial = False  # one row takes so much that tiles must be computed one at a time
     fresh = True  # `compute` gives memory that nothing else refers to
     direct = False  # `compute` reads in parallel straight into its result, so tiles would only add a copy
     quick_rows = False  # it has `row`
@@ -101,6 +102,7 @@ class Source:
         self.inputs = inputs
         self.budget = budget_of(inputs)
         self.uneven = self.uneven or any(source.uneven for source in inputs)
+        self.serial = any(source.serial for source in inputs)
         self.localities = localities_of(aligned)
         self.origin = next((source.origin for source in aligned if source.origin), None)
 

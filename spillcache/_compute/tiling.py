@@ -34,6 +34,7 @@ T = TypeVar("T")
 LEAST_TILE_NBYTES, TILE_NBYTES = 1 << 20, 1 << 22
 SCATTERED_ROW_NBYTES = 64  # for the positions of a row that is not read in stored order
 _TRIAL_ROWS = 256
+_UNEVEN_TRIALS = 4
 
 
 def allowance(budget: Budget) -> int:
@@ -69,7 +70,7 @@ class Tiling:
         self._room: float = 2 * allowance(budget)  # for a tile of several rows
         self.steps = list(shape_of(box))
         self._nbytes = self._cut_between_rows(localities) or self._cut_within_rows()
-        self.width = budget.threads
+        self.width = 1 if any(source.serial for source in sources) else budget.threads
         if self._nbytes > 2 * allowance(budget):
             self.width = max(1, min(self.width, int(budget.nbytes / (2 * self._nbytes))))
 
@@ -84,7 +85,7 @@ class Tiling:
         def fullness(places: Selection) -> float:
             return self._tile_nbytes(axis, _sorted(places)) / self._room
 
-        pages = self._locality.visit(rows, max(step, PAGE_ROWS))
+        pages = self._locality.visit(rows, max(step, PAGE_ROWS) if self._scattered else len(rows))
         return (_sorted(places) for page in pages for places in fitted(page, fullness, step))
 
     def product(self, axes: Sequence[int]) -> Iterator[dict[int, Selection]]:
@@ -127,9 +128,15 @@ class Tiling:
         main, rows = self._main, self._box[self._main]
         if main in self._fixed:
             return None
-        trial = range(min(len(rows), _TRIAL_ROWS))
-        row_nbytes = max(self._tile_nbytes(main, trial) / len(trial), 1)
-        step = int(allowance(self._budget) / row_nbytes)
+        step = _TRIAL_ROWS
+        for _ in range(
+            _UNEVEN_TRIALS if self._uneven else 1
+        ):  # what is the same for any step blurs a short one
+            trial = range(min(len(rows), step))
+            row_nbytes = max(self._tile_nbytes(main, trial) / len(trial), 1)
+            step = int(allowance(self._budget) / row_nbytes)
+            if step < 4 * len(trial) or len(trial) == len(rows):
+                break
         step = step - step % self._locality.chunk_rows or step
         if step and len(localities) > 1:  # only one of several orders can be followed
 
@@ -200,7 +207,7 @@ def loaded_nbytes(source: Source, box: Box) -> float:
 
 def in_order(sources: Sequence[Source], function: Callable[..., T], work_nbytes: float = 0) -> Iterator[T]:
     """`function(*blocks)` of consecutive pieces of sources of one shape, in C order, whatever that costs."""
-    shape, budget = sources[0].shape, sources[0].budget
+    shape, budget = sources[0].shape, budget_of(sources)
     nbytes = work_nbytes + sum(source.nbytes((range(1),), 0) for source in sources)
     memo = Memo.current()
 
@@ -208,12 +215,15 @@ def in_order(sources: Sequence[Source], function: Callable[..., T], work_nbytes:
         box = tuple(range(n)[part] for n, part in zip(shape, key, strict=True))
         return function(*memo.run(_fill, sources, box))
 
-    return threads.map_in_order(piece, tiles(shape, max(1, int(allowance(budget) / nbytes))), budget.threads)
+    width = 1 if any(source.serial for source in sources) else budget.threads
+    return threads.map_in_order(piece, tiles(shape, max(1, int(allowance(budget) / nbytes))), width)
 
 
 def _fill(sources: Sequence[Source], box: Box) -> list[np.ndarray]:
     outs = [np.empty(shape_of(box) + source.shape[len(box) :], source.dtype) for source in sources]
-    if outs[0].size:
+    if outs[0].size == len(outs) == 1:
+        outs[0][...] = evaluate([Request(sources[0], box)])[0]
+    elif outs[0].size:
         grid = Tiling(sources, box)
 
         def fill(tile: Box) -> None:

@@ -58,7 +58,9 @@ class Padded(Reading):
                 ]
         for at in np.flatnonzero(alone).tolist():
             if boxes := self._overlap(shapes[at].tolist(), axes):
-                out[outer_key((range(at, at + 1), *boxes[1]))] = self.load_alone(int(box[0][at]), boxes[0])
+                out[outer_key((range(at, at + 1), *boxes[1]))] = self.load_alone(
+                    int(box[0][at]), boxes[0], alone.sum()
+                )
         return out
 
     def _overlap(self, shape: list[int], axes: list[tuple[Selection, Selection]]) -> tuple[Box, Box] | None:
@@ -138,7 +140,9 @@ class Joined(Reading):
         for number in np.flatnonzero(alone).tolist():
             own = numbers == number
             part = (run_positions(firsts[own], counts[own]), *box[1:])[: self._ragged.row_ndim]
-            out[as_key(run_positions(targets[own], counts[own]))] = self.load_alone(int(wanted[number]), part)
+            out[as_key(run_positions(targets[own], counts[own]))] = self.load_alone(
+                int(wanted[number]), part, alone.sum()
+            )
         return out
 
     def _too_many(self, box: Box) -> bool:

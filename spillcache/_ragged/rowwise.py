@@ -13,7 +13,7 @@ from typing import Any
 
 import numpy as np
 
-from spillcache._base.ragged import RaggedBlock, alike, row_sizes
+from spillcache._base.ragged import RaggedBlock, alike, row_sizes, take_runs
 from spillcache._base.selections import Box, Selection, Shape, edges_of, replaced
 from spillcache._compute.expressions import Constant, Elementwise
 from spillcache._compute.reducers import Reducer
@@ -22,6 +22,8 @@ from spillcache._compute.selecting import Concatenated, indexed
 from spillcache._compute.shaping import moved, reshaped, squeezed
 from spillcache._compute.source import Request, Source
 from spillcache._ragged.source import Layout, Ragged, RowShape
+
+_MAX_RUN_SIZE = 1024  # `reduceat` is slow by the element, and a call for each row slow by the row
 
 
 class RowWise(Ragged):
@@ -46,6 +48,10 @@ class RowWise(Ragged):
     def on_source(self, *rows: Source) -> Source:
         raise NotImplementedError
 
+    def on_tokens(self, tokens: np.ndarray, lengths: np.ndarray, out: RaggedBlock) -> np.ndarray | np.bool_:
+        """Do at once what it can of rows that differ only in their `lengths`, and say which it did."""
+        return np.False_
+
     def axes_from(self, *shapes: np.ndarray) -> list[np.ndarray | int]:
         """The length of each axis of the resulting rows, given the shapes of the operands' rows."""
         raise NotImplementedError
@@ -62,20 +68,21 @@ class RowWise(Ragged):
 
     def compute(self, box: Box, inputs: list[RaggedBlock]) -> RaggedBlock:
         given, shapes = self._shapes([block.shapes for block in inputs])
-        present, edges = np.flatnonzero(shapes[:, 0] >= 0), edges_of(row_sizes(shapes))
-        if (
-            edges[-1]
-            and self._joinable is not None
-            and len(inputs) * len(present)
-            == sum(np.count_nonzero(block.shapes[:, 0] >= 0) for block in inputs)
-            and all(block.values.size for block in inputs)
-        ):
-            tokens = (
+        edges = edges_of(row_sizes(shapes))
+        pending = shapes[:, 0] >= 0
+        complete = all(((block.shapes[:, 0] >= 0) == pending).all() for block in inputs)
+        if edges[-1] and self._joinable is not None and complete and all(b.values.size for b in inputs):
+            joined = (
                 block.values.reshape(-1, *[1] * self._joinable, *operand.row_shape[self._joinable :])
                 for operand, block in zip(self._operands, inputs, strict=True)
             )
-            return RaggedBlock(np.ascontiguousarray(self.on_block(*tokens)).reshape(-1), edges, shapes)
+            return RaggedBlock(np.ascontiguousarray(self.on_block(*joined)).reshape(-1), edges, shapes)
         out = RaggedBlock(np.empty(edges[-1], self.row_dtype), edges, shapes)
+        token = self._operands[0].row_shape[1:]
+        if len(inputs) == 1 and None not in token and inputs[0].values.size and edges[-1]:
+            tokens = inputs[0].values.reshape(-1, *token)
+            pending &= ~self.on_tokens(tokens, np.maximum(given[0][:, 0], 0), out)
+        present = np.flatnonzero(pending)
         for group in alike(np.hstack(given)[present]):
             places = present[group]
             stacks = [
@@ -172,6 +179,15 @@ class RowsReduced(RowWise):
         with np.errstate(invalid="ignore", divide="ignore"):  # the mean of an empty row is NaN, and no mishap
             return self._reducer.of_block(self._output, *blocks)
 
+    def on_tokens(self, tokens: np.ndarray, lengths: np.ndarray, out: RaggedBlock) -> np.ndarray | np.bool_:
+        filled = lengths > 0
+        if self._reducer.axes != (1,) or tokens.size > _MAX_RUN_SIZE * len(lengths):
+            return np.False_
+        if (results := self._reducer.of_runs(tokens, edges_of(lengths)[:-1][filled])) is None:
+            return np.False_
+        out.put(np.flatnonzero(filled), results)
+        return filled
+
     def on_source(self, *rows: Source) -> Source:
         reduced = Reduced(rows[0], self._reducer, self._output, mask_for(*rows) if rows[1:] else None)
         return squeezed(reduced, () if self._keepdims else self._reducer.axes)
@@ -197,6 +213,14 @@ class RowsSliced(RowWise):
     def on_block(self, *blocks: np.ndarray) -> np.ndarray:
         return blocks[0][:, *self._key]
 
+    def on_tokens(self, tokens: np.ndarray, lengths: np.ndarray, out: RaggedBlock) -> np.ndarray | np.bool_:
+        part, *rest = self._key
+        if not isinstance(part, slice) or part.step not in (None, 1):
+            return np.False_
+        starts = edges_of(lengths)[:-1] + _sliced_length(lengths, slice(part.start or 0))
+        out.values[:] = take_runs(tokens, starts, _sliced_length(lengths, part))[:, *rest].reshape(-1)
+        return np.True_
+
     def on_source(self, *rows: Source) -> Source:
         return indexed(rows[0], (slice(None), *self._key))
 
@@ -214,8 +238,14 @@ def _sliced_length(lengths: Any, part: slice) -> Any:
         return lengths
     if not isinstance(lengths, np.ndarray):
         return len(range(lengths)[part])
-    distinct, places = np.unique(lengths, return_inverse=True)
-    return np.array([len(range(length)[part]) for length in distinct.tolist()], np.int64)[places]
+    if part.step not in (None, 1):
+        distinct, places = np.unique(lengths, return_inverse=True)
+        return np.array([len(range(length)[part]) for length in distinct.tolist()], np.int64)[places]
+    ends = [
+        lengths if end is None else np.clip(lengths + end if end < 0 else end, 0, lengths)
+        for end in (part.start or 0, part.stop)
+    ]
+    return np.maximum(ends[1] - ends[0], 0)
 
 
 class RowsFlattened(RowWise):

@@ -10,7 +10,16 @@ import numpy as np
 from spillcache._base import threads
 from spillcache._base.ragged import RaggedBlock, row_sizes
 from spillcache._base.recent import Recent
-from spillcache._base.selections import PAGE_ROWS, Box, Selection, Shape, as_array, compact, hashable
+from spillcache._base.selections import (
+    PAGE_ROWS,
+    Box,
+    Selection,
+    Shape,
+    as_array,
+    compact,
+    hashable,
+    outer_key,
+)
 from spillcache._compute import indexing, tiling
 from spillcache._compute.boxes import RUN_OVERHEAD_NBYTES
 from spillcache._compute.evaluation import Memo, evaluate
@@ -23,6 +32,7 @@ RowShape = tuple[int | None, ...]  # `None` for an axis that varies
 
 _RECENT_LAYOUTS = 16
 _OBJECT_NBYTES = 160
+_MAX_SHARED_ROWS = 2
 
 
 class Layout(NamedTuple):
@@ -164,9 +174,10 @@ class _Aspect(Source):
 
 
 class Reading(Source):
-    """A dense source over a ragged one. It takes most rows many at a time, and some `alone`, in tiles.
+    """A dense source over a ragged one. It takes most rows many at a time, and some `alone`.
 
-    A row goes alone if it is too large, or if only part of it is wanted and that saves work.
+    A row that is too large goes alone, in tiles. So does one that a tile shares with its neighbours, such as
+    those at its ends: that is computed once, and kept for them.
     """
 
     uneven = True
@@ -182,10 +193,8 @@ class Reading(Source):
     def alone(self, rows: Selection, in_part: np.ndarray | bool) -> np.ndarray:
         nbytes = self._ragged.layout(rows).nbytes
         in_part = in_part & (nbytes > 0)
-        few = np.count_nonzero(in_part) <= 2  # such as those at the ends of a tile, which others share
-        alone: np.ndarray = (nbytes > limit(self.budget) / 2) | (
-            in_part & (few | (nbytes > LEAST_TILE_NBYTES))
-        )
+        worth_it = (nbytes > LEAST_TILE_NBYTES) | (np.count_nonzero(in_part) <= _MAX_SHARED_ROWS)
+        alone: np.ndarray = (nbytes > limit(self.budget) / 2) | (in_part & worth_it)
         return alone
 
     def needs(self, box: Box) -> Sequence[Request]:
@@ -197,20 +206,25 @@ class Reading(Source):
     def work_nbytes(self, box: Box, given: float) -> float:
         rows, in_part = self.wanted(box)
         nbytes, alone = self._ragged.layout(rows).nbytes, self.alone(rows, in_part)
-        # A row that goes alone weighs something, so that the threads share such rows.
-        return float(np.where(alone, np.minimum(nbytes, allowance(self.budget) // 4), nbytes).sum()) + (
-            RUN_OVERHEAD_NBYTES * len(rows)
-        )
+        # A whole row that goes alone weighs something, so that the threads share such rows.
+        weights = np.where(alone, np.where(in_part, 0, allowance(self.budget) // 4), nbytes)
+        return float(weights.sum()) + RUN_OVERHEAD_NBYTES * len(rows)
 
-    def load_alone(self, position: int, box: Box) -> np.ndarray:
-        """A box of one row, without its first axis. If it is small, it is kept for other tiles."""
-        row = self._ragged.lazy_row(position)
+    def load_alone(self, position: int, box: Box, among: int) -> np.ndarray:
+        """A box of one of `among` rows that go alone, without its first axis."""
+        rows, memo = range(position, position + 1), Memo.current()
+        shapes, (nbytes,) = self._ragged.layout(rows)
+        if among <= _MAX_SHARED_ROWS and nbytes <= limit(self.budget) / 2:
+            compute = functools.partial(evaluate, [Request(self._ragged, (rows,))])
+            (block,) = memo.get(self, (rows,), row_sizes(shapes)[0] * self.dtype.itemsize, compute)
+            return np.asarray(block.values.reshape(shapes[0, : len(box)])[outer_key(box)])
+        row, box = self._ragged.lazy_row(position), (range(1), *box)
         assert row
-        box = (range(1), *box)
         load = functools.partial(tiling.load, row, box)
         if (nbytes := row.nbytes(box, 0)) > LEAST_TILE_NBYTES // 4:
             return threads.helped(load)[0, ...]
-        return Memo.current().get(row, box, nbytes, load)[0, ...]
+        # Such as a row's mean, which each tile of that row may need.
+        return memo.get(self, (rows, *box), nbytes, load)[0, ...]
 
 
 class RowObjects(Reading):

@@ -4,9 +4,11 @@ import functools
 import math
 import weakref
 from collections.abc import Hashable, Sequence
+from typing import Any
 
 import numpy as np
 
+from spillcache._base import machine
 from spillcache._base.ragged import RaggedBlock, row_sizes
 from spillcache._base.selections import (
     Box,
@@ -32,6 +34,8 @@ _row_shapes: weakref.WeakKeyDictionary[FieldReader, RowShape] = weakref.WeakKeyD
 
 
 class RaggedSource(FieldSource, Ragged):
+    quick_rows = True
+
     def __init__(self, subset: Subset, path: str, as_written: bool) -> None:
         super().__init__(subset, path, as_written)
         kind = self.field.type
@@ -60,6 +64,14 @@ class RaggedSource(FieldSource, Ragged):
         """Copy runs of the flat sequence into `out`."""
         self.field.read_runs(starts, lengths, out.reshape(-1).view(self.field.stored_dtype), targets)
         return out
+
+    def row(self, position: int) -> Any:
+        starts, shapes = self.locate(range(position, position + 1))
+        if shapes[0, 0] < 0:
+            return None
+        sizes = row_sizes(shapes)
+        machine.require_memory(sizes[0] * self.row_dtype.itemsize, "loading this row")
+        return self.read(np.empty(shapes[0, : self.row_ndim], self.row_dtype), starts, sizes, 0 * sizes)[()]
 
     def layout_from(self, rows: Selection, layouts: list[Layout]) -> Layout:
         shapes = self.locate(rows)[1]

@@ -51,6 +51,8 @@ class RaggedArray(Array):
         if first is ...:
             first, inner = slice(None), [..., *inner]
         rows = keys.rows_of(first, len(self))
+        if isinstance(rows, int) and source.quick_rows and not inner:
+            return self._output(source.row(rows))
         if inner:
             if not isinstance(source, Ragged) or not source.row_ndim:
                 raise IndexError(f"too many indices: each row of {self._name} is a single value")
