@@ -86,7 +86,11 @@ def compact(selection: Selection) -> Selection:
         return selection
     first, last = int(selection[0]), int(selection[-1])
     step = int(selection[1]) - first if len(selection) > 1 else 1
-    if step and first + step * (len(selection) - 1) == last and (np.diff(selection) == step).all():
+    if (
+        step
+        and first + step * (len(selection) - 1) == last
+        and (selection[1:] - selection[:-1] == step).all()
+    ):
         return range(first, last + (1 if step > 0 else -1), step)
     return selection
 

@@ -79,7 +79,7 @@ class UnevenOffsets(Offsets):
         """The tokens, as runs within one row each: the row, the first position there, and how many."""
         if unbroken(tokens) and len(tokens):
             rows, begins, ends = self._open(self._pages_under(tokens))
-            a, b = (np.clip(edge, tokens[0], tokens[-1] + 1) for edge in (begins, ends))
+            a, b = np.maximum(begins, tokens[0]), np.minimum(ends, tokens[-1] + 1)
             return rows[b > a], (a - begins)[b > a], (b - a)[b > a]
         tokens = as_array(tokens)
         rows, begins, ends = self._open(np.unique(np.searchsorted(self._table, tokens, "right") - 1))
@@ -98,8 +98,9 @@ class UnevenOffsets(Offsets):
         return UnevenOffsets(lambda places: self.spans(locality.sweep(places))[1], in_order)
 
     def _pages_under(self, tokens: Selection) -> np.ndarray:
-        first, last = np.searchsorted(self._table, (tokens[0], tokens[-1]), "right") - 1
-        pages: np.ndarray = first + np.flatnonzero(np.diff(self._table[first : last + 2]))
+        first, last = self._table.searchsorted((tokens[0], tokens[-1]), "right") - 1
+        edges = self._table[first : last + 2]
+        pages: np.ndarray = first + (edges[1:] > edges[:-1]).nonzero()[0]
         return pages
 
     def _open(self, pages: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:

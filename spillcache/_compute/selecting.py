@@ -41,9 +41,6 @@ class Sliced(Source):
     def needs(self, box: Box) -> Sequence[Request]:
         return [Request(self.source, tuple(map(compose, self.box, box)))]
 
-    def nbytes(self, box: Box, given: float) -> float:
-        return given
-
     def compute(self, box: Box, inputs: list[np.ndarray]) -> np.ndarray:
         return inputs[0]
 

@@ -44,9 +44,6 @@ class Moved(Source):
         source, wanted = self.inputs[0], dict(zip(self._picks, box, strict=True))
         return [Request(source, tuple(wanted.get(axis, range(1)) for axis in range(len(source.shape))))]
 
-    def nbytes(self, box: Box, given: float) -> float:
-        return max(given, super().nbytes(box, 0))
-
     def compute(self, box: Box, inputs: list[np.ndarray]) -> np.ndarray:
         kept = [axis for axis in self._picks if axis is not None]
         block = np.moveaxis(inputs[0], kept, range(len(kept)))

@@ -102,7 +102,8 @@ class Tiling:
         requests = self._requests(tile)
         finer = any(len(box) > len(tile) for _, box in requests)
         if finer or (self._uneven and shape_of(tile) != shape_of(self._box)):
-            nbytes = footprint(requests).peak if self._uneven else self._nbytes
+            measured = self._uneven and len(tile[self._main]) == 1  # several rows are known to fit
+            nbytes = footprint(requests).peak if measured else self._nbytes
             if nbytes > max(limit(self._budget), self._room):
                 return [self._memo.run(threads.helped, functools.partial(load, *each)) for each in requests]
         return self._memo.run(evaluate, requests)
@@ -208,7 +209,10 @@ def loaded_nbytes(source: Source, box: Box) -> float:
 def in_order(sources: Sequence[Source], function: Callable[..., T], work_nbytes: float = 0) -> Iterator[T]:
     """`function(*blocks)` of consecutive pieces of sources of one shape, in C order, whatever that costs."""
     shape, budget = sources[0].shape, budget_of(sources)
-    nbytes = work_nbytes + sum(source.nbytes((range(1),), 0) for source in sources)
+    trial = (range(min(shape[0], _TRIAL_ROWS)), *(range(min(n, 1)) for n in shape[1:]))
+    nbytes = max(
+        1, work_nbytes + sum(loaded_nbytes(source, trial) for source in sources) / max(len(trial[0]), 1)
+    )
     memo = Memo.current()
 
     def piece(key: tuple[slice, ...]) -> T:

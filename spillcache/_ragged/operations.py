@@ -175,9 +175,7 @@ def joined(source: Source) -> Source:
 
 def raveled(source: Source) -> Source:
     if isinstance(source, Ragged):
-        source = joined(
-            RowsFlattened(source, range(1, ndim_of(source))) if None in source.row_shape[1:] else source
-        )
+        return joined(RowsFlattened(source, range(1, ndim_of(source))) if source.row_ndim > 1 else source)
     return reshaped(source, (math.prod(source.shape),))
 
 

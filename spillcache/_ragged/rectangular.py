@@ -20,6 +20,7 @@ from spillcache._base.selections import (
     run_positions,
     shape_of,
     shifted,
+    unbroken,
 )
 from spillcache._batch.arrays import as_numpy
 from spillcache._compute.boxes import RUN_OVERHEAD_NBYTES
@@ -42,7 +43,7 @@ class Padded(Reading):
         return box[0], shape_of(box[1:]) != self.shape[1:]
 
     def compute(self, box: Box, inputs: list[RaggedBlock]) -> np.ndarray:
-        alone = self.alone(*self.wanted(box))
+        alone = self.division(box).alone
         if self._value is None and not alone.any():
             block = inputs[0].values.reshape(len(box[0]), *self.shape[1:])
             return np.array(block[outer_key((range(len(block)), *box[1:]))])
@@ -108,9 +109,12 @@ class Joined(Reading):
 
     def wanted(self, box: Box) -> tuple[Selection, np.ndarray | bool]:
         rows, _, counts = self._offsets.runs(box[0])
-        rows, numbers = np.unique(rows, return_inverse=True)
-        in_part = np.bincount(numbers, counts) < self._ragged.layout(compact(rows)).shapes[:, 0]
-        return compact(rows), in_part | (shape_of(box[1:]) != self.shape[1:])
+        if not unbroken(box[0]):
+            rows, numbers = np.unique(rows, return_inverse=True)
+            counts = np.bincount(numbers, counts)
+        wanted = compact(rows)
+        in_part = counts < self._ragged.layout(wanted).shapes[:, 0]
+        return wanted, in_part | (shape_of(box[1:]) != self.shape[1:])
 
     def needs(self, box: Box) -> Sequence[Request]:
         return () if self._too_many(box) else super().needs(box)
@@ -120,8 +124,7 @@ class Joined(Reading):
         return planning if self._too_many(box) else planning + super().work_nbytes(box, given)
 
     def compute(self, box: Box, inputs: list[RaggedBlock]) -> np.ndarray:
-        wanted, in_part = self.wanted(box)
-        alone = self.alone(wanted, in_part)
+        wanted, alone, _, _ = self.division(box)
         rows, firsts, counts = self._offsets.runs(box[0])
         numbers = np.searchsorted(as_array(wanted), rows)
         apart, targets = alone[numbers], edges_of(counts)[:-1]

@@ -256,6 +256,11 @@ class RowsFlattened(RowWise):
         row_shape = (None, *(ragged.row_shape[at - 1] for at in self._kept))
         super().__init__([ragged], row_shape, ragged.row_dtype, 0)
 
+    def compute(self, box: Box, inputs: list[RaggedBlock]) -> RaggedBlock:
+        if self._merged != list(range(1, len(self._merged) + 1)):
+            return super().compute(box, inputs)
+        return inputs[0]._replace(shapes=self._shapes([inputs[0].shapes])[1])  # no value moves
+
     def on_block(self, *blocks: np.ndarray) -> np.ndarray:
         return blocks[0].transpose(0, *self._merged, *self._kept)
 

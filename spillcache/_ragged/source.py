@@ -123,7 +123,6 @@ class Ragged(Source):
         return 0  # `Reading` counts the whole of a layout
 
     def layout(self, rows: Selection) -> Layout:
-        """A tile asks several times: to see that it fits, to plan, and to compute."""
         if (layout := self._layouts.get(key := hashable(rows))) is None:
             (layout,) = evaluate([Request(_Aspect(self, "layout_from"), (rows,))])
             self._layouts.put(key, layout, max(len(rows), PAGE_ROWS // _RECENT_LAYOUTS))
@@ -173,6 +172,13 @@ class _Aspect(Source):
         return getattr(self._ragged, self._method)(box[0], inputs)
 
 
+class Division(NamedTuple):
+    rows: Selection
+    alone: np.ndarray  # which of them
+    together: Selection  # the others
+    nbytes: float
+
+
 class Reading(Source):
     """A dense source over a ragged one. It takes most rows many at a time, and some `alone`.
 
@@ -184,31 +190,35 @@ class Reading(Source):
 
     def __init__(self, ragged: Ragged) -> None:
         self._ragged = ragged
+        self._divisions: Recent[Hashable, Division] = Recent(2 * PAGE_ROWS)
         self._derive([ragged], [ragged])
 
     def wanted(self, box: Box) -> tuple[Selection, np.ndarray | bool]:
         """The rows that a box needs, and which of them only in part."""
         raise NotImplementedError
 
-    def alone(self, rows: Selection, in_part: np.ndarray | bool) -> np.ndarray:
-        nbytes = self._ragged.layout(rows).nbytes
-        in_part = in_part & (nbytes > 0)
-        worth_it = (nbytes > LEAST_TILE_NBYTES) | (np.count_nonzero(in_part) <= _MAX_SHARED_ROWS)
-        alone: np.ndarray = (nbytes > limit(self.budget) / 2) | (in_part & worth_it)
-        return alone
+    def division(self, box: Box) -> Division:
+        """A tile asks several times: to see that it fits, to plan, and to compute."""
+        if (found := self._divisions.get(key := tuple(map(hashable, box)))) is None:
+            rows, in_part = self.wanted(box)
+            nbytes = self._ragged.layout(rows).nbytes
+            in_part = in_part & (nbytes > 0)
+            worth_it = (nbytes > LEAST_TILE_NBYTES) | (np.count_nonzero(in_part) <= _MAX_SHARED_ROWS)
+            alone = (nbytes > limit(self.budget) / 2) | (in_part & worth_it)
+            # A whole row that goes alone weighs something, so that the threads share such rows.
+            weights = np.where(alone, np.where(in_part, 0, allowance(self.budget) // 4), nbytes)
+            together = compact(as_array(rows)[~alone]) if alone.any() else rows
+            found = Division(rows, alone, together, float(weights.sum()) + RUN_OVERHEAD_NBYTES * len(rows))
+            listed = len(rows) if isinstance(box[0], range) else len(box[0])
+            self._divisions.put(key, found, max(listed, PAGE_ROWS // _RECENT_LAYOUTS))
+        return found
 
     def needs(self, box: Box) -> Sequence[Request]:
-        rows, in_part = self.wanted(box)
-        if (alone := self.alone(rows, in_part)).any():
-            rows = compact(as_array(rows)[~alone])
+        rows = self.division(box).together
         return [Request(self._ragged, (rows,))] if len(rows) else []
 
     def work_nbytes(self, box: Box, given: float) -> float:
-        rows, in_part = self.wanted(box)
-        nbytes, alone = self._ragged.layout(rows).nbytes, self.alone(rows, in_part)
-        # A whole row that goes alone weighs something, so that the threads share such rows.
-        weights = np.where(alone, np.where(in_part, 0, allowance(self.budget) // 4), nbytes)
-        return float(weights.sum()) + RUN_OVERHEAD_NBYTES * len(rows)
+        return self.division(box).nbytes
 
     def load_alone(self, position: int, box: Box, among: int) -> np.ndarray:
         """A box of one of `among` rows that go alone, without its first axis."""
@@ -221,7 +231,7 @@ class Reading(Source):
         row, box = self._ragged.lazy_row(position), (range(1), *box)
         assert row
         load = functools.partial(tiling.load, row, box)
-        if (nbytes := row.nbytes(box, 0)) > LEAST_TILE_NBYTES // 4:
+        if (nbytes := tiling.loaded_nbytes(row, box)) > LEAST_TILE_NBYTES // 4:
             return threads.helped(load)[0, ...]
         # Such as a row's mean, which each tile of that row may need.
         return memo.get(self, (rows, *box), nbytes, load)[0, ...]
@@ -245,7 +255,7 @@ class RowObjects(Reading):
 
     def compute(self, box: Box, inputs: list[RaggedBlock]) -> np.ndarray:
         out = np.empty(len(box[0]), object)
-        alone = self.alone(*self.wanted(box))
+        alone = self.division(box).alone
         if inputs:
             out[~alone] = np.fromiter(map(self._from_block, inputs[0].rows()), object, len(inputs[0].shapes))
         for at in np.flatnonzero(alone).tolist():

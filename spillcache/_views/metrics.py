@@ -82,6 +82,7 @@ def _accepts(metric: Any, feed: Callable[[], None]) -> bool:
     try:
         feed()
     except (TypeError, AttributeError, ValueError, RuntimeError):
+        vars(metric).clear()
         vars(metric).update(before)
         return False
     return True

@@ -129,3 +129,35 @@ def test_rows_in_ram_are_not_read_from_disk(path, reads):
         reads.clear()
         assert_same_bits(cache.view()["x"], X[:100])
         assert reads.nbytes == 0
+
+
+@pytest.mark.parametrize("written", ["ordered", "shuffled"])
+@pytest.mark.parametrize(
+    "analysis",
+    [
+        lambda x: x.softmax().lazy.max(axis=1).mean(),
+        lambda x: x.T.sum(axis=1),
+        lambda x: x.lazy[:, :16].T @ x.lazy[:, :16],
+        lambda x: x.reshape(-1, 128).lazy.argmax(axis=1).sum(),
+        lambda x: spillcache.stack([x, x * 2], axis=1).lazy.mean(axis=1).max(),
+    ],
+)
+def test_lazy_steps_take_one_pass(folder, reads, written, analysis):
+    analysis(spillcache.open(folder / written, budget_gb=0.002)["x"])
+    assert 1 <= reads.nbytes / X.nbytes < 1.25
+
+
+def test_runs_in_different_orders_are_read_in_large_windows_or_warn(tmp_path, reads):
+    for seed in range(3):
+        order = np.random.default_rng(seed).permutation(len(X))
+        store(tmp_path / str(seed), {"x": X[order]}, 256, index=order, compression="none")
+
+    def predictions(budget_gb):
+        runs = [spillcache.open(tmp_path / str(seed), budget_gb=budget_gb)["x"] for seed in range(3)]
+        return (sum(runs) / 3).argmax(1)
+
+    reads.clear()
+    assert_same_bits(predictions(0.25), ((X + X + X) / 3).argmax(1))
+    assert reads.nbytes < 3.3 * X.nbytes
+    with pytest.warns(UserWarning, match="passes over the data"):
+        predictions(0.002)

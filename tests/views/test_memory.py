@@ -212,3 +212,55 @@ def test_the_top_rows_of_every_column(path):
         values, rows = view["x"].topk(1000, axis=0)
     np.testing.assert_array_equal(values, np.sort(x, axis=0)[:-1001:-1])
     np.testing.assert_array_equal(values, np.take_along_axis(x, rows, 0))
+
+
+def test_lazy_steps_on_a_field_of_ten_budgets(path):
+    mask = np.arange(256 * 256).reshape(1, 256, 256) % 3 == 0
+    write(
+        path, [{"x": np.tile(noise(1, 2, 256, 256).round(), (20, 1, 1, 1)), "mask": mask.repeat(20, 0)}] * 16
+    )
+    assert_within_budget(
+        path,
+        "(x.lazy.argmax(axis=1) == view['mask']).mean()",
+        "x.softmax(axis=0).lazy[:, 1].max()",
+        "x.transpose(0, 2, 3, 1).reshape(-1, 2).lazy[::2].sum()",
+        "x.T.mean(axis=-1)",
+        "spillcache.stack([x, -x], axis=1).lazy.max(axis=1).max()",
+        "spillcache.concatenate([view, view])['x'].ravel().min()",
+    )
+
+
+def test_lazy_steps_within_a_row_of_several_budgets(path):
+    write(path, [{"x": np.tile(noise(1, 1, 25_000).round(), (1, 1000, 1)), "h": noise(1, 1024, 16)}])
+    assert_within_budget(
+        path,
+        "x.log_softmax().lazy.max(axis=-1).sum()",
+        "x.reshape(1, -1).softmax().max()",
+        "x.swapaxes(1, 2).lazy.mean(axis=-1).sum()",
+        "(view['h'] @ np.ones((16, 32_000), np.float32)).argmax(-1)",
+        "(view['h'].map(np.tanh) @ np.ones((16, 32_000), np.float32)).lazy.argmax(-1).map(np.sqrt)[:]",
+    )
+
+
+def test_ragged_analysis_with_one_row_of_several_budgets(path):
+    token = noise(1, 1, 1000).round()
+    write(path, [{"x": np.tile(token, (rows, n, 1))} for rows, n in [(300, 3), (1, 25_000), (300, 5)]])
+    assert_within_budget(
+        path,
+        "x.mean(axis=1)",
+        "x.argmax(axis=-1)[:]",
+        "(x - x.mean(axis=1, keepdims=True)).max()",
+        "x.regroup(x.joined.map(np.negative)).lazy[:, 1:].joined.sum()",
+        "drain(view.explode(['x']).iter_batches(256, shuffle=True))",
+    )
+
+
+def test_millions_of_short_rows_before_long_ones(path):
+    short = {"x": spillcache.Rows(np.ones(10**6, np.uint8), lengths=np.ones(10**6, int))}
+    write(path, [short, short, *[{"x": np.ones((10, 10**6), np.uint8)}] * 15])
+    assert_within_budget(path, "x.joined[:2_000_000]")
+
+
+def test_expressions_of_long_strings(path):
+    write(path, [{"x": [f"{i:0>10000}" for i in range(1000)]}] * 12)
+    assert_within_budget(path, "drain((x + '!').iter_batches(32))", "drain(spillcache.concatenate([x, x]))")

@@ -4,12 +4,12 @@ import numpy as np
 import pytest
 import torch
 from torch.utils.data import DataLoader
-from torchmetrics import MeanSquaredError, MetricCollection
+from torchmetrics import JaccardIndex, MeanSquaredError, MetricCollection
 from torchmetrics.classification import MulticlassAccuracy, MulticlassAUROC, MulticlassCalibrationError
 
 import spillcache
 from spillcache import Field, Rows
-from tests.support import assert_same_bits, assert_same_rows
+from tests.support import assert_same_bits, assert_same_rows, assert_same_tree
 from tests.views.caches import BFLOAT16, in_ram, noise, pad, store
 
 COUNT = 50
@@ -204,3 +204,58 @@ def test_forked_workers_leave_a_spilled_temporary_cache_in_place(tmp_path):
         loader = DataLoader(view.samples, 64, num_workers=2, multiprocessing_context="fork", timeout=120)
         assert_tensor(torch.cat(list(loader)), values)
     assert_same_bits(view["output"], values)
+
+
+@pytest.mark.parametrize("values", [noise(4, 1), noise(3, 2, dtype=BFLOAT16), np.arange(5)], ids=str)
+def test_torch_converts_a_lazy_array_in_one_load(values):
+    lazy = in_ram({"x": values})["x"]
+    for tensor in [torch.as_tensor(lazy), torch.as_tensor(lazy.torch()), torch.from_dlpack(lazy)]:
+        assert_same_bits(tensor, values)
+
+
+@pytest.mark.parametrize("when_mapped", [False, True])
+def test_map_keeps_the_autocast_state_that_it_was_called_in(path, when_mapped):
+    head, lazy = (
+        torch.nn.Linear(256, 4),
+        store(path, {"x": noise(4000, 256)}, 1000, view_gb=0.002)["x"].torch(),
+    )
+    with torch.autocast("cpu", enabled=when_mapped):
+        narrow = lazy.map(lambda block: torch.full((len(block),), head(block).dtype == torch.bfloat16))
+    with torch.autocast("cpu", enabled=not when_mapped):
+        assert set(narrow[:].tolist()) == {when_mapped}
+
+
+def test_a_metric_that_needs_tensors_gets_images_of_differing_sizes_one_at_a_time():
+    class Accuracy:
+        right = seen = 0
+
+        def update(self, pred, mask):
+            self.seen += len(pred)
+            self.right += int((pred == mask).sum())
+
+        def compute(self):
+            return self.right, self.seen
+
+    logits = [noise(3, h, 4, seed=h) for h in [4, 4, 2]]
+    masks = [row[::-1].argmax(0) for row in logits]
+    view, expected = in_ram({"logits": logits, "mask": masks}), JaccardIndex("multiclass", num_classes=3)
+    for row, mask in zip(logits, masks, strict=True):
+        expected.update(torch.tensor(row[None]), torch.tensor(mask[None]))
+    assert view.compute(JaccardIndex("multiclass", num_classes=3), "logits", "mask") == expected.compute()
+    right = sum((mask == 1).sum() for mask in masks)
+    assert view.compute(Accuracy(), view["logits"].argmax(axis=1), view["mask"]) == (right, 3)
+
+
+def test_a_metric_gets_a_branch_as_a_list_of_dicts():
+    class Collect(list):
+        update = list.extend
+
+        def compute(self):
+            return self
+
+    found = [{"boxes": torch.rand(n, 4), "labels": torch.arange(n)} for n in [2, 0, 3]]
+    with spillcache.SpillCache() as cache:
+        cache.append({"id": torch.arange(3), "preds": found})
+    got = cache.view().compute(Collect(), "preds")
+    assert [type(each["boxes"]) for each in got] == [torch.Tensor] * 3
+    assert_same_tree(got, found)
