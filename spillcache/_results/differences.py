@@ -96,8 +96,8 @@ class Differences(scanning.Scan[Tally]):
 
 def _gaps(a: np.ndarray, b: np.ndarray) -> np.ndarray:
     """The absolute differences, as float64. NaN equals NaN, and is infinitely far from a number."""
-    gaps: np.ndarray = np.subtract(a, b, dtype=np.result_type(a, b, np.float64))
-    gaps = np.abs(gaps, out=None if gaps.dtype.kind == "c" else gaps)
+    signed = np.subtract(a, b, dtype=np.result_type(a, b, np.float64))
+    gaps: np.ndarray = np.abs(signed, out=signed).real
     for side in (a, b):
         if side.dtype.kind in "iu" and side.itemsize == 8:  # Python's integers are not rounded
             large = (side > _EXACT_INTEGERS) | (side < -_EXACT_INTEGERS)

@@ -1,5 +1,6 @@
 """`export`: a Parquet or `.npy` file, which takes its name only once it is whole."""
 
+import errno
 import math
 import os
 from collections.abc import Iterator
@@ -9,6 +10,7 @@ from typing import Any, BinaryIO
 import numpy as np
 
 from spillcache._base import checks, progress
+from spillcache._base.errors import WriteError
 from spillcache._compute import iteration, tiling
 from spillcache._extras import require
 from spillcache._format import field_types
@@ -33,6 +35,13 @@ def export(table: Table, dest: Location, keys: Any, overwrite: bool, show_progre
             os.fsync(file.fileno())
         _require_free(path, overwrite)
         working.replace(path)
+    except OSError as error:
+        if error.errno not in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+            raise
+        raise WriteError(
+            error.errno,
+            f"there is no room for {path}: {error.strerror}. Nothing was changed, or left behind.",
+        ) from error
     finally:
         working.unlink(missing_ok=True)
 

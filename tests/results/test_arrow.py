@@ -1,7 +1,7 @@
 """pyarrow, polars and DuckDB read a view, and the files that it exports, in the view's order."""
 
-import errno
 import os
+import resource
 import sys
 
 import duckdb
@@ -109,22 +109,25 @@ def test_npy_of_rows_that_are_larger_than_the_budget(path, tmp_path):
 
 
 @pytest.mark.parametrize("name", ["x.parquet", "x.npy"])
-@pytest.mark.parametrize("failure", [ZeroDivisionError, KeyboardInterrupt, OSError])
-def test_a_failed_export_leaves_only_what_was_there(path, tmp_path, monkeypatch, name, failure):
+@pytest.mark.parametrize("failure", [ZeroDivisionError, KeyboardInterrupt, spillcache.WriteError])
+def test_a_failed_export_leaves_only_what_was_there(path, tmp_path, name, failure):
+    full = failure is spillcache.WriteError
+
     def late(block):
-        if failure is not OSError and block.max() >= 400_000:
+        if not full and block.max() >= 400_000:
             raise failure
         return block
-
-    def full(descriptor):
-        raise OSError(errno.ENOSPC, "No space left on device")
 
     view = store(path, {"x": np.arange(500_000).reshape(500, -1)}, 500, view_gb=0.002)
     (folder := tmp_path / "out").mkdir()
     (folder / name).write_text("old")
-    monkeypatch.setattr(os, "fsync", full)
-    with pytest.raises(failure):
-        view.assign({"x": view["x"].map(late)}).export(folder / name, overwrite=True)
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (1_000_000, limits[1]) if full else limits)
+    try:
+        with pytest.raises(failure):
+            view.assign({"x": view["x"].map(late)}).export(folder / name, overwrite=True)
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
     assert {file.name: file.read_text() for file in folder.iterdir()} == {name: "old"}
 
 

@@ -54,6 +54,13 @@ def test_other_optional_fields_get_the_types_that_pandas_infers(rows, dtype):
     )
 
 
+def test_a_nullable_column_comes_back_as_it_was_appended():
+    column = pandas.Series([1234567890123456789, None, 7], dtype="Int64", name="x")
+    with spillcache.SpillCache() as cache:
+        cache.append({"x": column})
+    pandas.testing.assert_series_equal(cache.view().to_pandas()["x"], column)
+
+
 def test_rows_of_one_value_are_columns_whatever_their_axes():
     data = {
         "a": np.array([[1], [2]]),
