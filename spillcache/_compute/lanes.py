@@ -1,14 +1,17 @@
 """Functions that need whole lanes, such as a sort. A lane is all of some axes, at one place on the others."""
 
+import functools
+import itertools
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 
 import numpy as np
 
 from spillcache._base import threads
 from spillcache._base.budget import Budget
-from spillcache._base.selections import Box, Shape, everything, outer_key, shape_of, tiles
+from spillcache._base.selections import Box, Shape, by_part, everything, outer_key, shape_of, tile_shape
 from spillcache._compute import tiling
+from spillcache._compute.evaluation import Memo
 from spillcache._compute.expressions import Constant, is_narrow
 from spillcache._compute.source import Request, Source
 
@@ -58,8 +61,8 @@ def announce_lane(budget: Budget, nbytes: int, caller: str) -> None:
 
 
 def strip_nbytes(budget: Budget) -> int:
-    """How much to hold of lanes that go along the stored rows."""
-    return max(min(budget.nbytes, budget.nbytes // 2 + _SPARE_NBYTES), tiling.LEAST_TILE_NBYTES)
+    """Two strips are held at a time, beside the tiles."""
+    return max(min(budget.nbytes, budget.nbytes // 4 + _SPARE_NBYTES), tiling.LEAST_TILE_NBYTES)
 
 
 class Along(Source):
@@ -68,7 +71,8 @@ class Along(Source):
     fresh = False
 
     def __init__(self, kernel: Kernel, sources: Sequence[Source]) -> None:
-        self._kernel, axes = kernel, kernel.axes
+        self.kernel, axes = kernel, kernel.axes
+        sources = [_for_lanes(source, axes) for source in sources]
         lane = kernel.probe([source.shape for source in sources], [source.dtype for source in sources])
         others = ([1 if axis in axes else n for axis, n in enumerate(s.shape)] for s in sources)
         self.shape, self.dtype = np.broadcast_shapes(lane.shape, *others), lane.dtype
@@ -90,43 +94,68 @@ class Along(Source):
         return sum(sizes) + self.nbytes(box, given)
 
     def compute(self, box: Box, inputs: list[np.ndarray]) -> np.ndarray:
-        block = np.broadcast_to(self._kernel(*inputs), shape_of(self._lanes(box, self.shape)))
-        wanted = tuple(s if axis in self._kernel.axes else range(len(s)) for axis, s in enumerate(box))
+        block = np.broadcast_to(self.kernel(*inputs), shape_of(self._lanes(box, self.shape)))
+        wanted = tuple(s if axis in self.kernel.axes else range(len(s)) for axis, s in enumerate(box))
         return np.asarray(block[outer_key(wanted)], self.dtype)
-
-    def load(self) -> np.ndarray:
-        out, first, axes = np.empty(self.shape, self.dtype), self.inputs[0], self._kernel.axes
-        if first.row_axis not in axes:
-            fill(out, self)
-            return out
-        # Each strip of lanes is a pass over the rows, unless the result has room for them all.
-        sources = list(self.inputs)
-        if (first.shape, first.dtype) == (self.shape, self.dtype):
-            fill(out, first)
-            sources[0] = Constant(out)
-        for box in self._strips():
-            held = [Constant(tiling.load(s, self._lanes(box, s.shape)), self.budget) for s in sources]
-            strip, place = Along(self._kernel, held), out[outer_key(box)]
-            if len(axes) < len(box):
-                fill(place, strip)
-            else:
-                place[...] = self._kernel(*(source.compute(everything(source.shape), []) for source in held))
-            del held, strip
-        return out
-
-    def _strips(self) -> Iterator[Box]:
-        axes = self._kernel.axes
-        nbytes = sum(math.prod(s.shape[axis] for axis in axes) * s.dtype.itemsize for s in self.inputs)
-        others = tuple(1 if axis in axes else n for axis, n in enumerate(self.shape))
-        for key in tiles(others, max(1, strip_nbytes(self.budget) // nbytes)):
-            yield self._lanes(tuple(range(n)[part] for n, part in zip(others, key, strict=True)), self.shape)
 
     def _lanes(self, box: Box, shape: Shape) -> Box:
         """The box that holds these lanes of an array of this shape."""
         return tuple(
-            range(n) if axis in self._kernel.axes or n != self.shape[axis] else box[axis]
+            range(n) if axis in self.kernel.axes or n != self.shape[axis] else box[axis]
             for axis, n in enumerate(shape)
         )
+
+
+class Strips(Source):
+    """A source whose lanes cut across its chunks. Tiles share strips, so it is read once for each strip."""
+
+    def __init__(self, source: Source, axes: Sequence[int]) -> None:
+        self.shape, self.dtype, self._axes = source.shape, source.dtype, source.axes
+        self._derive([source], [source])
+        inner = _from_first_of(source, axes)
+        across = [axis for axis in inner if axis not in axes]
+        most = strip_nbytes(self.budget) // (math.prod(self.shape[at] for at in axes) * self.dtype.itemsize)
+        steps = {axis: self.shape[axis] for axis in axes}
+        steps |= zip(across, tile_shape(tuple(self.shape[at] for at in across), max(most, 1)), strict=True)
+        self._edges = [np.r_[: n : steps.get(axis, 1), n] for axis, n in enumerate(self.shape)]
+
+    def compute(self, box: Box, inputs: list[np.ndarray]) -> np.ndarray:
+        out = np.empty(shape_of(box), self.dtype)
+        for parts in itertools.product(*map(by_part, box, self._edges)):
+            numbers, own, places = zip(*parts, strict=True)
+            strip = tuple(range(*edges[at : at + 2]) for edges, at in zip(self._edges, numbers, strict=True))
+            load = functools.partial(tiling.load, self.inputs[0], strip)
+            held = Memo.current().get(self, strip, self.budget.nbytes + _SPARE_NBYTES, load)
+            out[outer_key(places)] = held[outer_key(own)]
+        return out
+
+
+def _from_first_of(source: Source, axes: Sequence[int]) -> list[int]:
+    """The axes of the least part of storage that holds all of these."""
+    return list(itertools.dropwhile(lambda axis: axis not in axes, source.axes))
+
+
+def _for_lanes(source: Source, axes: Sequence[int]) -> Source:
+    inner = _from_first_of(source, axes)
+    fits = lane_nbytes(source.shape, source.dtype, inner) <= tiling.allowance(source.budget)
+    if (
+        isinstance(source, Constant | Strips)
+        or len(inner) == len(axes)
+        or (fits and source.row_axis not in axes)
+    ):
+        return source
+    return Strips(source, axes) if all(source.shape) else source
+
+
+def load(along: Along) -> np.ndarray:
+    if len(along.kernel.axes) == len(along.shape):
+        return np.asarray(along.kernel(*map(tiling.load_all, along.inputs)), along.dtype)
+    out, first = np.empty(along.shape, along.dtype), along.inputs[0]
+    if isinstance(first, Strips) and (first.shape, first.dtype) == (out.shape, out.dtype):
+        fill(out, first.inputs[0])  # the result has room for every strip at once
+        along = Along(along.kernel, [Constant(out, along.budget), *along.inputs[1:]])
+    fill(out, along)
+    return out
 
 
 def fill(out: np.ndarray, source: Source) -> None:

@@ -1,15 +1,39 @@
 """A function that needs whole lanes, on each row of ragged sources."""
 
+import functools
 import math
 from collections.abc import Sequence
 
 import numpy as np
 
-from spillcache._base.selections import Shape
+from spillcache._base.selections import Box, Selection, Shape, everything, outer_key
+from spillcache._compute.evaluation import Memo
+from spillcache._compute.expressions import Constant
 from spillcache._compute.lanes import Along, Kernel, working_itemsize
 from spillcache._compute.source import Source
+from spillcache._compute.tiling import load_all
 from spillcache._ragged.rowwise import RowWise
 from spillcache._ragged.source import Ragged, RowShape
+
+
+def needs_whole_rows(kernel: Kernel, reduces: bool) -> bool:
+    """A long row is read some tokens at a time, and each token of a sort along them needs all the others."""
+    return 1 in kernel.axes and not reduces
+
+
+class _Held(Source):
+    """A row that is computed whole. The last rows of its `owner` are kept for other tiles."""
+
+    fresh = False
+
+    def __init__(self, row: Source, owner: Source, rows: Selection) -> None:
+        self.shape, self.dtype, self._owner, self._rows = row.shape, row.dtype, owner, rows
+        self._derive([row], [])
+
+    def compute(self, box: Box, inputs: list[np.ndarray]) -> np.ndarray:
+        nbytes, load = self.nbytes(everything(self.shape), 0), functools.partial(load_all, self.inputs[0])
+        key = (self._rows, *everything(self.shape))
+        return np.asarray(Memo.current().get(self._owner, key, nbytes, load)[outer_key(box)])
 
 
 class RowsAlong(RowWise):
@@ -29,6 +53,7 @@ class RowsAlong(RowWise):
             for at, length in enumerate(operands[0].row_shape)
         )
         super().__init__(operands, row_shape, lane.dtype, kernel.axes[0] - 1)
+        self._keeper = Constant(lane[:0].copy(), self.budget) if needs_whole_rows(kernel, reduces) else None
 
     def on_block(self, *blocks: np.ndarray) -> np.ndarray:
         if self._fixed and not math.prod(blocks[0].shape[axis] for axis in self._kernel.axes):
@@ -40,6 +65,10 @@ class RowsAlong(RowWise):
 
     def on_source(self, *rows: Source) -> Source:
         return Along(self._kernel, rows)
+
+    def row_from(self, rows: Selection, operands: list[Source | None]) -> Source | None:
+        row = super().row_from(rows, operands)
+        return _Held(row, self._keeper, rows) if row and self._keeper else row
 
     def axes_from(self, *shapes: np.ndarray) -> list[np.ndarray | int]:
         lengths: list[np.ndarray | int] = list(shapes[0].T)

@@ -17,7 +17,7 @@ from spillcache._compute.shaping import moved
 from spillcache._compute.source import Source
 from spillcache._ragged import operations
 from spillcache._ragged.agreement import require_same_rows
-from spillcache._ragged.lanes import RowsAlong
+from spillcache._ragged.lanes import RowsAlong, needs_whole_rows
 from spillcache._ragged.operations import dtype_of, ndim_of
 from spillcache._ragged.rows import as_ragged
 from spillcache._ragged.rowwise import Emptied
@@ -133,12 +133,14 @@ def in_place(function: Any, array: Any, /, axis: Any = ..., **options: Any) -> A
 def run(kernel: Kernel, sources: Sequence[Source], reduces: bool = False) -> Any:
     """A kernel's result: an ndarray, or a source if it is still ragged."""
     alignment.warn_if_misaligned(s.origin for s in sources if s.row_axis == sources[0].row_axis)
-    nbytes = sum(lanes.lane_nbytes(_largest(s), dtype_of(s), kernel.axes) for s in sources)
+    whole_rows = isinstance(sources[0], Ragged) and needs_whole_rows(kernel, reduces)
+    axes = range(1, ndim_of(sources[0])) if whole_rows else kernel.axes
+    nbytes = sum(lanes.lane_nbytes(_largest(s), dtype_of(s), list(axes)) for s in sources)
     lanes.announce_lane(sources[0].budget, nbytes, calls.caller.get())
     if not any(isinstance(source, Ragged) for source in sources):
         dense = Along(kernel, sources)
         calls.announce(dense, dense.shape, dense.dtype)
-        return dense.load()
+        return lanes.load(dense)
     rows = list(map(as_ragged, sources))
     others = [at for at in range(rows[0].row_ndim) if at + 1 not in kernel.axes]
     require_same_rows(rows, others, calls.caller.get())

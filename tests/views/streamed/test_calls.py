@@ -244,3 +244,16 @@ def test_a_warning_raised_as_an_error_is_not_taken_for_a_difference(path):
     names = store(path, {"s": ["a"] * 100}, view_gb=1e-7)["s"]
     with pytest.raises(spillcache.BudgetWarning):
         np.array_equal(names, names)
+
+
+def test_lanes_that_cut_across_a_large_row_do_not_read_it_for_each_tile(path, reads):
+    values = noise(2, 1000, 1000)
+    view = store(path, {"x": values, "r": [values[0], values[1, :3]]}, view_gb=0.004)
+    for call, expected in [
+        (lambda: np.median(view["x"], 1), np.median(values, 1)),
+        (lambda: np.median(view["r"], 1)[0], np.median(values[0], 0)),
+        (lambda: np.cumsum(view["r"], 1).max(), values[0].cumsum(0).max()),
+    ]:
+        reads.clear()
+        assert_same_bits(call(), expected)
+        assert reads.nbytes < 1.1 * values.nbytes
