@@ -62,7 +62,7 @@ def announce_lane(budget: Budget, nbytes: int, caller: str) -> None:
 
 def strip_nbytes(budget: Budget) -> int:
     """Two strips are held at a time, beside the tiles."""
-    return max(min(budget.nbytes, budget.nbytes // 4 + _SPARE_NBYTES), tiling.LEAST_TILE_NBYTES)
+    return max(min(budget.nbytes, budget.nbytes // 4 + _SPARE_NBYTES // 2), tiling.LEAST_TILE_NBYTES)
 
 
 class Along(Source):

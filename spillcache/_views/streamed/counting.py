@@ -11,6 +11,7 @@ from spillcache._compute import alignment, reductions, selecting, tiling
 from spillcache._compute.expressions import Elementwise, cast, is_narrow, widened
 from spillcache._compute.reducers import Fold
 from spillcache._compute.source import Source
+from spillcache._ragged import operations
 from spillcache._ragged.source import Ragged
 from spillcache._views import operands
 from spillcache._views.streamed import calls, summaries
@@ -29,7 +30,11 @@ def _of_tiles(function: Callable[..., Any], *sources: Source) -> Iterator[Any]:
 
 def _values(value: Any) -> Source:
     source = operands.array(value)
-    return calls.flat(value) if isinstance(source, Ragged) else source
+    return operations.over_samples(source, range(operations.ndim_of(source)), None)[0]
+
+
+def _second(values: np.ndarray, weights: np.ndarray) -> np.ndarray:
+    return np.broadcast_arrays(values, weights)[1]
 
 
 def _extremes(source: Source) -> tuple[Any, Any]:
@@ -65,6 +70,8 @@ def bincount(function: Any, x: Any, /, weights: Any = None, minlength: int = 0) 
 def histogram(
     function: Any, a: Any, /, bins: Any = 10, range: Any = None, density: Any = None, weights: Any = None
 ) -> Any:
+    if weights is not None and isinstance(operands.source_of(a), Ragged):
+        weights = a._apply(_second, a, weights)  # which checks that their rows match
     sources, bins = [_values(each) for each in (a, weights) if each is not None], operands.loaded(bins)
     if isinstance(bins, str) or sources[0].shape != sources[-1].shape:
         return NotImplemented
@@ -130,8 +137,11 @@ def unique(
 
 
 def _merged(pieces: list[tuple[np.ndarray, np.ndarray]]) -> tuple[np.ndarray, np.ndarray]:
-    # With counts, NumPy sorts, which is faster than its hash table.
-    values = np.unique(np.concatenate([piece[0] for piece in pieces]), return_counts=True)[0]
+    values = np.concatenate([piece[0] for piece in pieces])
+    values.sort()  # `np.unique` would take several times the memory
+    firsts = np.ones(len(values), bool)
+    firsts[1:] = (values[1:] != values[:-1]) & ~np.isnan(values[:-1])
+    values = values[firsts]
     counts = np.zeros(len(values), np.intp)
     for own, amounts in pieces:
         counts[np.searchsorted(values, own)] += amounts

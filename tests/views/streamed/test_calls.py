@@ -186,6 +186,7 @@ def test_within_ragged_rows_a_call_gives_what_it_does_for_each(ragged, call):
         "np.nanquantile(r, [0.1, 0.9])",
         "np.nanmedian(r, AXES)",
         "np.histogram(r, 4, (0, 1))",
+        "np.histogram(r, 4, (0, 1), weights=r.astype(float))",
         "np.bincount((r>0).ravel())",
         "np.unique(r>0)",
         "np.sort(r, None)",
