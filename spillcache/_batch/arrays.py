@@ -53,12 +53,12 @@ def checked(value: Any) -> Array:
     """A tensor or ndarray for anything with `__array__`, unless that would lose some of it."""
     if is_tensor(value):
         torch = sys.modules["torch"]
-        odd = {"quantized": value.is_quantized, "nested": value.is_nested, "meta": value.is_meta}
-        kind = next((name for name in odd if odd[name]), None) or str(value.layout).removeprefix("torch.")
         # A subclass with its own dispatch, such as DTensor, keeps its data somewhere else.
         if type(value).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__:
             raise UnsuitableError("a plain tensor", f"a {type(value).__name__}")
-        if kind != "strided":
+        if value.is_quantized or value.is_nested or value.is_meta or value.layout is not torch.strided:
+            odd = (name for name in ("quantized", "nested", "meta") if getattr(value, f"is_{name}"))
+            kind = next(odd, str(value.layout).removeprefix("torch."))
             raise UnsuitableError("a dense tensor", f"a {kind} {type(value).__name__}")
         return value.detach() if value.requires_grad else value
     if type(value) is np.ndarray:
@@ -98,9 +98,8 @@ def with_gaps(value: Any) -> tuple[np.ndarray, np.ndarray] | None:
 
 def is_shapeless(value: Any) -> bool:
     """Like `torch.Tensor([])`, which `torch.cat` joins to anything."""
-    return (isinstance(value, np.ndarray) or (is_tensor(value) and not value.is_nested)) and value.shape == (
-        0,
-    )
+    dense = isinstance(value, np.ndarray) or (is_tensor(value) and not value.is_nested)
+    return dense and value.shape == (0,)
 
 
 def is_nested(value: Any) -> bool:
@@ -128,14 +127,15 @@ def pieces(array: Array, dtype: str) -> Iterable[Array]:
 
 
 def exported(array: Array, dtype: str) -> Array:
-    if dtype in dtypes.INTEGERS and not np.can_cast(dtype_name(array.dtype), dtype):
+    found = dtype_name(array.dtype)
+    if found != dtype and dtype in dtypes.INTEGERS and not np.can_cast(found, dtype):
         _check_range(array, dtype)
     if isinstance(array, np.ndarray):
-        if dtype_name(array.dtype) != dtype:
+        if found != dtype:
             with np.errstate(over="ignore"):  # rounding to infinity is what was asked for, as torch does it
                 array = array.astype(dtypes.as_read(dtype))
         return array.view(dtypes.stored(dtype)) if dtype in dtypes.AS_BITS else array
-    if dtype_name(array.dtype) != dtype:
+    if found != dtype:
         array = array.to(getattr(sys.modules["torch"], dtype))
     return array.resolve_conj().resolve_neg() if on_gpu(array) else bits(array)
 

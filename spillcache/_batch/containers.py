@@ -13,7 +13,7 @@ from spillcache._batch import arrays, structure
 from spillcache._batch.arrays import UnsuitableError
 from spillcache._batch.options import Rows
 
-_DATA = (str, bytes, int, float, list, tuple, dict, Rows)
+_DATA = (str, bytes, int, float, list, tuple, Rows)
 
 
 def contents(value: Any) -> Mapping[Any, Any] | None:
@@ -35,24 +35,28 @@ def contents(value: Any) -> Mapping[Any, Any] | None:
     if found is None:
         return None
     if isinstance(value, tuple) and len(value) > len(found):
-        found = {**found, **dict(list(enumerate(value))[len(found) :])}
+        return {**found, **dict(list(enumerate(value))[len(found) :])}
+    return found
+
+
+def attachments(value: Any, members: Mapping[Any, Any]) -> dict[Any, Any]:
+    """Data that a container carries beside its `members`: public attributes, or a DataFrame's named index."""
+    pandas = sys.modules.get("pandas")
+    if pandas and isinstance(value, pandas.DataFrame):
+        levels = enumerate(value.index.names)
+        return {name: value.index.get_level_values(at) for at, name in levels if name not in (None, *members)}
+    # The attributes of any other mapping are its own workings.
     if not (isinstance(value, dict | UserDict | tuple) or dataclasses.is_dataclass(value)):
-        return found  # the attributes of any other mapping are its own workings
-    hidden = attributes(value, found)
-    return {**found, **hidden} if hidden else found
-
-
-def attributes(value: Any, known: Mapping[Any, Any]) -> dict[str, Any]:
-    """Data that was set on a container, beside its `known` members."""
+        return {}
     return {
         name: member
         for name, member in getattr(value, "__dict__", {}).items()
         if member is not None
-        and name not in known
-        and not name.startswith("_")
-        and (isinstance(member, _DATA) or arrays.is_array(member))
+        and name not in members
+        and not str(name).startswith("_")
+        and (isinstance(member, _DATA) or arrays.is_array(member) or structure.members(member) is not None)
         and not (name == "data" and isinstance(value, UserDict))
-        and not isinstance(getattr(type(value), name, None), functools.cached_property)
+        and not isinstance(getattr(type(value), str(name), None), functools.cached_property)
     }
 
 
@@ -104,7 +108,6 @@ def _of_table(table: Any) -> dict[Any, Any] | None:
     columns = {name: table[name] for name in names}
     pandas = sys.modules.get("pandas")
     if pandas and isinstance(table, pandas.DataFrame):
-        levels = [name for name in table.index.names if name is not None and name not in columns]
-        return {name: table.index.get_level_values(name) for name in levels} | columns
+        return columns
     kinds = {str(getattr(column, "dtype", None) or column.type) for column in columns.values()}
     return columns if len(kinds) > 1 or any(map(arrays.with_gaps, columns.values())) else None

@@ -11,6 +11,7 @@ import numpy as np
 from spillcache._batch import containers
 from spillcache._batch.options import Rules
 from spillcache._format import dtypes
+from spillcache._format.record import FieldType
 from spillcache._format.tree import Tree
 from spillcache._write.schema import Batch, Leaf, Schema, Tally
 
@@ -27,17 +28,16 @@ class FastPath(NamedTuple):
     @classmethod
     def of(cls, outputs: Any, tree: Tree, before: Tally, batch: Batch, rules: Rules) -> "FastPath | None":
         """The fast path for a batch that changed nothing, and whose arrays are stored just as they are."""
-        found: list[np.ndarray] = []
-        if batch.after.schema is not before.schema or not _gather(tree, outputs, found):
+        if batch.after.schema is not before.schema or not all(map(_is_dense, before.schema.fields.values())):
             return None
-        if len(found) != len(batch.leaves):
+        found: list[np.ndarray] = []
+        if not _gather(tree, outputs, found) or len(found) != len(batch.leaves):
             return None
         leaves = []
         for leaf, array in zip(batch.leaves, found, strict=True):
             name = "bfloat16" if array.dtype == _BFLOAT16_BITS else array.dtype.name
-            plain = name in dtypes.NUMBERS and name == leaf.type.dtype
-            plain &= array.dtype.isnative or name not in dtypes.AS_BITS
-            if not plain or leaf.type.row_shape is None or rules.at(leaf.type.keys).field.batch_dim:
+            plain = name == leaf.type.dtype and (array.dtype.isnative or name not in dtypes.AS_BITS)
+            if not plain or not _is_dense(leaf.type) or rules.at(leaf.type.keys).field.batch_dim:
                 return None
             leaves.append((Leaf(leaf.path, leaf.type, leaf.rows, leaf.nbytes), array.dtype, array.shape))
         return cls(before.schema, tree, batch.after.num_samples - before.num_samples, leaves)
@@ -59,6 +59,10 @@ class FastPath(NamedTuple):
         return Batch(leaves, index, Tally(schema, total, before.num_batches + 1))
 
 
+def _is_dense(kind: FieldType) -> bool:
+    return kind.row_shape is not None
+
+
 def _gather(tree: Tree, value: Any, found: list[np.ndarray]) -> bool:
     """Add the arrays of `value` to `found`, if it has just the structure of `tree`."""
     if isinstance(tree, str):
@@ -76,7 +80,7 @@ def _gather(tree: Tree, value: Any, found: list[np.ndarray]) -> bool:
         else:
             return False
     elif isinstance(tree, dict):
-        if type(value) is not dict and (not isinstance(value, dict) or containers.attributes(value, value)):
+        if type(value) is not dict and (not isinstance(value, dict) or containers.attachments(value, value)):
             return False
         if len(value) != len(tree):
             return False

@@ -12,8 +12,9 @@ from spillcache._batch import options
 from spillcache._batch.fast_path import FastPath
 from spillcache._batch.leaves import Context, Stream
 from spillcache._batch.options import Rules
-from spillcache._batch.walk import Walk
+from spillcache._batch.walk import Attachments, Walk
 from spillcache._format import names
+from spillcache._format.names import Keys
 from spillcache._format.tree import Tree
 from spillcache._write import schema
 from spillcache._write.schema import Batch, Tally
@@ -23,6 +24,7 @@ class Flattener:
     def __init__(self, rules: Rules, stream: Callable[[Any], Stream]) -> None:
         self._rules = rules
         self._warned = False
+        self._unfit: set[Keys] = set()
         self._context = Context(stream, {})
         self._fast_path: FastPath | None = None
 
@@ -32,24 +34,45 @@ class Flattener:
         """The batch to store, and the paths of its leaves that are on a GPU, and of those that are lazy."""
         if self._fast_path and (batch := self._fast_path.admit(outputs, index, before)):
             return batch, (), ()
-        walk = Walk(self._rules, before, self._context, None)
-        found = walk.root(outputs)
-        if walk.undecided:  # seldom after the first batch, which settles what its lists are
-            walk = Walk(self._rules, before, self._context, walk.evidence(index))
-            found = walk.root(outputs)
-        if not before.num_batches:
-            self._check_first(walk, found)
-        walk.check_squeezed(index)
+        attachments = Attachments(self._unfit, set())
+        try:
+            walk, batch = self._walk(outputs, index, before, attachments)
+        except SchemaError as error:
+            if not attachments.new:
+                raise
+            # An attribute may be a setting and no output, so it is no reason to refuse the rest.
+            unfit = self._unfit | attachments.new
+            walk, batch = self._walk(outputs, index, before, Attachments(unfit, set()))
+            self._unfit = unfit
+            paths = sorted(map(names.field_path, attachments.new))
+            warnings.warn(
+                f"what a container carries beside its members, at {listed(paths)}, is not stored: {error} "
+                f"To silence this, pass exclude={paths}.",
+                stacklevel=3,
+            )
         if walk.key_value_cache and not self._warned:
             self._warned = True
             warnings.warn(
                 f"the key-value cache at {walk.key_value_cache!r} is not stored. To silence this, call the "
                 f"model with use_cache=False, or pass exclude=[{walk.key_value_cache!r}].",
-                stacklevel=4,
+                stacklevel=3,
             )
+        return batch, walk.on_gpu, walk.lazy
+
+    def _walk(
+        self, outputs: Any, index: np.ndarray | None, before: Tally, attachments: Attachments
+    ) -> tuple[Walk, Batch]:
+        walk = Walk(self._rules, before, self._context, attachments, None)
+        found = walk.root(outputs)
+        if walk.undecided:  # seldom after the first batch, which settles what its lists are
+            walk = Walk(self._rules, before, self._context, attachments, walk.evidence(index))
+            found = walk.root(outputs)
+        if not before.num_batches:
+            self._check_first(walk, found)
+        walk.check_squeezed(index)
         batch = schema.admit(before, found, list(walk.leaves.values()), walk.empties, walk.counts, index)
         self._fast_path = None if walk.on_gpu else FastPath.of(outputs, found, before, batch, self._rules)
-        return batch, walk.on_gpu, walk.lazy
+        return walk, batch
 
     def _check_first(self, walk: Walk, found: Tree) -> None:
         rules = self._rules

@@ -40,8 +40,22 @@ class Evidence(NamedTuple):
     shapes: set[Shape]  # of its dense fields
 
 
+class Attachments(NamedTuple):
+    """The places of what containers carry beside their members."""
+
+    unfit: set[Keys]  # a walk leaves these out
+    new: set[Keys]  # it adds those that are no fields yet
+
+
 class Walk:
-    def __init__(self, rules: Rules, before: Tally, context: Context, evidence: Evidence | None) -> None:
+    def __init__(
+        self,
+        rules: Rules,
+        before: Tally,
+        context: Context,
+        attachments: Attachments,
+        evidence: Evidence | None,
+    ) -> None:
         """Without `evidence`, a value that needs some is left out, and `undecided` is set."""
         self.leaves: dict[str, Leaf] = {}
         self.empties: set[Keys] = set()
@@ -52,6 +66,7 @@ class Walk:
         self.on_gpu: set[str] = set()
         self.lazy: set[str] = set()
         self.undecided = False
+        self._attachments = attachments
         self._rules = rules
         self._before = before
         self._context = context
@@ -102,20 +117,34 @@ class Walk:
         if value is None:
             self.nones.append(rule.path)
             return None if rule.selected else _OMITTED
-        if (members := containers.contents(value)) is not None:
+        if isinstance(value, np.ndarray) or arrays.is_tensor(value):
+            if getattr(value, "is_nested", False):
+                return self._items(value.unbind(), keys, known, rule)
+            if value.shape == (0,):
+                return self._shapeless(value, keys, known, rule)
+            return self._field(value, keys, rule)
+        if (members := self._contents(value, keys, known)) is not None:
             return self._mapping(self._value, members.items(), keys, known)
         if isinstance(value, list | tuple):
             return self._sequence(value, keys, known, rule)
         if isinstance(value, Rows):
             return self._rows(value, keys, known, rule)
-        if arrays.is_nested(value):
-            return self._items(value.unbind(), keys, known, rule)
-        if arrays.is_shapeless(value):
-            return self._shapeless(value, keys, known, rule)
         if not arrays.is_array(value) and structure.is_key_value_cache(value):
             self.key_value_cache = rule.path if rule.selected else self.key_value_cache
             return _OMITTED
         return self._field(value, keys, rule)
+
+    def _contents(self, value: Any, keys: Keys, known: Tree) -> Mapping[Any, Any] | None:
+        members = containers.contents(value)
+        if members is None or type(value) is dict:
+            return members
+        found = {}
+        for key, member in containers.attachments(value, members).items():
+            if (*keys, key) not in self._attachments.unfit:
+                found[key] = member
+                if tree.child(known, key) is None and not self._rules.at((*keys, str(key))).excluded:
+                    self._attachments.new.add((*keys, key))
+        return {**members, **found} if found else members
 
     def _shapeless(self, array: Any, keys: Keys, known: Tree, rule: Rule) -> _Node:
         """`torch.Tensor([])` is no rows of any field, or the one empty row of a squeezed batch."""
@@ -182,7 +211,7 @@ class Walk:
         items = rows.items
         if items is None or structure.is_key_value_cache(items):
             return self._value(items, keys, known, rule)
-        if (members := containers.contents(items)) is not None:
+        if (members := self._contents(items, keys, known)) is not None:
             inner = ((key, replace(rows, items=member)) for key, member in members.items())
             return self._mapping(self._cut, inner, keys, known)
         if rows.lengths is not None and (arrays.is_shapeless(items) or (type(items) is list and not items)):
@@ -204,7 +233,7 @@ class Walk:
                 self.counts[rule.path] = len(items)
             return self._value(None, keys, known, rule)
         if containers.contents(first) is not None:
-            found = [{} if item is None else containers.contents(item) for item in items]
+            found = [{} if item is None else self._contents(item, keys, known) for item in items]
             mappings = [mapping for mapping in found if mapping is not None]
             if len(mappings) < len(found):
                 raise UnsuitableError(

@@ -54,7 +54,7 @@ def test_a_polars_table_of_one_dtype_is_a_matrix_unless_it_has_nulls(store):
 
 def test_a_named_index_is_a_column(store):
     frame = pd.DataFrame({"id": [7, 9], "p": [0.5, 1.0]})
-    assert_same_tree(store(frame.set_index("id")), {"id": np.array([7, 9]), "p": np.array([0.5, 1.0])})
+    assert_same_tree(store(frame.set_index("id")), {"p": np.array([0.5, 1.0]), "id": np.array([7, 9])})
 
 
 @pytest.mark.parametrize(
@@ -85,10 +85,45 @@ def test_data_set_on_a_container_is_stored_with_its_members(store, kind):
     assert_same_tree(store(batch), {"x": X, "extra": -X, "names": ["a", "b"]})
 
 
-def test_data_that_is_set_only_on_a_later_batch_is_noticed():
-    late = OrderedDict(x=X)
-    late.extra = X
-    assert_refused(late, "extra", good=OrderedDict(x=X))
+def carrying(**attributes):
+    batch = OrderedDict(x=X)
+    vars(batch).update(attributes)
+    return batch
+
+
+def test_a_container_that_is_set_on_another_is_stored(store):
+    assert_same_tree(store(carrying(inner=Output(-X))), {"x": X, "inner": {"x": -X}})
+
+
+@pytest.mark.parametrize(
+    "batch",
+    [
+        carrying(extra=["cat", "dog", "bird"]),
+        carrying(extra={"rate": 0.1, "loss": print}),
+        pd.DataFrame({"x": X[:, 0]}, index=pd.date_range("2020", periods=2, name="extra")),
+    ],
+    ids=["other rows", "settings", "dates"],
+)
+def test_what_a_container_carries_and_cannot_be_stored_is_left_out_with_one_warning(store, batch):
+    with pytest.warns(UserWarning, match=r"not stored.*exclude=\['extra'\]") as caught:
+        view = store(batch, batch)
+    assert [warning.filename.endswith("conftest.py") for warning in caught] == [True]
+    assert_same_tree(view, {"x": np.concatenate([batch["x"]] * 2)})
+    assert list(store(batch, exclude=["extra"])) == ["x"]
+
+
+def test_a_cache_that_was_begun_without_an_attribute_goes_on_without_it(path):
+    with SpillCache(path) as cache:
+        cache.append(carrying(early=X))
+    with SpillCache(path, mode="a") as cache, pytest.warns(UserWarning, match="late.*not stored"):
+        cache.append(carrying(early=-X, late=X))
+    assert_same_tree(cache.view(), {"x": np.concatenate([X, X]), "early": np.concatenate([X, -X])})
+
+
+def test_a_batch_that_is_refused_anyway_does_not_rule_its_attributes_out():
+    bad = carrying(extra=X)
+    bad["x"] = print
+    assert_refused(bad, "'x'", good=carrying(extra=X), first=True)
 
 
 class WithErrors(np.ndarray):
