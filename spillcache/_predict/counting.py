@@ -39,6 +39,8 @@ class Feed:
         self.loader = loader
         self.order = loaders.Order(loader)
         self.length = loaders.length_of(loader.dataset) if isinstance(loader, DataLoader) else None
+        # What other ranks, and a resumed run, must have too.
+        self.data: dict[str, Any] = {"data set length": self.length}
         self.num_batches = loaders.length_of(loader)  # that are left, where that is known
         self.num_samples: int | None = None  # that this rank has yet to store
         self.covers_all = False

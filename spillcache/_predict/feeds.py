@@ -9,11 +9,13 @@ import warnings
 from collections.abc import Iterable, Iterator
 from typing import Any
 
+import google_crc32c
 import numpy as np
-from torch.utils.data import BatchSampler, DistributedSampler
+from torch.utils.data import BatchSampler, ConcatDataset, DistributedSampler, Subset
 
 from spillcache._base.errors import SchemaError, index_refusal, is_about_index
 from spillcache._base.selections import edges_of
+from spillcache._batch import arrays
 from spillcache._batch.index import as_indices
 from spillcache._predict import inputs, loaders
 from spillcache._predict.counting import IRREGULAR, Feed, Item
@@ -51,6 +53,8 @@ class SamplerFeed(KeyFeed):
 
     def __init__(self, loader: Any, world_size: int) -> None:
         super().__init__(loader, "auto")
+        if subsets := list(_subsets(loader.dataset)):  # as from `random_split`, which may have had no seed
+            self.data["indices in its Subset"] = f"CRC {google_crc32c.value(np.concatenate(subsets)):08x}"
         loaders.begin_epoch(loader)
         self._batch_sampler = loaders.batch_sampler_of(loader)
         self._indices, self._edges = _draw(self._batch_sampler)
@@ -132,17 +136,17 @@ def feed_for(loader: Any, index: Any, options: dict[str, Any], stored: dict[str,
                 raise ValueError(
                     f"{name}={options[name]} contradicts the loader's sampler, which has {value}"
                 )
-    if index is None:
-        return Feed(loader)
-    if index != "auto":
-        return KeyFeed(loader, index)
     place = options.get("rank", 0), options.get("world_size", 1)
-    if (indexed := _by_sampler(loader, place, stored)) is None:
-        feed = Feed(loader)
-        fix = "Pass a key of the batch as index, or index=None."
-        if (share := feed.order.share) and share != place:
-            fix = "To join the ranks in one cache, pass rank={} and world_size={}. {}".format(*share, fix)
-        feed.order.warn_unless_the_data_sets(fix, stacklevel=4)
+    if index != "auto" or (indexed := _by_sampler(loader, place, stored)) is None:
+        feed = Feed(loader) if index in (None, "auto") else KeyFeed(loader, index)
+        share = feed.order.share
+        if place[1] > 1 and not share:  # each rank may have a data set of its own
+            feed.data = {}
+        if index == "auto":
+            fix = "Pass a key of the batch as index, or index=None."
+            if share and share != place:
+                fix = "To join the ranks in one cache, pass rank={} and world_size={}. {}".format(*share, fix)
+            feed.order.warn_unless_the_data_sets(fix, stacklevel=4)
         return feed
     if indexed.repeats:
         warnings.warn(
@@ -192,6 +196,17 @@ def _draw(batch_sampler: Iterable[Any]) -> tuple[np.ndarray, np.ndarray]:
         raise TypeError(
             "index='auto' needs a sampler of integers. Pass index=None, or a key of the batch as index."
         ) from None
+
+
+def _subsets(dataset: Any) -> Iterator[np.ndarray]:
+    """The indices of each `Subset` within a data set, as bytes."""
+    if isinstance(dataset, ConcatDataset):
+        for inner in dataset.datasets:
+            yield from _subsets(inner)
+    elif isinstance(dataset, Subset):
+        if (indices := arrays.as_numpy(dataset.indices)).dtype.kind in "iu":
+            yield indices.astype("<i8").ravel().view(np.uint8)
+        yield from _subsets(dataset.dataset)
 
 
 def _distributed(loader: Any) -> DistributedSampler[Any] | None:

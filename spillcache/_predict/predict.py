@@ -85,10 +85,7 @@ def predict(
 
     def attempt(stored: dict[str, Any], **options: Any) -> CacheView | None:
         feed = feed_for(loader, index, options, stored)
-        provenance = {
-            "data set length": feed.length,
-            "options": _options(rules, inputs, kept, feed.indexed_by, model_mode),
-        }
+        provenance = feed.data | {"options": _options(rules, inputs, kept, feed.indexed_by, model_mode)}
         if path is not None:
             # A model that is left to train changes its statistics, so its weights are taken before it runs.
             if model_mode == "keep" or "weights" in stored:
@@ -161,4 +158,10 @@ def _with_kept(outputs: Any, extras: dict[Any, Any]) -> Any:
             f"field {name!r}: expected it in the outputs or in keep=, got it in both. "
             f"Rename the kept one: keep={{'input_{name}': ...}}."
         )
-    return merged | extras
+    both = _Outputs(merged | extras)
+    vars(both).update(containers.attachments(outputs, merged) if members is not None else {})
+    return both
+
+
+class _Outputs(dict[Any, Any]):
+    """A dict that can carry attributes."""

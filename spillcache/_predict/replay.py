@@ -5,6 +5,8 @@ them again over what it skips. If all agree, that is proof. If some differ, as u
 that agrees must tell the samples apart, and those that differ must not be the old rows in new places.
 """
 
+import datetime
+import inspect
 import itertools
 import numbers
 import os
@@ -23,6 +25,7 @@ from spillcache._predict import samples
 _HEAD_ROWS = 16  # the first rows have a checksum each, by which they are known if they move
 _MAX_STUDIED_ROWS = 1 << 18
 _MAX_VALUES = 256
+_PLAIN = (str, bytes, numbers.Number, os.PathLike, range, slice, datetime.date)
 # An object of the caller's may refer to anything, such as its whole data set.
 _OBJECT_DEPTH, _OBJECT_MEMBERS, _OBJECT_NBYTES = 4, 1024, 1 << 26
 
@@ -103,12 +106,19 @@ class Checksums:
 def _identifies(value: _Value, num_rows: int, *, countable: bool, need_ids: bool) -> bool:
     """Whether other samples would have given other rows."""
     rows, period = value.rows, value.first_batch_rows
+    if need_ids and _counts_up(rows[:_HEAD_ROWS]):  # shuffled ids do not, so it numbers them as they come
+        return False
     if len(rows) > period and rows[period:] == rows[: len(rows) - period]:  # every batch has the same
         if not countable or _are_distinct(rows[:period]):  # an input that all share, or places in the batch
             return False
     elif len(rows) > 1 and _are_distinct(rows[:256]):
         return True
     return not need_ids and num_rows >= 4 and len(set(rows[:num_rows])) > 1
+
+
+def _counts_up(rows: list[int]) -> bool:
+    counters = (np.arange(first, first + len(rows))[:, None].view(np.uint8) for first in (0, 1))
+    return any(rows == list(map(google_crc32c.value, counter)) for counter in counters)
 
 
 def _moved(head: list[int], rows: list[int]) -> bool:
@@ -139,8 +149,8 @@ def _values(value: Any, path: str, fold: bool, objects: int = 0) -> Iterator[tup
         if samples.is_plain_list(value) and structure.members(value) is None
         else structure.children(value)
     )
-    if members is None and not _is_data(value) and hasattr(value, "__dict__"):
-        members, objects = vars(value).items(), objects + 1
+    if members is None and not _is_data(value) and (attributes := _attributes(value)) is not None:
+        members, objects = attributes.items(), objects + 1
     if members is None:
         yield path, object() if objects and getattr(value, "nbytes", 0) > _OBJECT_NBYTES else value
     elif objects > _OBJECT_DEPTH or path.count("/") > names.MAX_DEPTH:
@@ -149,6 +159,13 @@ def _values(value: Any, path: str, fold: bool, objects: int = 0) -> Iterator[tup
         folded = fold and isinstance(value, list | tuple) and len(set(map(_kind, value[:64])) - {None}) == 1
         for key, member in itertools.islice(members, _OBJECT_MEMBERS if objects else None):
             yield from _values(member, f"{path}/{'*' if folded else key}", fold, objects)
+
+
+def _attributes(value: Any) -> dict[str, Any] | None:
+    declared = (vars(kind).items() for kind in type(value).__mro__ if "__slots__" in vars(kind))
+    slots = (name for name, slot in itertools.chain(*declared) if inspect.ismemberdescriptor(slot))
+    found = {name: getattr(value, name, None) for name in slots}
+    return found | vars(value) if hasattr(value, "__dict__") else found or None
 
 
 def _kind(value: Any, depth: int = 3) -> Any:
@@ -162,7 +179,7 @@ def _kind(value: Any, depth: int = 3) -> Any:
 
 
 def _is_data(value: Any) -> bool:
-    plain = value is None or isinstance(value, str | bytes | numbers.Number | os.PathLike)
+    plain = value is None or isinstance(value, _PLAIN)
     return plain or arrays.is_array(value) or hasattr(type(value), "__array_interface__")
 
 

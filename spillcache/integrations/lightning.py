@@ -201,8 +201,15 @@ class SpillWriter(_PredictionWriter):
         if outputs is None:
             return
         cache, given = self._caches[loader], self._loaders[loader]
-        if index is None and self._index and not cache.num_batches and _keeps_its_turn(given):
-            Order(given).warn_unless_the_data_sets("If that is meant, pass index=False.", stacklevel=2)
+        if self._index and not cache.num_batches and _keeps_its_turn(given):
+            if index is None:
+                Order(given).warn_unless_the_data_sets("If that is meant, pass index=False.", stacklevel=2)
+            elif not follows_its_sampler(given):
+                warnings.warn(
+                    f"{type(given).__name__} has an __iter__ of its own. Unless that gives its sampler's "
+                    f"batches in turn, samples are put at the wrong positions. {_WITHOUT_INDEX}",
+                    stacklevel=2,
+                )
         try:
             cache.append(outputs, index=index)
         except SchemaError as error:

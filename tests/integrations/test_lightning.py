@@ -213,6 +213,15 @@ def test_repeated_samples_warn_and_index_false_keeps_them(path):
     assert_holds(path, [outputs(X[loader.sampler])])
 
 
+def test_a_loader_that_may_not_follow_its_sampler_warns(path):
+    class Backwards(DataLoader):
+        def __iter__(self):
+            return reversed(list(super().__iter__()))
+
+    with pytest.warns(UserWarning, match="Backwards has an __iter__ of its own.*index=False"):
+        predict(PACKAGES[0], [SpillWriter(path)], Backwards(X, batch_size=1))
+
+
 def test_two_processes(tmp_path):
     run_on_two_ranks(__name__, tmp_path)
     for pl in PACKAGES:

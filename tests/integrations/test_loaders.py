@@ -3,17 +3,19 @@
 import itertools
 import random
 import warnings
+from collections import OrderedDict
 
 import pytest
 import torch
 from accelerate import Accelerator, DataLoaderConfiguration, skip_first_batches
 from accelerate.data_loader import prepare_data_loader
-from torch.utils.data import BatchSampler, DataLoader, IterableDataset
+from torch.utils.data import BatchSampler, ConcatDataset, DataLoader, IterableDataset, Subset, random_split
 from torchdata.stateful_dataloader import StatefulDataLoader
 from torchdata.stateful_dataloader.sampler import StatefulDistributedSampler
 from tqdm import tqdm
 
 import spillcache
+from spillcache import StaleCacheError
 from tests.integrations.ranks import run_on_two_ranks
 from tests.support import assert_same_bits
 
@@ -132,6 +134,47 @@ def test_ranks_with_a_data_set_each_keep_their_samples_or_are_warned(tmp_path):
         with pytest.warns(UserWarning, match="indices coincide.*index=None"):
             predict(DataLoader(share, 2), tmp_path / "plain", rank=rank, world_size=2)
     assert stored(tmp_path / "stateful") == X.tolist()
+
+
+@pytest.mark.parametrize("index", [None, 1])
+def test_ranks_with_a_data_set_each_may_have_uneven_shares(path, index):
+    for rank, share in enumerate(X.split(5)):
+        loader = DataLoader([(x, int(x)) for x in share], 2)
+        predict(loader, path, index=index, rank=rank, world_size=2)
+    assert stored(path) == X.tolist()
+
+
+def test_ranks_whose_indices_stand_for_different_subsets_are_refused(path):
+    for rank in range(2):
+        with pytest.warns(UserWarning, match="indices coincide.*index=None"):
+            predict(DataLoader(Subset(X, range(rank, 8, 2)), 2), path, rank=rank, world_size=2)
+    with pytest.raises(StaleCacheError, match="Subset"):
+        spillcache.open(path)
+
+
+@pytest.mark.parametrize(
+    "wrapped",
+    [lambda split: split, lambda split: Subset(split, range(6)), lambda split: ConcatDataset([split])],
+)
+def test_a_run_resumes_only_on_the_same_random_split(path, wrapped):
+    def split(seed):
+        return random_split(X, [6, 2], torch.Generator().manual_seed(seed))[0]
+
+    predict(DataLoader(wrapped(split(0)), 2), path, max_batches=1, **RESUME)
+    with pytest.raises(StaleCacheError, match="Subset"):
+        predict(DataLoader(wrapped(split(1)), 2), path, **RESUME)
+    predict(DataLoader(wrapped(split(0)), 2), path, **RESUME)
+    assert stored(path) == split(0).indices
+
+
+def test_what_the_outputs_carry_and_cannot_be_stored_is_left_out_beside_keep():
+    def model(x):
+        outputs = OrderedDict(y=x)
+        outputs.classes = ["cat", "dog", "bird"]
+        return outputs
+
+    with pytest.warns(UserWarning, match="classes.*not stored"):
+        assert list(predict([(X,)], model=model, keep={"x": 0})) == ["y", "x"]
 
 
 class Drawn:

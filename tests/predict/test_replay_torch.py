@@ -1,9 +1,11 @@
 """Without an index, a run resumes only if the loader is seen to give the stored samples again."""
 
+import datetime
 import itertools
 import json
 import random
 import time
+import uuid
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -58,6 +60,13 @@ def assert_refused(loader, path, match, **options):
     assert_same_bits(after["output"], before)
 
 
+class Slotted:
+    __slots__ = ("ids",)
+
+    def __init__(self, ids):
+        self.ids = ids
+
+
 TELLING = {
     "ids": lambda x: x,
     "labels": lambda x: x % 3,
@@ -67,6 +76,9 @@ TELLING = {
     "objects": lambda x: SimpleNamespace(graph=SimpleNamespace(y=x.numpy())),
     "detections": lambda x: [{"boxes": torch.rand(i % 3, 4), "id": torch.tensor(i)} for i in x.tolist()],
     "sparse": lambda x: torch.eye(24)[x].to_sparse(),
+    "slots": lambda x: Slotted(x),
+    "UUIDs": lambda x: [uuid.UUID(int=i) for i in x.tolist()],
+    "dates": lambda x: [datetime.date(2020, 1, 1 + i) for i in x.tolist()],
 }
 
 
@@ -297,3 +309,27 @@ def test_any_loader_stopped_anywhere_holds_each_sample_once_or_is_refused(tmp_pa
     assert sorted(view["output"][:].tolist()) == list(range(len(samples)))
     if view.index is not None:
         assert_same_bits(view["output"], np.arange(len(samples)))
+
+
+@pytest.mark.parametrize("kind", [range, slice])
+def test_batches_that_only_say_which_rows_to_take_resume(path, kind):
+    def loader(starts):
+        return [kind(start, start + 4) for start in starts]
+
+    def step(_, rows):
+        return IDS[rows.start : rows.stop]
+
+    predict(loader(range(0, 24, 4)), path, step, max_batches=2)
+    assert_refused(loader(range(20, -1, -4)), path, "", step=step)
+    assert_same_bits(predict(loader(range(0, 24, 4)), path, step)["output"], IDS)
+
+
+@pytest.mark.parametrize("first", [0, 1])
+def test_a_counter_is_no_id_for_shuffled_samples(path, first):
+    def loader(seed):
+        generator = torch.Generator().manual_seed(seed)
+        return enumerate(DataLoader(torch.arange(10_000), 1, shuffle=True, generator=generator), first)
+
+    options = {"step": lambda _, batch: batch[1], "index": None, "max_batches": 5}
+    predict(loader(0), path, **options)
+    assert_refused(loader(1), path, "shuffled", **options)
