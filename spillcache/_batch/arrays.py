@@ -3,7 +3,7 @@
 import functools
 import math
 import sys
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import numpy as np
@@ -16,6 +16,8 @@ Array = Any  # an ndarray, or a tensor on any device
 # Elements in a piece that has to be made, by a cast, a mask or a copy from a device.
 PIECE_SIZE = 1 << 19
 GPU_PIECE_SIZE = 1 << 24  # these take none of the host's memory, and each costs it several launches
+# Asking a class for what it lacks builds an exception, which is slow.
+_defines: Callable[[Any, str], bool] = functools.lru_cache(256)(hasattr)
 
 
 class UnsuitableError(Exception):
@@ -33,7 +35,7 @@ def is_array(value: Any) -> bool:
 
 def is_lazy(value: Any) -> bool:
     """Whether it is one of this library's lazy arrays, dense or ragged, whose classes lie above this."""
-    return hasattr(type(value), "regroup")
+    return _defines(type(value), "regroup")
 
 
 def is_lazy_block(value: Any) -> bool:
@@ -89,10 +91,13 @@ def with_gaps(value: Any) -> tuple[np.ndarray, np.ndarray] | None:
 
     `None` for anything else, and for floats, whose nulls become NaN without harm to the rest.
     """
-    find = getattr(type(value), "isna", None) or getattr(type(value), "is_null", None)
-    if find is None or (missing := _converted(find(value))).ndim != 1 or not missing.any():
+    of_pandas = _defines(type(value), "isna")
+    if not (of_pandas or _defines(type(value), "is_null")):
         return None
-    present = checked(value[~missing] if hasattr(value, "isna") else value.filter(~missing))
+    missing = _converted(value.isna() if of_pandas else value.is_null())
+    if missing.ndim != 1 or not missing.any():
+        return None
+    present = checked(value[~missing] if of_pandas else value.filter(~missing))
     return None if present.dtype.kind in "fc" else (present, missing)
 
 
@@ -116,11 +121,11 @@ def dtype_name(dtype: Any) -> str:
 
 def pieces(array: Array, dtype: str) -> Iterable[Array]:
     """The array as `dtype`, in C order. A tensor on a GPU stays there; all else comes as NumPy bits."""
-    in_place = dtype_name(array.dtype) == dtype and (
-        isinstance(array, np.ndarray) or (array.is_cpu and not (array.is_conj() or array.is_neg()))
-    )
-    if in_place:
-        return (exported(array, dtype),)
+    if dtype_name(array.dtype) == dtype:
+        if isinstance(array, np.ndarray):
+            return (exported(array, dtype),)
+        if array.is_cpu and not (array.is_conj() or array.is_neg() or cuda.driver.owns(array)):
+            return (_host_bits(array, dtype),)
     if math.prod(array.shape) <= (most := piece_size(array)):
         return map(exported, [array], [dtype])  # lazily, or a batch would hold every field's copy at once
     return (exported(array[key], dtype) for key in tiles(tuple(array.shape), most))
@@ -137,7 +142,7 @@ def exported(array: Array, dtype: str) -> Array:
         return array.view(dtypes.stored(dtype)) if dtype in dtypes.AS_BITS else array
     if found != dtype:
         array = array.to(getattr(sys.modules["torch"], dtype))
-    return array.resolve_conj().resolve_neg() if on_gpu(array) else bits(array)
+    return array.resolve_conj().resolve_neg() if cuda.driver.owns(array) else _host_bits(array, dtype)
 
 
 def _check_range(array: Array, dtype: str) -> None:
@@ -155,9 +160,11 @@ def _check_range(array: Array, dtype: str) -> None:
 
 def bits(tensor: Array) -> np.ndarray:
     """A tensor on the host, in the dtype that it is stored as. This waits for its device."""
-    if on_gpu(tensor):
-        tensor = cuda.driver.fetch(tensor)
-    if stand_in := dtypes.AS_BITS.get(dtype_name(tensor.dtype)):
+    return _host_bits(cuda.driver.fetch(tensor) if on_gpu(tensor) else tensor, dtype_name(tensor.dtype))
+
+
+def _host_bits(tensor: Array, dtype: str) -> np.ndarray:
+    if stand_in := dtypes.AS_BITS.get(dtype):
         tensor = tensor.resolve_neg().view(getattr(sys.modules["torch"], stand_in))
     array: np.ndarray = tensor.numpy(force=True)
     return array

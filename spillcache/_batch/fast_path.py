@@ -80,8 +80,11 @@ def _gather(tree: Tree, value: Any, found: list[np.ndarray]) -> bool:
         else:
             return False
     elif isinstance(tree, dict):
-        if type(value) is not dict and (not isinstance(value, dict) or containers.attachments(value, value)):
-            return False
+        if type(value) is not dict:
+            members = containers.contents(value) if isinstance(value, dict | tuple) else None
+            if members is None or containers.attachments(value, members):
+                return False
+            value = members
         if len(value) != len(tree):
             return False
         for key, node in tree.items():

@@ -46,8 +46,7 @@ class Flattener:
             self._unfit = unfit
             paths = sorted(map(names.field_path, attachments.new))
             warnings.warn(
-                f"what a container carries beside its members, at {listed(paths)}, is not stored: {error} "
-                f"To silence this, pass exclude={paths}.",
+                f"what a container carries beside its members, at {listed(paths)}, is not stored: {error}",
                 stacklevel=3,
             )
         if walk.key_value_cache and not self._warned:

@@ -1,5 +1,6 @@
 """One value of a batch, as the leaf that stores it."""
 
+import itertools
 import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
@@ -325,5 +326,5 @@ def _shapes(rows: Sequence[Array | None], rest: Shape) -> np.ndarray:
     width = 1 + len(rest)
     stand_ins: dict[Shape | None, Shape] = {None: (-1,) * width, (): (1,), (0,): (0, *rest)}
     shapes = (None if row is None else row.shape for row in rows)
-    axes = (n for shape in shapes for n in stand_ins.get(shape, shape) or ())
+    axes = itertools.chain.from_iterable(stand_ins.get(shape, shape) or () for shape in shapes)
     return np.fromiter(axes, np.int64, len(rows) * width).reshape(-1, width)

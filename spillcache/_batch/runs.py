@@ -37,13 +37,15 @@ def kept(array: Array, mask: np.ndarray) -> Iterator[Array]:
     long_run = _LONG_RUN_ON_GPU if arrays.on_gpu(array) else _LONG_RUN
     for key in tiles(mask.shape, arrays.PIECE_SIZE):
         block, wanted = array[key], mask[key].astype(bool, copy=False)
-        rows, edges = np.nonzero(np.diff(wanted, axis=1, prepend=False, append=False))
-        found = np.column_stack([rows[::2], edges[::2], edges[1::2]])
-        size = int(np.count_nonzero(wanted)) * width
-        if len(found) <= _FEW_RUNS or width >= most or size >= long_run * len(found):
-            yield from (block[row, start:stop] for row, start, stop in found.tolist())
+        framed = np.zeros((len(wanted), wanted.shape[1] + 2), bool)
+        framed[:, 1:-1] = wanted
+        rows, edges = (framed[:, 1:] != framed[:, :-1]).nonzero()  # where each run starts, and stops
+        num_runs, size = len(rows) // 2, int(np.count_nonzero(wanted)) * width
+        if num_runs <= _FEW_RUNS or width >= most or size >= long_run * num_runs:
+            found = zip(rows[::2].tolist(), edges[::2].tolist(), edges[1::2].tolist(), strict=True)
+            yield from (block[row, start:stop] for row, start, stop in found)
         else:
-            yield from arrays.gathered(block, np.stack(np.nonzero(wanted)), most // width)
+            yield from arrays.gathered(block, np.array(wanted.nonzero()), most // width)
 
 
 def check_lengths(lengths: np.ndarray, shape: Shape) -> None:

@@ -105,7 +105,7 @@ def test_a_container_that_is_set_on_another_is_stored(store):
     ids=["other rows", "settings", "dates"],
 )
 def test_what_a_container_carries_and_cannot_be_stored_is_left_out_with_one_warning(store, batch):
-    with pytest.warns(UserWarning, match=r"not stored.*exclude=\['extra'\]") as caught:
+    with pytest.warns(UserWarning, match="'extra', is not stored.*exclude=") as caught:
         view = store(batch, batch)
     assert [warning.filename.endswith("conftest.py") for warning in caught] == [True]
     assert_same_tree(view, {"x": np.concatenate([batch["x"]] * 2)})

@@ -1,5 +1,7 @@
 """After several equal batches, one that differs in any way is still seen for what it is."""
 
+from collections import namedtuple
+
 import numpy as np
 import pytest
 import torch
@@ -12,7 +14,7 @@ USUAL = {"x": X, "pair": (X.numpy(), None), "inner": {"y": torch.arange(4)}}
 
 
 def outcome(last, equal_before, index=None, **options):
-    """What is read back of `last`, or its error. One earlier batch is too few to set a routine."""
+    """What is read back of `last`, or its error. One earlier batch is too few for the fast path."""
     with SpillCache(**options) as cache:
         for _ in range(equal_before):
             cache.append(USUAL)
@@ -72,3 +74,18 @@ def test_an_index_is_still_checked():
             with pytest.raises(SchemaError, match="index"):
                 cache.append(USUAL, index=index)
     assert cache.view().index.tolist() == list(range(12))
+
+
+def test_named_tuples_keep_their_names_and_what_is_set_on_them_is_noticed():
+    class Swapped(namedtuple("Swapped", "indices values")):
+        pass
+
+    top = X.topk(2)
+    swapped = Swapped(top.indices, top.values)
+    with SpillCache() as cache:
+        for batch in top, top, top, swapped:
+            cache.append(batch)
+        swapped.extra = X
+        with pytest.warns(UserWarning, match="extra"):
+            cache.append(swapped)
+    assert_same_tree(cache.view(), {"values": top.values.repeat(5, 1), "indices": top.indices.repeat(5, 1)})
