@@ -1,19 +1,17 @@
 """The segmentation example reports what a loop over its images finds."""
 
 import re
-import runpy
-import sys
 
 import numpy as np
 
 import spillcache
-from tests.support import ROOT
+from tests.support import ROOT, run_python
 
 
-def test_it_scores_images_of_differing_sizes_within_its_budget(path, monkeypatch, capsys):
-    monkeypatch.setattr(sys, "argv", ["segmentation.py", str(path), "--budget-gb=0.004"])
-    runpy.run_path(str(ROOT / "examples" / "segmentation.py"), run_name="__main__")
-    report, run = capsys.readouterr().out, spillcache.open(path)
+def test_it_scores_images_of_differing_sizes_within_its_budget(path):
+    script = ROOT / "examples" / "segmentation.py"
+    report = run_python(script, path, "--budget-gb=0.004", env={"OMP_NUM_THREADS": "1"})
+    run = spillcache.open(path)
     assert run["logits"].ravel().nbytes > 10 * 0.004e9
     confusion, dice = np.zeros((3, 3), int), []
     for logits, mask in zip(run["logits"], run["mask"], strict=True):

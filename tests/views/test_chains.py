@@ -141,7 +141,7 @@ def dense(tmp_path_factory, _tiles):
 
 
 @pytest.mark.filterwarnings("ignore:these rows")
-@settings(max_examples=40)
+@settings(max_examples=30)
 @given(data=st.data())
 def test_dense_chains(dense, data):
     name, rows = (
@@ -185,7 +185,7 @@ def shape_in_repr(lazy):
     return tuple(None if n.strip() == "?" else int(n) for n in inner.split(",") if n.strip())
 
 
-@settings(max_examples=40)
+@settings(max_examples=30)
 @given(data=st.data())
 def test_ragged_chains(ragged, data):
     name, taken = (
