@@ -16,7 +16,7 @@ from spillcache import CacheExistsError, SchemaError, SpillCache, remove
 from spillcache._base import checks
 from spillcache._base.errors import is_about_index
 from spillcache._extras import require
-from spillcache._predict.loaders import Order, batch_sampler_of, follows_its_sampler, restarted
+from spillcache._predict.loaders import Order, batch_sampler_of, follows_its_sampler, length_of, restarted
 from spillcache.integrations._numbered import check_options, last_run, require_no_runs
 from spillcache.integrations._tap import Tap
 
@@ -88,6 +88,7 @@ class SpillWriter(_PredictionWriter):
         self._num_runs: Counter[str] = Counter()
         self._caches: dict[int, SpillCache] = {}  # The open ones, by loader.
         self._loaders: list[Any] = []
+        self._world_size = 1
         self._samplers: list[Any] = []  # Each loader's batch sampler, or None if it is not to be followed.
 
     @property
@@ -179,7 +180,7 @@ class SpillWriter(_PredictionWriter):
 
     def _start(self, trainer: Any, stage: str, loaders: list[Any]) -> None:
         """Open every loader's cache, so that a path in use fails before any work is done."""
-        self._loaders = loaders
+        self._loaders, self._world_size = loaders, trainer.world_size
         self._samplers = [_batch_sampler(loader) if self._index else None for loader in loaders]
         root, options = self._path, self._options
         if self._numbered:
@@ -202,14 +203,7 @@ class SpillWriter(_PredictionWriter):
             return
         cache, given = self._caches[loader], self._loaders[loader]
         if self._index and not cache.num_batches and _keeps_its_turn(given):
-            if index is None:
-                Order(given).warn_unless_the_data_sets("If that is meant, pass index=False.", stacklevel=2)
-            elif not follows_its_sampler(given):
-                warnings.warn(
-                    f"{type(given).__name__} has an __iter__ of its own. Unless that gives its sampler's "
-                    f"batches in turn, samples are put at the wrong positions. {_WITHOUT_INDEX}",
-                    stacklevel=2,
-                )
+            _warn_of_order(given, index is not None, self._world_size)
         try:
             cache.append(outputs, index=index)
         except SchemaError as error:
@@ -279,6 +273,28 @@ def _batch_sampler(loader: Any) -> Any:
         stacklevel=2,
     )
     return None
+
+
+def _warn_of_order(loader: Any, indexed: bool, world_size: int) -> None:
+    if not indexed:
+        Order(loader).warn_unless_the_data_sets("If that is meant, pass index=False.", stacklevel=2)
+    elif not follows_its_sampler(loader):
+        warnings.warn(
+            f"{type(loader).__name__} has an __iter__ of its own. Unless that gives its sampler's batches in "
+            f"turn, samples are put at the wrong positions. {_WITHOUT_INDEX}",
+            stacklevel=2,
+        )
+    elif world_size > 1 and _draws_all(loader):
+        warnings.warn(
+            "This rank's sampler covers its whole data set, so the ranks' indices coincide, and each is read "
+            "back once. If every rank has a data set of its own, use SpillWriter(path, index=False).",
+            stacklevel=2,
+        )
+
+
+def _draws_all(loader: Any) -> bool:
+    drawn = length_of(getattr(batch_sampler_of(loader), "sampler", None)) or 0
+    return drawn > 1 and drawn == length_of(loader.dataset)
 
 
 def _warn_of_repeats(cache: SpillCache) -> None:

@@ -1,6 +1,7 @@
 """`SpillWriter` stores what Lightning's `predict` returns, under both of Lightning's names."""
 
 import os
+import warnings
 
 import lightning.pytorch
 import pytest
@@ -234,8 +235,13 @@ def on_each_rank(folder):
     rank = int(os.environ["RANK"])
     for pl in PACKAGES:
         path = folder / pl.__name__
-        predict(pl, [SpillWriter(path)], DataLoader(X, batch_size=2), strategy="ddp", devices=2)
+        with warnings.catch_warnings():
+            warnings.filterwarnings("error", module="spillcache")
+            predict(pl, [SpillWriter(path)], DataLoader(X, batch_size=2), strategy="ddp", devices=2)
         assert_holds(path, [outputs(X)])
+        own, writer = DataLoader(X[rank::2], batch_size=2), SpillWriter(path, mode="w")
+        with pytest.warns(UserWarning, match="indices coincide.*index=False"):
+            predict(pl, [writer], own, strategy="ddp", devices=2, use_distributed_sampler=False)
         for x in -X, X:  # Each run replaces the one before.
             loaders = [
                 DataLoader(x, batch_size=2),
