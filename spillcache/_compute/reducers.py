@@ -4,6 +4,7 @@ Tiles come in stored order, so a result must not depend on which comes first. A 
 arrays that keep every axis.
 """
 
+import itertools
 import math
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -13,6 +14,8 @@ import numpy as np
 from spillcache._base.selections import Box, Selection, Shape, as_array, as_key, compose, everything
 
 Summary = tuple[Any, ...]
+
+_LONG_RUN_SIZE = 1024
 
 
 class Reducer:
@@ -34,7 +37,7 @@ class Reducer:
         return summary
 
     def of_runs(self, values: np.ndarray, starts: np.ndarray) -> np.ndarray | None:
-        """The result for each run along the first axis, if NumPy can do them all at once. None is empty."""
+        """The result for each run along the first axis, if there is a quick way to them. None is empty."""
         return None
 
     def result_shape(self, shape: Shape) -> Shape:
@@ -74,9 +77,19 @@ class Fold(Reducer):
 
     def of_runs(self, values: np.ndarray, starts: np.ndarray) -> np.ndarray | None:
         ufunc = self._ufuncs[0]
-        folded = ufunc.reduceat(values, starts, dtype=self._dtype)
+        folded = _fold_runs(ufunc, values, starts, self._dtype)
         result: np.ndarray = self.finish((folded,))[0]
         return ufunc(result, np.array(self._each["initial"]).astype(result.dtype)) if self._each else result
+
+
+def _fold_runs(ufunc: np.ufunc, values: np.ndarray, starts: np.ndarray, dtype: Any) -> np.ndarray:
+    """`reduceat` is slow by the element, and a call for each run is slow by the run."""
+    if values.size < _LONG_RUN_SIZE * len(starts):
+        return ufunc.reduceat(values, starts, dtype=dtype)
+    out = np.empty((len(starts), *values.shape[1:]), dtype or values.dtype)
+    for at, (start, stop) in enumerate(itertools.pairwise([*starts.tolist(), len(values)])):
+        ufunc.reduce(values[start:stop], 0, dtype, out[at, ...])
+    return out
 
 
 class Mean(Reducer):
@@ -100,8 +113,9 @@ class Mean(Reducer):
         if type(self) is not Mean:
             return None
         counts = np.diff(starts, append=len(values)).reshape(-1, *[1] * (values.ndim - 1))
-        means: np.ndarray = np.add.reduceat(values, starts, dtype=self._dtype) / counts
-        return means
+        sums = _fold_runs(np.add, values, starts, self._dtype)
+        sums /= counts
+        return sums
 
 
 class Spread(Mean):

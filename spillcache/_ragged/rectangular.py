@@ -34,6 +34,8 @@ from spillcache._ragged.source import Ragged, Reading
 class Padded(Reading):
     """Rows of at most `row_shape`, filled up with `value`. With none, every row has that shape."""
 
+    fresh = False
+
     def __init__(self, ragged: Ragged, row_shape: Shape, value: np.ndarray | None, side: str) -> None:
         super().__init__(ragged)
         self.shape, self.dtype = (*ragged.shape, *row_shape), ragged.row_dtype
@@ -46,7 +48,7 @@ class Padded(Reading):
         alone = self.division(box).alone
         if self._value is None and not alone.any():
             block = inputs[0].values.reshape(len(box[0]), *self.shape[1:])
-            return np.array(block[outer_key((range(len(block)), *box[1:]))])
+            return np.asarray(block[outer_key((range(len(block)), *box[1:]))])
         out = np.full(shape_of(box), 0 if self._value is None else self._value, self.dtype)
         shapes, axes = self._ragged.layout(box[0]).shapes, list(map(ascending, box[1:]))
         together = np.flatnonzero(~alone)

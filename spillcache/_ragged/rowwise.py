@@ -23,8 +23,6 @@ from spillcache._compute.shaping import moved, reshaped, squeezed
 from spillcache._compute.source import Request, Source
 from spillcache._ragged.source import Layout, Ragged, RowShape
 
-_MAX_RUN_SIZE = 1024  # `reduceat` is slow by the element, and a call for each row slow by the row
-
 
 class RowWise(Ragged):
     _work_nbytes = 0  # for each element of an operand
@@ -83,7 +81,7 @@ class RowWise(Ragged):
             tokens = inputs[0].values.reshape(-1, *token)
             pending &= ~self.on_tokens(tokens, np.maximum(given[0][:, 0], 0), out)
         present = np.flatnonzero(pending)
-        for group in alike(np.hstack(given)[present]):
+        for group in alike(np.hstack(given)[present]) if len(present) else ():
             places = present[group]
             stacks = [
                 block.stacked(places, tuple(each[places[0], : operand.row_ndim].tolist()))
@@ -181,7 +179,7 @@ class RowsReduced(RowWise):
 
     def on_tokens(self, tokens: np.ndarray, lengths: np.ndarray, out: RaggedBlock) -> np.ndarray | np.bool_:
         filled = lengths > 0
-        if self._reducer.axes != (1,) or tokens.size > _MAX_RUN_SIZE * len(lengths):
+        if self._reducer.axes != (1,):
             return np.False_
         if (results := self._reducer.of_runs(tokens, edges_of(lengths)[:-1][filled])) is None:
             return np.False_

@@ -10,6 +10,7 @@ import numpy as np
 
 from spillcache._base import machine
 from spillcache._base.ragged import RaggedBlock, row_sizes
+from spillcache._base.recent import Recent
 from spillcache._base.selections import (
     Box,
     Selection,
@@ -18,6 +19,7 @@ from spillcache._base.selections import (
     compose,
     edges_of,
     expand_runs,
+    hashable,
     shape_of,
     unbroken,
 )
@@ -30,6 +32,7 @@ from spillcache._read.fields import FieldReader
 from spillcache._read.snapshot import Subset
 from spillcache._sources.stored import FieldSource
 
+_PAGE_ROWS = 1024
 _row_shapes: weakref.WeakKeyDictionary[FieldReader, RowShape] = weakref.WeakKeyDictionary()
 
 
@@ -39,6 +42,7 @@ class RaggedSource(FieldSource, Ragged):
     def __init__(self, subset: Subset, path: str, as_written: bool) -> None:
         super().__init__(subset, path, as_written)
         kind = self.field.type
+        self._located: Recent[Hashable, tuple[np.ndarray, np.ndarray]] = Recent(16 * _PAGE_ROWS)
         self.row_dtype, self.optional = dtypes.as_read(self.field.dtype_name), kind.optional
         self.row_ndim = 1 if kind.row_ndim is None else kind.row_ndim
 
@@ -56,7 +60,21 @@ class RaggedSource(FieldSource, Ragged):
         return _Joined(self)
 
     def locate(self, rows: Selection) -> tuple[np.ndarray, np.ndarray]:
-        return self.field.locate(compose(self.order.rows, rows))
+        """Where the rows start in the flat sequence, and their shapes. A pass looks up a page at once."""
+        stored = compose(self.order.rows, rows)
+        wanted, part = stored, slice(None)
+        if unbroken(stored) and 1 < len(stored) < _PAGE_ROWS:
+            first, last = (
+                stored[0] // _PAGE_ROWS * _PAGE_ROWS,
+                -(-(stored[-1] + 1) // _PAGE_ROWS) * _PAGE_ROWS,
+            )
+            wanted, part = (
+                range(first, min(last, self.field.rows)),
+                slice(stored[0] - first, stored[-1] + 1 - first),
+            )
+        if (found := self._located.get(key := hashable(wanted))) is None:
+            self._located.put(key, found := self.field.locate(wanted), max(len(wanted), _PAGE_ROWS))
+        return found[0][part], found[1][part]
 
     def read(
         self, out: np.ndarray, starts: np.ndarray, lengths: np.ndarray, targets: np.ndarray
@@ -78,8 +96,10 @@ class RaggedSource(FieldSource, Ragged):
         return Layout(shapes, row_sizes(shapes) * self.row_dtype.itemsize)
 
     def compute(self, box: Box, inputs: list[RaggedBlock]) -> RaggedBlock:
-        block = self.field.block(compose(self.order.rows, box[0]))
-        return block._replace(values=block.values.view(self.row_dtype))
+        starts, shapes = self.locate(box[0])
+        offsets = edges_of(sizes := row_sizes(shapes))
+        values = self.read(np.empty(offsets[-1], self.row_dtype), starts, sizes, offsets[:-1])
+        return RaggedBlock(values, offsets, shapes)
 
     def row_from(self, rows: Selection, operands: list[Source | None]) -> Source | None:
         (start,), (shape,) = (array.tolist() for array in self.locate(rows))
