@@ -8,13 +8,12 @@ import numpy as np
 
 from spillcache._base import threads
 from spillcache._base.budget import Budget
-from spillcache._base.ragged import RaggedBlock
 from spillcache._base.selections import Box, Selection, as_array, as_key, compact, everything
 from spillcache._compute.expressions import Constant
 from spillcache._compute.source import Request, Source
 from spillcache._compute.tiling import Tiling
-from spillcache._ragged.rows import Listed, TakenRows
-from spillcache._ragged.source import Layout, Ragged
+from spillcache._ragged.rows import Forwarded, Listed, TakenRows
+from spillcache._ragged.source import Ragged
 from spillcache._storage.local import Folder
 from spillcache._storage.temporary import TemporaryFolder
 
@@ -32,7 +31,7 @@ def from_list(rows: Sequence[np.ndarray | None], budget: Budget) -> Ragged:
     return Listed(Constant(values, budget), _shapes(rows, row_ndim), row_ndim)
 
 
-class FromObjects(Ragged):
+class FromObjects(Forwarded):
     """The rows of a source of objects, whose shapes are unknown until they are computed.
 
     Plain reading goes straight to that source. Anything that needs the shapes computes all rows once, into a
@@ -56,15 +55,6 @@ class FromObjects(Ragged):
         with self._lock:
             self._kept = self._kept or threads.helped(self._keep)
         return [Request(self._kept, (rows,))]
-
-    def layout_from(self, rows: Selection, layouts: list[Layout]) -> Layout:
-        return layouts[0]
-
-    def compute(self, box: Box, inputs: list[RaggedBlock]) -> RaggedBlock:
-        return inputs[0]
-
-    def row_from(self, rows: Selection, operands: list[Source | None]) -> Source | None:
-        return operands[0]
 
     def _keep(self) -> Ragged:
         folder, size = TemporaryFolder(None), 0

@@ -71,7 +71,20 @@ def row_footprint(source: Source) -> float:
     return footprint([Request(source, (trial, *everything(source.shape[1:])))]).peak / len(trial)
 
 
-class TakenRows(Ragged):
+class Forwarded(Ragged):
+    """The rows that it asks of its one operand."""
+
+    def layout_from(self, rows: Selection, layouts: list[Layout]) -> Layout:
+        return layouts[0]
+
+    def compute(self, box: Box, inputs: list[RaggedBlock]) -> RaggedBlock:
+        return inputs[0]
+
+    def row_from(self, rows: Selection, operands: list[Source | None]) -> Source | None:
+        return operands[0]
+
+
+class TakenRows(Forwarded):
     def __init__(self, ragged: Ragged, rows: Selection) -> None:
         self._like(ragged, len(rows))
         self.rows = rows
@@ -88,15 +101,6 @@ class TakenRows(Ragged):
 
     def operands(self, rows: Selection) -> Sequence[Request]:
         return [Request(self.ragged, (compose(self.rows, rows),))]
-
-    def layout_from(self, rows: Selection, layouts: list[Layout]) -> Layout:
-        return layouts[0]
-
-    def compute(self, box: Box, inputs: list[RaggedBlock]) -> RaggedBlock:
-        return inputs[0]
-
-    def row_from(self, rows: Selection, operands: list[Source | None]) -> Source | None:
-        return operands[0]
 
     def _like(self, ragged: Ragged, count: int) -> None:
         self.ragged, self.shape = ragged, (count,)

@@ -103,7 +103,7 @@ def test_perplexity_is_the_same_code_whether_or_not_batches_differ(path, widths)
     assert view["logits"].joined.map(nll, view["label"].joined).mean() == pytest.approx(losses.mean())
 
 
-@pytest.mark.parametrize("use", [np.asarray, np.median])
+@pytest.mark.parametrize("use", [np.asarray, np.linalg.svd])
 def test_using_ragged_rows_as_one_array_names_the_ways_to_make_one(use):
     with pytest.raises(TypeError, match=r"padded.*joined"):
         use(in_ram({"x": TOKENS})["x"])
