@@ -26,9 +26,11 @@ class Block:
         self.writing = threading.Lock()
 
     def put(self, at: int, values: np.ndarray) -> None:
+        if values.nbytes < _LARGE_COPY_NBYTES:
+            self.data[at : at + values.size] = values.ravel()
+            return
         target = self.data[at : at + values.size]
-        large = values.nbytes >= _LARGE_COPY_NBYTES and _kernel.IN_USE
-        if large and values.flags.c_contiguous and values.dtype == target.dtype:
+        if _kernel.IN_USE and values.flags.c_contiguous and values.dtype == target.dtype:
             _kernel.copy(target, values)
         else:
             target.reshape(values.shape)[...] = values

@@ -30,6 +30,8 @@ from spillcache._format.grid import Grid
 
 ALL_CHUNKS = range(1 << 62)
 _LONG_RUN = 256  # the kernel decodes this many elements at a time
+_FEW_CHUNKS = 8  # up to here, a list of pieces is quicker to make than their columns
+_MANY_ROWS = 512  # from here, looking for neighbours costs little beside the read
 
 
 class Pick(NamedTuple):
@@ -64,8 +66,7 @@ class Planner(NamedTuple):
         grid, used_up = self.grid, ALL_CHUNKS
         first, last = int(rows[0]), int(rows[-1])
         if last - first < 2 * (len(rows) - 1):  # it takes more than every other row
-            bands = -(-first // grid.chunk_rows), (last + 1) // grid.chunk_rows
-            used_up = range(bands[0] * grid.band_chunks, bands[1] * grid.band_chunks)
+            used_up = chunks_within(grid, first, last + 1)
         pieces = self._straight(rows, inner, at) if out.flags.c_contiguous else None
         if pieces is not None:
             return self.copies(pieces, out.reshape(-1), used_up)
@@ -108,14 +109,22 @@ class Planner(NamedTuple):
         if run is None or grid.run_chunks > 1:
             return None
         if grid.band_chunks == 1 and len(run) == grid.row_size and _is_run(rows) and _is_run(at):
-            return _unbroken(grid, int(rows[0]), int(rows[-1]) + 1, int(at[0]))
-        if len(run) < _LONG_RUN and grid.chunk_rows > 1:
+            return consecutive_rows(grid, int(rows[0]), int(rows[-1]) + 1, int(at[0]))
+        spanned = (int(rows[-1]) + 1 - int(rows[0])) * grid.row_size
+        scattered = not isinstance(rows, range) and len(rows) * _LONG_RUN <= spanned
+        if len(run) < _LONG_RUN and grid.chunk_rows > 1 and not scattered:
             return None
         starts, targets = as_array(rows) * grid.row_size + run.start, as_array(at) * len(run)
-        if grid.band_chunks == 1:
-            chunks, offsets = grid.locate(starts)
+        if grid.band_chunks > 1:
+            return self._split(starts, np.full(len(rows), len(run)), targets)
+        chunks, offsets = grid.locate(starts)
+        if len(run) < grid.row_size or len(rows) < _MANY_ROWS:
             return table(chunks, offsets, len(run), targets)
-        return self._split(starts, np.full(len(rows), len(run)), targets)
+        # Neighbours that stay neighbours, as in a shuffled pass, make one piece.
+        follows = (np.diff(starts) == len(run)) & (np.diff(targets) == len(run)) & (offsets[1:] > 0)
+        heads = np.flatnonzero(np.concatenate([[True], ~follows]))
+        counts = np.diff(heads, append=len(rows)) * len(run)
+        return table(chunks[heads], offsets[heads], counts, targets[heads])
 
     def _split(self, starts: np.ndarray, lengths: np.ndarray, at: np.ndarray) -> Pieces:
         begins, counts, runs = self.grid.split_runs(starts, lengths)
@@ -127,7 +136,7 @@ class Planner(NamedTuple):
         """The scratch has each chunk's rows from the first that is wanted to the last, end to end."""
         grid = self.grid
         if isinstance(rows, range) and rows.step <= grid.chunk_rows:
-            spans, places = _unbroken(grid, rows[0], rows[-1] + 1, 0), shifted(rows, -rows[0])
+            spans, places = consecutive_rows(grid, rows[0], rows[-1] + 1, 0), shifted(rows, -rows[0])
         else:
             chunks, within = np.divmod(as_array(rows), grid.chunk_rows)
             edges = run_edges(chunks)
@@ -177,13 +186,21 @@ def _as_run(box: Box, shape: Shape) -> range | None:
     return range(start, start + size)
 
 
-def _unbroken(grid: Grid, first: int, stop: int, at: int) -> Pieces:
+def chunks_within(grid: Grid, first: int, stop: int) -> range:
+    """The chunks that hold no rows but those from `first` to `stop`."""
+    return range(-(-first // grid.chunk_rows) * grid.band_chunks, stop // grid.chunk_rows * grid.band_chunks)
+
+
+def consecutive_rows(grid: Grid, first: int, stop: int, at: int) -> Pieces:
     """Whole rows from `first` to `stop`, of chunks that hold whole rows, bound for the rows from `at`."""
     head, skipped = divmod(first * grid.row_size, grid.chunk_size)
     if stop <= (head + 1) * grid.chunk_rows:
         return single(head, skipped, (stop - first) * grid.row_size, at * grid.row_size)
-    chunks = np.arange(head, (stop - 1) // grid.chunk_rows + 1)
-    pieces = table(chunks, 0, grid.chunk_size, chunks * grid.chunk_size + (at - first) * grid.row_size)
+    chunks, shift = range(head, (stop - 1) // grid.chunk_rows + 1), (at - first) * grid.row_size
+    if len(chunks) <= _FEW_CHUNKS:
+        pieces = np.array([(n, 0, grid.chunk_size, n * grid.chunk_size + shift) for n in chunks], np.int64)
+    else:
+        pieces = table(numbers := as_array(chunks), 0, grid.chunk_size, numbers * grid.chunk_size + shift)
     pieces[0] = head, skipped, grid.chunk_size - skipped, at * grid.row_size
     pieces[-1, COUNT] -= -stop % grid.chunk_rows * grid.row_size
     return pieces

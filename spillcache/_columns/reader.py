@@ -16,7 +16,7 @@ from spillcache._base.recent import Recent
 from spillcache._base.selections import Box, Selection, everything
 from spillcache._columns import pieces
 from spillcache._columns.pieces import CHUNK, COUNT, Pieces
-from spillcache._columns.planning import ALL_CHUNKS, Copy, Planner
+from spillcache._columns.planning import ALL_CHUNKS, Copy, Planner, chunks_within, consecutive_rows
 from spillcache._columns.shard_reader import ColumnFiles, OpenShard
 from spillcache._columns.writer import ColumnWriter
 from spillcache._format import FormatError
@@ -102,6 +102,16 @@ class ColumnReader:
             chunk, within = divmod(row, grid.chunk_rows)
             self._fill(pieces.single(chunk, within * grid.row_size, grid.row_size), out.reshape(-1))
 
+    def read_run(self, first: int, out: np.ndarray) -> None:
+        """The same for consecutive rows, as many as contiguous `out` has."""
+        grid, stop = self.grid, first + len(out)
+        one_shard = first // grid.shard_rows == (stop - 1) // grid.shard_rows
+        if grid.band_chunks > 1 or out.nbytes > _TASK_NBYTES or not one_shard:
+            self.read(range(first, stop), everything(grid.row_shape), out, range(len(out)))
+        else:
+            used_up = chunks_within(grid, first, stop) if len(out) > 1 else ALL_CHUNKS
+            self._fill(consecutive_rows(grid, first, stop, 0), out.reshape(-1), used_up)
+
     def take(self, rows: Selection) -> np.ndarray:
         """These ascending rows, whole."""
         out = np.empty((len(rows), *self.grid.row_shape), self.grid.dtype)
@@ -171,13 +181,14 @@ class ColumnReader:
         grid, missing, done = self.grid, [], 0
         while done < len(wanted):
             chunk = wanted.item(done, CHUNK)
+            of_block = writer.block_chunks(chunk)
             # Where chunks hold whole rows, a block is its chunks end to end, and is copied from as one.
-            chunks = writer.block_chunks(chunk) if grid.band_chunks == 1 else range(chunk, chunk + 1)
+            chunks = of_block if grid.band_chunks == 1 else range(chunk, chunk + 1)
             some = wanted[done : pieces.before(wanted, chunks.stop)]
-            if block := writer.block_of(chunk):
+            if block := writer.blocks.get(of_block.start):
                 data = block.data if grid.band_chunks == 1 else grid.extract(block.data, block.start, chunk)
                 pieces.copy(data, chunks.start, grid.chunk_size, some, out)
-            if block is None or writer.block_of(chunk) is not block:
+            if block is None or writer.blocks.get(of_block.start) is not block:  # evicted during the copy
                 missing.append(some)
             done += len(some)
         return np.concatenate(missing) if missing else wanted[:0]

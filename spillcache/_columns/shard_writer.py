@@ -80,8 +80,9 @@ class ShardWriter:
         nbytes = sum(encoded.lengths)
         aligned = nbytes >= _LEAST_ALIGNED_NBYTES
         if aligned:
-            encoded.memory[nbytes : round_up(nbytes, ALIGNMENT)] = 0
-            nbytes = round_up(nbytes, ALIGNMENT)
+            padding = bytes(-nbytes % ALIGNMENT)
+            encoded.memory.data[nbytes : nbytes + len(padding)] = padding  # NumPy would hand the GIL over
+            nbytes += len(padding)
         with self.lock:
             working, offset = self._open(), round_up(self.end, ALIGNMENT if aligned else 1)
             self.end = offset + nbytes

@@ -59,17 +59,17 @@ class ColumnWriter:
 
     def extend(self, piece: np.ndarray) -> None:
         """Copy in the next elements. Whoever calls this adds to `rows`."""
-        while piece.size:
+        while size := piece.size:
             block = self._open or self._open_block()
             at, room = self._position - block.start, block.stop - self._position
-            if piece.size < room:
+            if size < room:
                 block.put(at, piece)
-                self._position += piece.size
+                self._position += size
                 return
             if piece.flags.c_contiguous:
                 piece = piece.reshape(-1)
             # Strided data is cut along its leading axes, so that it is never copied twice.
-            head = piece[: room // (piece.size // len(piece))]
+            head = piece[: room // (size // len(piece))]
             if not len(head):
                 self.extend(piece[0])
                 piece = piece[1:]
@@ -276,9 +276,6 @@ class ColumnWriter:
         within = chunk % self.grid.shard_chunks
         first = chunk - within % self.size.block_chunks
         return range(first, min(first + self.size.block_chunks, chunk - within + self.grid.shard_chunks))
-
-    def block_of(self, chunk: int) -> Block | None:
-        return self.blocks.get(self.block_chunks(chunk).start)
 
     def is_writing(self, number: int) -> bool:
         return number in self._shards

@@ -22,6 +22,7 @@ from spillcache._base.selections import (
     between,
     compact,
     edges_of,
+    everything,
     shifted,
 )
 from spillcache._columns.reader import ColumnReader, ReadContext, Task
@@ -114,6 +115,14 @@ class FieldReader:
             for number, local, part in self._split(rows)
         )
         self.context.run(itertools.chain.from_iterable(plans), self._largest_chunk_nbytes)
+
+    def read_run(self, first: int, out: np.ndarray) -> None:
+        """Fill contiguous `out` with whole rows from `first` on."""
+        number = bisect.bisect_right(self._edges, first) - 1
+        if first + len(out) <= self._edges[number + 1]:
+            self._values(number).read_run(first - self._edges[number], out)
+        else:
+            self.read_dense(range(first, first + len(out)), everything(out.shape[1:]), out, range(len(out)))
 
     def dense_row(self, row: int) -> np.ndarray:
         number = bisect.bisect_right(self._edges, row) - 1

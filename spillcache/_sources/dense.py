@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 
 from spillcache._base import machine
-from spillcache._base.selections import PAGE_ROWS, Box, ascending, compose, shape_of
+from spillcache._base.selections import PAGE_ROWS, Box, ascending, compose, shape_of, unbroken
 from spillcache._format import dtypes
 from spillcache._read.snapshot import Subset
 from spillcache._sources.stored import FieldSource
@@ -21,6 +21,9 @@ class DenseSource(FieldSource):
 
     def compute(self, box: Box, inputs: list[np.ndarray]) -> np.ndarray:
         out = np.empty(shape_of(box), self.dtype)
+        if out.size and out.shape[1:] == self.shape[1:] and all(map(unbroken, (self.order.rows, *box))):
+            self.field.read_run(self.order.rows[box[0][0]], out.view(self.field.stored_dtype))
+            return out
         for at in [range(len(out))] if len(out) <= PAGE_ROWS else self.locality.visit(box[0], 8 * PAGE_ROWS):
             rows, places = ascending(compose(self.order.rows, compose(box[0], at)))
             self.field.read_dense(rows, box[1:], out.view(self.field.stored_dtype), compose(at, places))
