@@ -86,8 +86,8 @@ class Epochs:
         if dealt // ranks < self.num_batches:
             raise ValueError(
                 f"{count:,} samples cannot give each of {ranks:,} ranks the same number of batches of "
-                f"at most {size:,}, without an empty batch or a repeated sample. Pass drop_last=True"
-                + (", or a larger batch_size." if count > ranks else ", or use fewer ranks.")
+                f"at most {size:,}, without an empty batch or a repeated sample. "
+                + ("Pass drop_last=True, or a larger batch_size." if count > ranks else "Use fewer ranks.")
             )
         each, extra = divmod(dealt, ranks)
         self._first, self._share = rank * each + min(rank, extra), each + (rank < extra)

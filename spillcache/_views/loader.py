@@ -40,7 +40,9 @@ class Loader(IterableDataset[Any]):
         size = checks.integer("batch_size", size, least=1)
         seed = checks.integer("seed", seed, least=0)
         ranks = checks.integer("world_size", ranks, least=1)
-        self._rank = checks.integer("rank", rank, least=0, most=ranks - 1)
+        self._rank = checks.integer("rank", rank, least=0)
+        if self._rank >= ranks:
+            raise ValueError(f"rank must be less than world_size={ranks}, got {rank}")
         if not table.per_sample:
             raise ValueError(
                 f"a loader needs fields with a row for each sample, got {checks.listed(table.types)}"
@@ -102,6 +104,8 @@ class Loader(IterableDataset[Any]):
                 for key in Position._fields
             )
         )
+        if state["worker"] is None and at.batch > len(self):
+            raise ValueError(f"the state's batch must be at most an epoch's {len(self):,}, got {at.batch:,}")
         if state["worker"] is None and not (self._settings["shuffle"] and 0 < at.batch < len(self)):
             at = at._replace(workers=ANY_WORKERS, window_rows=self._epochs.window_rows)
         if (

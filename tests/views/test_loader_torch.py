@@ -73,7 +73,7 @@ def check_epoch(view, count, size, ranks, workers, shuffle, drop_last, stop):
         return view.take(slice(count)).loader(size, **options)
 
     if not drop_last and count % ranks and (size == 1 or count < ranks):
-        with pytest.raises(ValueError, match="Pass drop_last=True"):
+        with pytest.raises(ValueError, match="Pass drop_last=True" if count > ranks else "Use fewer ranks"):
             make(0)
         return
     seen = []
@@ -426,7 +426,7 @@ def test_bad_arguments_are_named(view):
     for options, error, message in [
         ({"batch_size": 0}, ValueError, "batch_size must be at least 1"),
         ({"seed": None}, TypeError, "seed must be an integer"),
-        ({"rank": 2, "world_size": 2}, ValueError, "rank must be at most 1"),
+        ({"rank": 2, "world_size": 2}, ValueError, "rank must be less than world_size=2"),
         ({"keys": ["y"]}, KeyError, "'y' matches no per-sample field"),
         ({"keys": []}, ValueError, "needs fields with a row for each sample"),
     ]:
@@ -435,6 +435,8 @@ def test_bad_arguments_are_named(view):
     loader = view.loader(100)
     with pytest.raises(ValueError, match="no pass has begun"):
         loader.state_dict(2)
+    with pytest.raises(ValueError, match="batch must be at most an epoch's 6, got 7"):
+        loader.load_state_dict(loader.state_dict() | {"batch": 7})
     ids(loader)
     loader.load_state_dict(loader.state_dict(4))
     ids(loader)
