@@ -26,11 +26,9 @@ class Block:
         self.writing = threading.Lock()
 
     def put(self, at: int, values: np.ndarray) -> None:
-        if values.nbytes < _LARGE_COPY_NBYTES:
-            self.data[at : at + values.size] = values.ravel()
-            return
         target = self.data[at : at + values.size]
-        if _kernel.IN_USE and values.flags.c_contiguous and values.dtype == target.dtype:
+        large = values.nbytes >= _LARGE_COPY_NBYTES and _kernel.IN_USE
+        if large and values.flags.c_contiguous and values.dtype == target.dtype:
             _kernel.copy(target, values)
         else:
             target.reshape(values.shape)[...] = values

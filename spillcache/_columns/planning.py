@@ -108,23 +108,23 @@ class Planner(NamedTuple):
         run = _as_run(inner, grid.row_shape)
         if run is None or grid.run_chunks > 1:
             return None
-        if grid.band_chunks == 1 and len(run) == grid.row_size and _is_run(rows) and _is_run(at):
+        in_order = len(run) == grid.row_size and _is_run(at)  # whole rows, which stay in order
+        if in_order and grid.band_chunks == 1 and _is_run(rows):
             return consecutive_rows(grid, int(rows[0]), int(rows[-1]) + 1, int(at[0]))
+        if in_order and isinstance(rows, np.ndarray) and len(rows) >= _MANY_ROWS:
+            edges = run_edges(rows - np.arange(len(rows)))  # neighbours, as in a shuffled pass, go as one
+            if len(edges) * _LONG_RUN <= len(rows) * len(run):
+                heads, counts = edges[:-1], np.diff(edges)
+                return self._split(rows[heads] * len(run), counts * len(run), (heads + int(at[0])) * len(run))
         spanned = (int(rows[-1]) + 1 - int(rows[0])) * grid.row_size
         scattered = not isinstance(rows, range) and len(rows) * _LONG_RUN <= spanned
         if len(run) < _LONG_RUN and grid.chunk_rows > 1 and not scattered:
             return None
         starts, targets = as_array(rows) * grid.row_size + run.start, as_array(at) * len(run)
-        if grid.band_chunks > 1:
-            return self._split(starts, np.full(len(rows), len(run)), targets)
-        chunks, offsets = grid.locate(starts)
-        if len(run) < grid.row_size or len(rows) < _MANY_ROWS:
+        if grid.band_chunks == 1:
+            chunks, offsets = grid.locate(starts)
             return table(chunks, offsets, len(run), targets)
-        # Neighbours that stay neighbours, as in a shuffled pass, make one piece.
-        follows = (np.diff(starts) == len(run)) & (np.diff(targets) == len(run)) & (offsets[1:] > 0)
-        heads = np.flatnonzero(np.concatenate([[True], ~follows]))
-        counts = np.diff(heads, append=len(rows)) * len(run)
-        return table(chunks[heads], offsets[heads], counts, targets[heads])
+        return self._split(starts, np.full(len(rows), len(run)), targets)
 
     def _split(self, starts: np.ndarray, lengths: np.ndarray, at: np.ndarray) -> Pieces:
         begins, counts, runs = self.grid.split_runs(starts, lengths)

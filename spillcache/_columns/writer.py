@@ -18,6 +18,7 @@ from spillcache._format.record import ColumnRecord, Origin
 from spillcache._storage.local import Folder
 
 _SAMPLE_NBYTES = 1 << 18  # of the chunks that a codec is chosen by
+_SMALL_PIECE_SIZE = 1 << 13  # below this, choosing how to copy takes longer than a second copy would
 
 
 class ColumnWriter:
@@ -63,7 +64,10 @@ class ColumnWriter:
             block = self._open or self._open_block()
             at, room = self._position - block.start, block.stop - self._position
             if size < room:
-                block.put(at, piece)
+                if size < _SMALL_PIECE_SIZE:
+                    block.data[at : at + size] = piece.ravel()
+                else:
+                    block.put(at, piece)
                 self._position += size
                 return
             if piece.flags.c_contiguous:

@@ -16,6 +16,7 @@ def test_runs_and_scattered_rows_across_chunks_blocks_and_shards(path, width, ch
     runs = np.concatenate([np.arange(start, start + rng.integers(1, 20)) for start in starts])
     keys = [slice(at, at + n) for at in range(0, len(x), 16 * chunk_rows - 1) for n in (1, 9, 9 * chunk_rows)]
     keys += [runs, np.tile(runs, 2), np.sort(runs), runs[::-1], starts, (starts, slice(1, 4))]
+    keys += [np.sort(np.tile(runs, 2)), np.flatnonzero(np.arange(len(x)) % 211 < 150)]
     with SpillCache(path, budget_gb=x.nbytes / 2e9, fields={"x": Field(chunks=(chunk_rows, width))}) as cache:
         cache.append({"x": x})
         partly_in_ram = cache.view()["x"]
