@@ -109,7 +109,10 @@ def compare(title: str, data: str, names: list[str], run: Run) -> Table:
         if name == "spillcache":  # next in time, since a shared disk's speed drifts
             jobs[DISK], contenders[DISK] = partial(_disk, data, gb), DISK
     samples: Samples = {}
-    for job, measures in replace(run, only=[]).alternate(jobs).items():
+    # These enter no ratio, and repeating them would take the published run past ten minutes.
+    once = {job: jobs.pop(job) for job in _OTHERS if job in jobs and not run.only}
+    everyone = replace(run, only=[])
+    for job, measures in (everyone.alternate(jobs) | everyone.alternate(once, repeats=1)).items():
         best = samples.setdefault(contenders[job], {})
         for measure, values in measures.items():
             best[measure] = _better(measure)(values, best.get(measure, values), key=statistics.median)
