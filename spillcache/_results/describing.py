@@ -3,6 +3,7 @@
 import itertools
 import math
 from dataclasses import dataclass, replace
+from fractions import Fraction
 from typing import Any
 
 import numpy as np
@@ -80,7 +81,7 @@ class _Tally:
     missing: int = 0
     low: float = math.inf
     high: float = -math.inf
-    mean: float = 0
+    mean: Fraction = Fraction(0)  # a float could not tell large integers apart
     std: float = 0
     histogram: Histogram | None = None
 
@@ -90,10 +91,10 @@ class _Tally:
             return replace(self if self.histogram else other, nan=flaws[0], inf=flaws[1], missing=flaws[2])
         finite, low, high = self.finite + other.finite, min(self.low, other.low), max(self.high, other.high)
         ours, theirs = self.finite / finite, other.finite / finite
-        half = other.mean / 2 - self.mean / 2  # nothing here overflows, however large the values
+        half = float((other.mean - self.mean) / 2)  # nothing here overflows, however large the values
         std = math.hypot(ours**0.5 * self.std, theirs**0.5 * other.std, 2 * (ours * theirs) ** 0.5 * half)
         histogram = self.histogram.merged(other.histogram, low, high)
-        return _Tally(finite, *flaws, low, high, self.mean + theirs * half + theirs * half, std, histogram)
+        return _Tally(finite, *flaws, low, high, self.mean + 2 * Fraction(theirs * half), std, histogram)
 
 
 class _Describing(scanning.Scan[_Tally]):
@@ -125,14 +126,18 @@ def _tally(values: np.ndarray) -> _Tally:
     if not (math.isfinite(low) and math.isfinite(high)):
         finite, nan = values[np.isfinite(values)], int(np.count_nonzero(np.isnan(values)))
         return replace(_tally(finite), nan=nan, inf=len(values) - len(finite) - nan)
-    exponent = finest(low, high) if values.dtype.kind == "f" else max(finest(low, high), 0)
-    unit = math.ldexp(1, exponent)
-    wide = values.astype(np.float64)
-    wide *= 1 / unit  # in units of a bin, squares neither overflow nor vanish
-    histogram = Histogram.of(wide, low / unit, exponent)
-    wide -= (mean := min(max(float(wide.mean()), low / unit), high / unit))
+    if values.dtype.kind == "f":
+        origin, unit = 0, math.ldexp(1, exponent := finest(low, high))
+        wide = values.astype(np.float64)
+        wide *= 1 / unit  # in units of a bin, squares neither overflow nor vanish
+        histogram = Histogram.of(wide, low / unit, exponent)
+    else:  # counted from the least, before a float can round them
+        origin, unit, exponent = low, 1, max(finest(low, high), 0)
+        wide = (values - low).view(f"u{values.itemsize}").astype(np.float64)
+        histogram = Histogram.of(values >> exponent, low >> exponent, exponent)
+    wide -= (mean := min(max(float(wide.mean()), (low - origin) / unit), (high - origin) / unit))
     std = math.sqrt(np.einsum("i,i", wide, wide) / len(wide))
-    return _Tally(len(wide), 0, 0, 0, low, high, mean * unit, std * unit, histogram)
+    return _Tally(len(wide), 0, 0, 0, low, high, origin + Fraction(mean * unit), std * unit, histogram)
 
 
 def _statistics(source: Source, tally: _Tally) -> Statistics:
@@ -141,5 +146,5 @@ def _statistics(source: Source, tally: _Tally) -> Statistics:
     if not tally.histogram:
         return Statistics(count, None, None, None, None, *flaws, (np.zeros(0, np.int64), np.zeros(1)), of)
     return Statistics(
-        count, tally.low, tally.high, tally.mean, tally.std, *flaws, tally.histogram.shown(), of
+        count, tally.low, tally.high, float(tally.mean), tally.std, *flaws, tally.histogram.shown(), of
     )

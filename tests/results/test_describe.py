@@ -104,3 +104,12 @@ def test_it_reads_a_shuffled_cache_once_with_the_fields_computed_from_it(path, r
     reads.clear()
     assert view.describe()["half"].max == data["x"].max() / 2
     assert 0.9 < reads.nbytes / sum(files_in(path).values()) < 1.15
+
+
+@pytest.mark.parametrize("least", [np.int64(2**62), np.int64(-(2**63)), np.uint64(2**64 - 200_000)])
+def test_large_integers_are_not_rounded_on_the_way(least):
+    steps = np.arange(150_000) // 1000 + 511
+    found = in_ram({"id": least + steps.astype(least.dtype)}, len(steps)).describe()["id"]
+    assert found.std == pytest.approx(steps.std())
+    counts, edges = found.histogram
+    assert counts.tolist() == np.histogram(steps, [int(edge) - int(least) for edge in edges])[0].tolist()
