@@ -132,8 +132,8 @@ def _list_shape(row: Any, ndim: int) -> tuple[int, ...]:
 
 
 def text_shapes(rows: Iterable[Any]) -> Iterator[np.ndarray]:
-    for group in _groups(rows):
-        yield np.array([-1 if row is None else _text_nbytes(row) for row in group], np.int64)[:, None]
+    for lengths in _groups(-1 if row is None else _text_nbytes(row) for row in rows):
+        yield np.array(lengths, np.int64)[:, None]
 
 
 def _text_nbytes(row: Any) -> int:

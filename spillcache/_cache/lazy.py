@@ -1,27 +1,31 @@
 """A lazy array as part of a batch: read in order, a block at a time, while the batch is being stored."""
 
+import io
 import itertools
 import math
-from collections.abc import Iterator, Sequence
+import pickle
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
 
 from spillcache._base.budget import Budget
 from spillcache._base.ragged import row_sizes
-from spillcache._base.selections import Box, Selection, cuts
+from spillcache._base.selections import Box, Selection, cuts, fitted
 from spillcache._batch import lists
 from spillcache._batch.arrays import UnsuitableError, dtype_name
 from spillcache._batch.leaves import Stream
-from spillcache._compute import iteration, tiling
+from spillcache._compute import iteration
 from spillcache._compute.evaluation import evaluate
 from spillcache._compute.source import Request, Source
 from spillcache._format import dtypes
 from spillcache._ragged.source import Ragged
 from spillcache._sources.stored import FieldSource
+from spillcache._storage.temporary import TemporaryFolder
 from spillcache._views.array import Array
 
 _TRIAL_ROWS = 256
+_SCRATCH = "strings"
 
 
 def stream(room: int, array: Array) -> Stream:
@@ -40,51 +44,62 @@ def stream(room: int, array: Array) -> Stream:
 
 
 def _blocks(source: Source, room: int) -> Iterator[np.ndarray]:
-    """Tiles are quickest. Windows of rows suit strings, and rows that were stored in another order."""
-    within = _Within(source, room)
-    row_nbytes = math.prod(source.shape[1:]) * source.dtype.itemsize
-    scattered = any(locality.scattered for locality in source.localities)
-    if source.dtype == object or (scattered and row_nbytes <= iteration.window_nbytes([within])):
-        yield from (block for (block,) in iteration.windows([within]))
-    else:
-        yield from tiling.in_order([within], np.asarray)
+    return iteration.values(_Within(source, room))
 
 
 def _values(source: Ragged, room: int) -> Iterator[np.ndarray]:
     """Many rows at a time, and in tiles any that is too large."""
     within = _Within(source.loadable, room)
-    most = iteration.window_nbytes([within])
+
+    def fullness(rows: Selection) -> float:
+        return float(source.layout(rows).nbytes.sum()) / (2 * iteration.window_nbytes([within]))
+
     for window in iteration.plan([within]):
-        yield from _fitted_values(source, window, most, room)
-
-
-def _fitted_values(source: Ragged, rows: Selection, most: int, room: int) -> Iterator[np.ndarray]:
-    if source.layout(rows).nbytes.sum() <= 2 * most:
-        yield evaluate([Request(source, (rows,))])[0].values
-    elif len(rows) > 1:
-        for half in cuts(rows, -(-len(rows) // 2)):
-            yield from _fitted_values(source, half, most, room)
-    elif row := source.lazy_row(int(rows[0])):
-        yield from _blocks(row, room)
+        for rows in fitted(window, fullness, len(window)):
+            if fullness(rows) <= 1:
+                yield evaluate([Request(source, (rows,))])[0].values
+            elif row := source.lazy_row(int(rows[0])):
+                yield from _blocks(row, room)
 
 
 def _texts(source: Source, room: int) -> Stream:
-    """Strings are read more than once, since their lengths are stored before their bytes."""
+    """Strings are read twice, since their lengths are stored before their bytes."""
     if len(source.shape) > 2:
         raise UnsuitableError("a string, or a row of them, for each sample", f"shape {source.shape}")
 
-    def rows() -> Iterator[Any]:
-        return itertools.chain.from_iterable(block.tolist() for block in _blocks(source, room))
+    def computed() -> Iterator[list[Any]]:
+        return (block.tolist() for block in _blocks(source, room))
 
     if isinstance(source, FieldSource):
-        dtype, optional = source.field.dtype_name, source.field.type.optional
-    else:  # only its values can say what an expression holds
-        kinds = set(map(_kind, rows()))
-        optional = "NoneType" in kinds
-        dtype, *others = sorted(kinds - {"NoneType"}) or ["str"]
-        if others or dtype not in dtypes.TEXT:
+        dtype, optional, blocks = source.field.dtype_name, source.field.type.optional, computed
+    else:
+        dtype, optional, blocks = _kept(computed())
+    pieces, shapes = (
+        f(itertools.chain.from_iterable(blocks())) for f in (lists.text_pieces, lists.text_shapes)
+    )
+    return Stream(dtype, room, pieces, shapes, 1, optional)
+
+
+def _kept(blocks: Iterator[list[Any]]) -> tuple[str, bool, Callable[[], Iterator[list[Any]]]]:
+    """Their dtype, whether any row is missing, and a way to read them again, from a temporary file.
+
+    Only its values can say what an expression holds, and a caller's function may never give the same twice.
+    """
+    folder, end = TemporaryFolder(None), 0
+    kinds: set[str] = set()
+    for block in blocks:
+        kinds.update(map(_kind, block))
+        if len(present := kinds - {"NoneType"}) > 1 or present.difference(dtypes.TEXT):
             raise UnsuitableError("numbers, or strings of one kind", f"objects: {', '.join(sorted(kinds))}")
-    return Stream(dtype, room, lists.text_pieces(rows()), lists.text_shapes(rows()), 1, optional)
+        folder.write(_SCRATCH, end, data := pickle.dumps(block))
+        end += len(data)
+
+    def again() -> Iterator[list[Any]]:
+        with open(folder.locate(_SCRATCH), "rb") if end else io.BytesIO() as file:
+            while file.tell() < end:
+                yield pickle.load(file)
+
+    return min(kinds - {"NoneType"}, default="str"), "NoneType" in kinds, again
 
 
 def _kind(row: Any) -> str:

@@ -1,6 +1,7 @@
 """One pass over the rows of several sources, in order or shuffled, a window at a time and read ahead."""
 
 import functools
+import math
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
@@ -73,6 +74,17 @@ def rows(sources: Sequence[Source]) -> Iterator[list[Any]]:
         for at in range(len(blocks[0])):
             yield [block[at] if alone or block.ndim == 1 else block[at].copy() for block in blocks]
         del blocks
+
+
+def values(source: Source) -> Iterator[np.ndarray]:
+    """All of a dense source, in blocks that follow each other in C order."""
+    row_nbytes = math.prod(source.shape[1:]) * source.dtype.itemsize
+    scattered = any(locality.scattered for locality in source.localities)
+    # Tiles are quickest. Windows of rows suit strings, and rows that were stored in another order.
+    if source.dtype == object or (scattered and row_nbytes <= window_nbytes([source])):
+        yield from (block for (block,) in windows([source]))
+    else:
+        yield from tiling.in_order([source], np.asarray, source.dtype.itemsize)
 
 
 def windows(

@@ -3,7 +3,6 @@
 import errno
 import math
 import os
-from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -11,7 +10,7 @@ import numpy as np
 
 from spillcache._base import checks, progress
 from spillcache._base.errors import WriteError
-from spillcache._compute import iteration, tiling
+from spillcache._compute import iteration
 from spillcache._extras import require
 from spillcache._format import field_types
 from spillcache._results import arrow
@@ -78,10 +77,6 @@ def _npy(table: Table, keys: Any, file: BinaryIO, report: progress.Report) -> No
         )
     header = {"descr": source.dtype.str, "fortran_order": False, "shape": tuple(map(int, source.shape))}
     np.lib.format.write_array_header_1_0(file, header)
-    row_nbytes = math.prod(source.shape[1:]) * source.dtype.itemsize
-    blocks: Iterator[np.ndarray] = (block for (block,) in iteration.windows([source]))
-    if row_nbytes > iteration.window_nbytes([source]):
-        blocks = tiling.in_order([source], np.asarray, source.dtype.itemsize)
-    for block in blocks:
+    for block in iteration.values(source):
         file.write(np.ascontiguousarray(block).reshape(-1).data)
-        report(block.nbytes, row_nbytes * source.shape[0])
+        report(block.nbytes, math.prod(source.shape) * source.dtype.itemsize)

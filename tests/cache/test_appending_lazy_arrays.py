@@ -177,3 +177,29 @@ def test_the_process_stays_within_the_budget(tmp_path):
         assert cache.stats().total_gb > 0.32 and cache.view()["rows"][-1].sum() == 2 * 15 * 1024
     """
     assert peak_growth_gb(setup, work, tmp_path) <= 0.016 + SLACK_GB
+
+
+def test_a_function_that_gives_strings_runs_once_on_each_row(source):
+    said = {}
+
+    def sample(ids):
+        said.update({at: "ab" * (1 + len(said.get(at, ""))) for at in ids.tolist()})
+        return np.array([said[at] for at in ids.tolist()], object)
+
+    texts = source["ids"].map(sample)
+    said.clear()
+    assert stored(texts)["output"][:].tolist() == list(said.values()) == ["ab"] * 300
+
+
+def test_long_strings_are_not_held_while_their_lengths_are_stored(tmp_path):
+    setup = """
+        with spillcache.SpillCache(sys.argv[1] + "/source", budget_gb=0.016) as cache:
+            for _ in range(15):
+                cache.append(["x" * 100_000] * 100)
+        source = spillcache.open(sys.argv[1] + "/source", budget_gb=0.016)
+    """
+    work = """
+        with spillcache.SpillCache(sys.argv[1] + "/copy", budget_gb=0.016) as cache:
+            cache.append(source["output"])
+    """
+    assert peak_growth_gb(setup, work, tmp_path) <= 0.016 + SLACK_GB
