@@ -107,6 +107,8 @@ def _computed(snapshot: Snapshot, fields: Mapping[str, Any]) -> list[Computed]:
 
 
 def _check_names(paths: Sequence[str], stored: Collection[str], overwrite: bool, added: list[str]) -> None:
+    if clash := names.overlap(paths, ()):
+        raise SchemaError(f"fields has both {clash[1]!r} and {clash[0]!r}, which overlap. Rename one.")
     if len({*paths, *stored, *added}) > names.MAX_FIELDS:
         raise SchemaError(f"expected at most {names.MAX_FIELDS:,} fields in a cache, got more. Stack some.")
     kept = set(added).difference(paths if overwrite else ())

@@ -18,6 +18,7 @@ from spillcache._format import dtypes, names, text
 from spillcache._format.names import Keys
 from spillcache._format.record import FieldType
 from spillcache._format.record_file import MAX_ROW_NDIM
+from spillcache._ragged.objects import shapes_of
 from spillcache._ragged.operations import ndim_of
 from spillcache._ragged.source import Ragged
 from spillcache._write.schema import Leaf
@@ -112,11 +113,16 @@ class Stream:
 
     def _leaf(self, field: Computed, rows: Selection, block: np.ndarray) -> Leaf:
         if isinstance(field.source, Ragged):
-            values = [np.ravel(row) for row in block if row is not None]
-            pieces = (
-                _bits(field, np.concatenate(values[at : at + 1024])) for at in range(0, len(values), 1024)
+            # The shapes come from these very rows: asking for the layout would run a caller's function again.
+            values, shapes = (
+                [row for row in block if row is not None],
+                shapes_of(block, field.source.row_ndim),
             )
-            return field.leaf(len(rows), pieces=pieces, shapes=[self._run(field.source.layout, rows).shapes])
+            pieces = (
+                _bits(field, np.concatenate(values[at : at + 1024], axis=None))
+                for at in range(0, len(values), 1024)
+            )
+            return field.leaf(len(rows), pieces=pieces, shapes=[shapes])
         if block.dtype != object:
             return field.leaf(len(rows), pieces=[_bits(field, block)])
         encoded = [_encoded(field, row) for row in block]

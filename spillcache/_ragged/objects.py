@@ -28,7 +28,7 @@ def from_list(rows: Sequence[np.ndarray | None], budget: Budget) -> Ragged:
         raise ValueError(f"all rows must have the same number of axes, got {sorted(counts)}")
     row_ndim = counts.pop() if counts else 1
     values = np.concatenate([row.reshape(-1) for row in telling] or [np.empty(0)])
-    return Listed(Constant(values, budget), _shapes(rows, row_ndim), row_ndim)
+    return Listed(Constant(values, budget), shapes_of(rows, row_ndim), row_ndim)
 
 
 class FromObjects(Forwarded):
@@ -63,7 +63,7 @@ class FromObjects(Forwarded):
 
         def packed(tile: Box, rows: np.ndarray) -> tuple[Selection, np.ndarray, np.ndarray]:
             flat = [np.empty(0, self.row_dtype), *(np.ravel(row) for row in rows if row is not None)]
-            return tile[0], _shapes(rows, self.row_ndim), np.concatenate(flat)
+            return tile[0], shapes_of(rows, self.row_ndim), np.concatenate(flat)
 
         for rows, found, values in (
             Tiling([self._objects], everything(self.shape)).map(packed) if self.shape[0] else ()
@@ -86,7 +86,7 @@ class _File(Source):
         return np.array(values[as_key(box[0])])
 
 
-def _shapes(rows: Iterable[Any], row_ndim: int) -> np.ndarray:
+def shapes_of(rows: Iterable[Any], row_ndim: int) -> np.ndarray:
     width = max(row_ndim, 1)
     missing, shapeless = (-1,) * width, (0,) * width
     shapes = [missing if r is None else r.shape or (1,) if r.ndim == row_ndim else shapeless for r in rows]

@@ -51,7 +51,7 @@ def is_url(path: object) -> bool:
 def local_path(path: Any, name: str = "path") -> str:
     """`path` made absolute, so that a later `chdir` does not move the cache."""
     if not isinstance(path, str | os.PathLike):
-        raise TypeError(f"{name} must be a str or a PathLike, got {path!r}")
+        raise TypeError(f"{name} must be a str or a PathLike, got {type(path).__name__}")
     text = os.fsdecode(path)
     if text.partition(":/")[0] in SCHEMES and not isinstance(path, str):
         raise ValueError(f"{name} is a URL that has been made a Path, {text!r}. Pass it as a str.")

@@ -14,6 +14,7 @@ from spillcache._compute.source import Source
 from spillcache._format import names
 from spillcache._format.names import Keys
 from spillcache._ragged.objects import from_list
+from spillcache._ragged.operations import dtype_of
 from spillcache._ragged.source import Ragged
 from spillcache._sources import tables
 from spillcache._sources.table import Given, Table
@@ -77,9 +78,15 @@ def rows(value: Any, budget: Budget) -> Source:
         return Constant(np.fromiter(value, object, len(value)), budget)
     found = [None if row is None else plain(row) for row in value]
     shapes = {None if row is None else row.shape for row in found}
-    if None in shapes or len(shapes) > 1:
-        return from_list(found, budget)
-    return Constant(np.array(found), budget)
+    source = (
+        from_list(found, budget) if None in shapes or len(shapes) > 1 else Constant(np.array(found), budget)
+    )
+    if (dtype := dtype_of(source)).kind in "fc" and (rounded := _rounded(value)):
+        raise ValueError(
+            f"together these numbers make {dtype}, which would round {rounded}. "
+            "Give them a dtype, as in np.array(values, np.uint64)."
+        )
+    return source
 
 
 def fields(
@@ -106,6 +113,13 @@ def fields(
             raise type(error)(f"field {path!r}: {error}") from None
         found.append(tables.given(table, own, source, within_cache=within_cache))
     return found
+
+
+def _rounded(value: Any) -> int:
+    """The first integer in nested lists that a float64 cannot hold, or 0."""
+    if isinstance(value, list | tuple):
+        return next(filter(None, map(_rounded, value)), 0)
+    return int(value) if isinstance(value, int | np.integer) and float(value) != int(value) else 0
 
 
 def _is_text(row: Any) -> bool:

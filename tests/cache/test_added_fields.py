@@ -312,3 +312,34 @@ def test_twenty_budgets_of_shuffled_rows_are_read_once_for_all_fields_within_the
         assert_same_bits((view["a"][:, 7] - 1) ^ row[7], np.arange(count, dtype=np.int32))
         assert_same_bits(view["c"][2345], (row ^ 2345)[:1998] + 1)
         assert view["d"][2345] == "2345!"
+
+
+def test_rows_that_a_function_draws_at_random_are_stored_as_it_gave_them(path):
+    with SpillCache(path) as cache:
+        cache.append({"id": np.arange(50)})
+    rng, given = np.random.default_rng(0), []
+
+    def draw(number):
+        given.append(np.full(rng.integers(5), number))
+        return given[-1]
+
+    drawn = spillcache.open(path)["id"].map_rows(draw, ragged=True)
+    given.clear()
+    assert_same_rows(add_fields(path, {"drawn": drawn})["drawn"][:], given)
+
+
+@pytest.mark.parametrize(
+    "rows", [[2**63 + 1, 1], [2**62 + 1, 0.5], [[2**63 + 1], [1, 2]], [[2**63 + 1, 1], None]]
+)
+def test_integers_in_a_list_are_never_rounded(path, rows):
+    with SpillCache(path) as cache:
+        cache.append({"id": np.arange(2)})
+    with pytest.raises(ValueError, match=r"'hash'.*would round \d{19}"):
+        add_fields(path, {"hash": rows})
+
+
+def test_new_names_that_overlap_each_other_are_refused(path):
+    with SpillCache(path) as cache:
+        cache.append({"id": np.arange(2)})
+    with pytest.raises(SchemaError, match="fields has both 'p' and 'p/q'"):
+        add_fields(path, {"p": [1, 2], "p/q": [3, 4]})
