@@ -22,6 +22,8 @@ from spillcache._compute.locality import end_to_end
 from spillcache._compute.shaping import moved
 from spillcache._compute.source import Request, Source
 
+_MAX_SPANNED = 32
+
 
 class Sliced(Source):
     """A box of a source."""
@@ -106,8 +108,9 @@ class Concatenated(Source):
         self.shape = replaced(sources[0].shape, axis, int(self._edges[-1]))
         self._axes = max(sources, key=lambda source: source.locality.row_nbytes).axes
         self.whole = frozenset().union(*(source.whole for source in sources))
-        # The parts may differ in what they cost, so a tile is either measured or spans them all.
-        self.uneven = axis == self.row_axis
+        # The parts may differ in what they cost, so a tile is either measured or spans them all. To span a
+        # long axis it would have to be narrow on the others, and read each chunk many times.
+        self.uneven = axis == self.row_axis or self.shape[axis] > _MAX_SPANNED
         self.whole |= set() if self.uneven else {axis}
         aligned = [source for source in sources if source.row_axis == self.row_axis]
         self._derive(sources, aligned if axis != self.row_axis else [])

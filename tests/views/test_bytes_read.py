@@ -161,3 +161,13 @@ def test_runs_in_different_orders_are_read_in_large_windows_or_warn(tmp_path, re
     assert reads.nbytes < 3.3 * X.nbytes
     with pytest.warns(UserWarning, match="passes over the data"):
         predictions(0.002)
+
+
+@pytest.mark.parametrize("ragged", [False, True])
+def test_long_rows_that_are_concatenated_side_by_side_take_one_pass(tmp_path, reads, ragged):
+    data = {"x": [X, X[1:]] if ragged else np.stack([X, X])}
+    x = store(tmp_path / "preds.zarr", data, view_gb=0.002, compression="none")["x"]
+    reads.clear()
+    total = spillcache.concatenate([x, x * 2], axis=1).sum(axis=1)
+    np.testing.assert_allclose(total[0], 3 * X.sum(axis=0, dtype=np.float64))
+    assert reads.nbytes < 1.25 * 4 * X.nbytes
