@@ -23,6 +23,7 @@ class Reducer:
     work_nbytes = 0  # for each element of a tile
     summary_nbytes = 16  # for each element of the result
     length = 1  # of the reduced axes in the result
+    finds = False  # its last result is positions
 
     def __init__(self, axes: tuple[int, ...]) -> None:
         self.axes = axes
@@ -153,6 +154,8 @@ def _squared(values: np.ndarray) -> np.ndarray:
 class Position(Reducer):
     """`argmin` and `argmax`, over one axis or all. As in NumPy, the first of equals wins, as does NaN."""
 
+    finds = True
+
     def __init__(self, axes: tuple[int, ...], name: str, shape: Shape) -> None:
         super().__init__(axes)
         self._find, self._shape = getattr(np, name), shape
@@ -222,6 +225,7 @@ class Top(Reducer):
     """
 
     work_nbytes = 8
+    finds = True
 
     def __init__(self, axis: int, k: int, largest: bool) -> None:
         super().__init__((axis,))

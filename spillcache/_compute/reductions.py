@@ -12,6 +12,7 @@ from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
 
 from spillcache._base import checks, machine, threads
 from spillcache._base.selections import Box, Selection, Shape, compose, outer_key, shape_of, tile_shape, tiles
+from spillcache._compute import alignment
 from spillcache._compute.evaluation import Memo, footprint
 from spillcache._compute.expressions import Constant, Elementwise, widened
 from spillcache._compute.reducers import Fold, Mean, Position, Reducer, Spread, Summary, Top
@@ -70,6 +71,8 @@ def reduce(source: Source, name: str, axis: Any, **options: Any) -> Any:
 
 def mask_for(source: Source, where: Source) -> Source:
     """`where`, broadcast to the source."""
+    if len(where.shape) == len(source.shape) and where.row_axis == source.row_axis:
+        alignment.warn_if_misaligned([source.origin, where.origin])
     try:
         if where.dtype == bool and np.broadcast_shapes(source.shape, where.shape) == source.shape:
             return Elementwise(np.logical_and, [where, Constant(np.broadcast_to(True, source.shape))])

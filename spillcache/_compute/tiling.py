@@ -130,9 +130,8 @@ class Tiling:
         if main in self._fixed:
             return None
         step = _TRIAL_ROWS
-        for _ in range(
-            _UNEVEN_TRIALS if self._uneven else 1
-        ):  # what is the same for any step blurs a short one
+        # A tile's fixed costs make the rows of a short trial seem dearer than they are, so try longer ones.
+        for _ in range(_UNEVEN_TRIALS if self._uneven else 1):
             trial = range(min(len(rows), step))
             row_nbytes = max(self._tile_nbytes(main, trial) / len(trial), 1)
             step = int(allowance(self._budget) / row_nbytes)

@@ -1,7 +1,6 @@
 """A function that needs whole lanes, on each row of ragged sources."""
 
 import functools
-import math
 from collections.abc import Sequence
 
 import numpy as np
@@ -43,7 +42,7 @@ class RowsAlong(RowWise):
         self._dtypes = [operand.row_dtype for operand in operands]
         self._work_nbytes = working_itemsize(self._dtypes[0])
         self._lengths: dict[Shape, Shape] = {}
-        lane = kernel.probe([(1, *operand.bounds.padded) for operand in operands], self._dtypes)
+        lane = kernel.probe([(1, *operand.largest_row) for operand in operands], self._dtypes)
         self._fixed = reduces or all(
             o.row_shape[at] is not None for o in operands for at in self._axes_of_row
         )
@@ -56,11 +55,6 @@ class RowsAlong(RowWise):
         self._keeper = Constant(lane[:0].copy(), self.budget) if needs_whole_rows(kernel, reduces) else None
 
     def on_block(self, *blocks: np.ndarray) -> np.ndarray:
-        if self._fixed and not math.prod(blocks[0].shape[axis] for axis in self._kernel.axes):
-            shape = np.array(blocks[0].shape)  # as its mean is, the median of an empty row is NaN
-            shape[list(self._kernel.axes)] = [self._lane[at] for at in self._axes_of_row]
-            if self.row_dtype.kind not in "biu":
-                return np.full(shape, np.nan, self.row_dtype)
         return self._kernel(*blocks).astype(self.row_dtype, copy=False)
 
     def on_source(self, *rows: Source) -> Source:

@@ -1,5 +1,6 @@
 """The lazy operations, each for dense and ragged sources alike. Axis 0 is the samples in both."""
 
+import functools
 import math
 import operator
 from collections.abc import Callable, Sequence
@@ -124,9 +125,7 @@ def reduced(source: Source, reducer: Reducer, keepdims: bool, where: Source | No
         return [
             squeezed(Reduced(source, reducer, at, mask), () if keepdims else reducer.axes) for at in outputs
         ]
-    operands = [source]
-    if where:  # a row that either lacks is missing from both
-        operands = [as_ragged(elementwise(f, [source, where])) for f in (_first, _second)]
+    operands = _masked(source, where)
     varying = {axis for axis, length in enumerate(source.row_shape, 1) if length is None}
     if operands[0].optional and reducer.axes and varying <= set(reducer.axes):
         operands = [Emptied(operand, reducer.axes[0]) for operand in operands]
@@ -145,7 +144,7 @@ def over_samples(
             f"axis {left[0]} differs in length between samples, so it cannot be kept while they are reduced. "
             f"Reduce over axis={(0, *varying)}, or use padded(value)."
         )
-    sources = [as_ragged(elementwise(f, [source, where])) for f in (_first, _second)] if where else [source]
+    sources = _masked(source, where)
     if varying == [1] or not source.row_ndim:
         axes = [0, *(axis - 1 for axis in axes if axis > 1)]
     else:
@@ -154,14 +153,19 @@ def over_samples(
     return values, tuple(axes), next(iter(mask), None)
 
 
-def _first(values: np.ndarray, where: np.ndarray) -> np.ndarray:
-    return values
+def broadcast(*sources: Source) -> list[Source]:
+    """Each in the shape of them all. A row that one lacks is missing from all."""
+    return [elementwise(functools.partial(_broadcast_block, at), sources) for at in range(len(sources))]
 
 
-def _second(values: np.ndarray, where: np.ndarray) -> np.ndarray:
-    if where.dtype != bool:
-        raise ValueError(f"where must be booleans, got {where.dtype}")
-    return np.broadcast_to(where, np.broadcast_shapes(values.shape, where.shape))
+def _broadcast_block(number: int, *blocks: np.ndarray) -> np.ndarray:
+    return np.broadcast_to(blocks[number], np.broadcast_shapes(*(block.shape for block in blocks)))
+
+
+def _masked(source: Ragged, where: Source | None) -> list[Ragged]:
+    if where and dtype_of(where).kind != "b":
+        raise ValueError(f"where must be booleans, got {dtype_of(where)}")
+    return list(map(as_ragged, broadcast(source, where))) if where else [source]
 
 
 def joined(source: Source) -> Source:
@@ -177,6 +181,11 @@ def raveled(source: Source) -> Source:
     if isinstance(source, Ragged):
         return joined(RowsFlattened(source, range(1, ndim_of(source))) if source.row_ndim > 1 else source)
     return reshaped(source, (math.prod(source.shape),))
+
+
+def has_gaps(source: Source) -> bool:
+    """Whether it has one value for each sample, and lacks some. Positions in `joined` then skip those."""
+    return isinstance(source, Ragged) and not source.row_ndim and source.offsets.total < source.shape[0]
 
 
 def regrouped(like: Source, values: Source) -> Source:

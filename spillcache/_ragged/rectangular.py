@@ -106,7 +106,8 @@ class Joined(Reading):
                 f"shape {least[1:]} to {largest[1:]}. Use ravel() or padded(value), or iterate."
             )
         self._offsets = ragged.offsets
-        self.shape, self.dtype = (self._offsets.total, *largest[1:]), ragged.row_dtype
+        token = largest[1:] if largest[0] else [length or 0 for length in ragged.row_shape[1:]]
+        self.shape, self.dtype = (self._offsets.total, *token), ragged.row_dtype
         self.localities = list(map(self._offsets.locality, ragged.localities))
 
     def wanted(self, box: Box) -> tuple[Selection, np.ndarray | bool]:

@@ -143,6 +143,8 @@ class ConcatenatedRows(Ragged):
         self.optional = any(part.optional for part in parts)
         self._derive(parts, [])
         self.localities = [end_to_end([part.locality for part in parts])]
+        if not self.shape[0]:  # no rows to go by
+            self.row_shape = parts[0].row_shape
 
     def operands(self, rows: Selection) -> Sequence[Request]:
         return [Request(self._parts[number], (own,)) for number, own, _ in by_part(rows, self._edges)]

@@ -102,6 +102,12 @@ class Ragged(Source):
             least = largest = padded
         return Bounds(*(tuple(each.tolist()) for each in (least, largest, padded)))
 
+    @property
+    def largest_row(self) -> Shape:
+        """A shape that holds any row. With no rows to go by, an axis that varies has length 1."""
+        padded = self.bounds.padded[: self.row_ndim]
+        return padded if any(padded) else tuple(length or 1 for length in self.row_shape)
+
     @functools.cached_property
     def offsets(self) -> UnevenOffsets:
         ragged = weakref.proxy(self)  # or the cycle would keep files open until the next collection

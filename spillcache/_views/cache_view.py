@@ -200,7 +200,7 @@ class CacheView(_Branch):
 
     def take(self, rows: Any) -> "CacheView":
         """A lazy view of the per-sample fields, at the samples that a slice, positions or a mask choose."""
-        chosen = rows_of(operands.key(rows), self.num_samples)
+        chosen = rows_of(operands.key(rows, self._table.origin), self.num_samples)
         if isinstance(chosen, int):
             raise TypeError(
                 f"take needs a slice, positions or a mask, got {rows!r}. For one sample, use samples[i]."

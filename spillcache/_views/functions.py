@@ -53,7 +53,7 @@ class _OnBlocks:
 
     def _results(self, values: Iterable[Any]) -> list[Any]:
         result = self._function(*map(self._output, values))
-        kind = dict if isinstance(result, Mapping) else tuple if isinstance(result, tuple) else None
+        kind = dict if isinstance(result, Mapping) else tuple if self._is_several(result) else None
         named = dict(result if kind is dict else enumerate(result if kind else [result]))
         self._form = self._form or (kind, list(named))
         if not named or (kind, set(named)) != (self._form[0], set(self._form[1])):
@@ -62,6 +62,14 @@ class _OnBlocks:
                 f"and it gave {type(result).__name__} with keys {checks.listed(named)}"
             )
         return [named[name] for name in self._form[1]]
+
+    def _is_several(self, result: Any) -> bool:
+        """Whether this is a tuple of results. One with a value for each row is one result, as a list is."""
+        if not isinstance(result, tuple):
+            return False
+        if self._form:
+            return self._form[0] is not None
+        return len(result) > 1 or any(np.shape(each)[:1] in ((0,), (1,)) for each in result)
 
     @contextlib.contextmanager
     def _as_when_mapped(self) -> Iterator[None]:
@@ -86,6 +94,9 @@ class _OnRows(_OnBlocks):
             self._block(number, column) for number, column in enumerate(list(zip(*rows, strict=True)) or [()])
         ]
 
+    def _is_several(self, result: Any) -> bool:
+        return isinstance(result, tuple)
+
     def _block(self, number: int, rows: Sequence[np.ndarray | None]) -> np.ndarray:
         if len(shapes := {None if row is None else row.shape for row in rows}) > 1 or None in shapes:
             raise ValueError(
@@ -96,20 +107,21 @@ class _OnRows(_OnBlocks):
 
 
 class _OnRaggedRows(_OnRows):
-    """The first row that has any values settles the dtype and the number of axes."""
+    """The first row that has any values settles the dtype and the number of axes, or else the first row."""
 
     def __init__(self, function: Callable[..., Any], output: Output) -> None:
         super().__init__(function, output)
         self._kinds: dict[int, tuple[np.dtype, int]] = {}
+        self._empty_kinds: dict[int, tuple[np.dtype, int]] = {}
 
     def ragged(self, results: Sequence[Source]) -> list[Source]:
         found: list[Source] = []
         for number, objects in enumerate(results):
-            kind = np.dtype(np.float64), 1
             for position in range(1, objects.shape[0]):
                 if number in self._kinds:
                     break
                 tiling.load(objects, (range(position, position + 1),))
+            kind = self._empty_kinds.get(number, (np.dtype(np.float64), 1))
             found.append(FromObjects(objects, *self._kinds.setdefault(number, kind)))
         return found
 
@@ -124,6 +136,7 @@ class _OnRaggedRows(_OnRows):
                 f"with ragged=True, map_rows's function must give numbers, and it gave {row.dtype}"
             )
         if not row.size:  # an empty list has no dtype of its own
+            self._empty_kinds.setdefault(number, (row.dtype, row.ndim))
             dtype, ndim = self._kinds.get(number, (row.dtype, row.ndim))
             return np.empty(row.shape if row.ndim == ndim else (0,) * ndim, dtype)
         dtype, ndim = self._kinds.setdefault(number, (row.dtype, row.ndim))

@@ -11,7 +11,7 @@ from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
 
 from spillcache._base import checks
 from spillcache._base.selections import Shape
-from spillcache._compute import indexing, iteration
+from spillcache._compute import alignment, indexing, iteration
 from spillcache._compute.expressions import cast
 from spillcache._compute.shaping import moved, reshaped
 from spillcache._format import dtypes
@@ -61,8 +61,9 @@ class LazyArray(Array):
     def __getitem__(self, key: Any) -> Any:
         lazy_mask = isinstance(key, LazyArray) and key.dtype == bool and key.shape == self.shape
         if lazy_mask and (self.ndim > 1 or len(self) > _MAX_LOADED_MASK):
+            alignment.warn_if_misaligned([self._source.origin, key._source.origin])
             return self._output(indexing.read_masked(self._source, key._source))
-        return self._output(indexing.read(self._source, operands.key(key)))
+        return self._output(indexing.read(self._source, operands.key(key, self._source.origin)))
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
         if copy is False:

@@ -9,6 +9,7 @@ from spillcache._base import checks
 from spillcache._base.budget import Budget
 from spillcache._batch.arrays import as_numpy
 from spillcache._compute import tiling
+from spillcache._compute.alignment import Origin, warn_if_misaligned
 from spillcache._compute.expressions import Constant
 from spillcache._compute.source import Source
 from spillcache._format import names
@@ -49,11 +50,16 @@ def operand(value: Any) -> Any:
     return source_of(value) or (Constant(values) if (values := plain(value)).ndim else values)
 
 
-def key(value: Any) -> Any:
-    """An index, with its lazy arrays loaded: indexing is the caller's own request, and never warns."""
+def key(value: Any, origin: Origin | None = None) -> Any:
+    """An index, with its lazy arrays loaded: indexing is the caller's own request, so size never warns.
+
+    A mask of the rows should be of the samples that `origin` has.
+    """
     if isinstance(value, tuple):
-        return tuple(map(key, value))
+        return tuple(key(item, None if at else origin) for at, item in enumerate(value))
     source = source_of(value)
+    if source and source.dtype == bool:
+        warn_if_misaligned([origin, source.origin])
     return tiling.load_all(source) if source and not isinstance(source, Ragged) else value
 
 

@@ -1,7 +1,9 @@
 """`RaggedArray`."""
 
 import functools
-from typing import Any
+import itertools
+import math
+from typing import TYPE_CHECKING, Any, NoReturn
 
 import numpy as np
 
@@ -9,6 +11,7 @@ from spillcache._base import checks
 from spillcache._base.master import Master
 from spillcache._base.selections import as_key
 from spillcache._compute import keys, tiling
+from spillcache._ragged import operations
 from spillcache._ragged.rectangular import padded
 from spillcache._ragged.source import Ragged, RowObjects
 from spillcache._sources.stored import FieldSource
@@ -42,11 +45,21 @@ class RaggedArray(Array):
             ".joined, .map_rows(fn), or [:] for a list of its rows."
         )
 
+    if not TYPE_CHECKING:
+
+        def __getattr__(self, name: str) -> NoReturn:
+            of_dense = hasattr(LazyArray, name) and not name.startswith("_")
+            hint = f". Use its .joined.{name} or .padded(value).{name}, or .map_rows(fn)" if of_dense else ""
+            raise AttributeError(f"a RaggedArray has no {name!r}{hint}")
+
     def __getitem__(self, key: Any) -> Any:
         source = self._source
         if isinstance(key, RaggedArray):  # as for a dense array, the elements that a mask chooses
-            return self.ravel()[self._apply(_mask_of, self, key).ravel()]
-        key = operands.key(key)
+            if key.dtype != bool:
+                raise IndexError(f"a ragged array as an index must hold booleans, got {key.dtype}")
+            values, mask = (self._wrap(each).ravel() for each in operations.broadcast(source, key._source))
+            return values[mask]
+        key = operands.key(key, source.origin)
         first, *inner = key if isinstance(key, tuple) and key else (key,)
         if first is ...:
             first, inner = slice(None), [..., *inner]
@@ -79,6 +92,19 @@ class RaggedArray(Array):
             shapes[as_key(rows)] = page
         return Master(shapes)
 
+    def reshape(self, *shape: Any) -> LazyArray:
+        """All rows as one array, as in `reshape(-1, vocabulary)`. Only axes that never vary can be kept."""
+        source = self._numbers("reshape")
+        first, *rest = np.atleast_1d(shape[0] if len(shape) == 1 else shape).tolist() or [None]
+        fixed = list(itertools.takewhile(lambda length: length is not None, source.row_shape[::-1]))
+        if first != -1 or min(rest, default=1) < 1 or math.prod(filter(None, fixed)) % math.prod(rest):
+            raise ValueError(
+                f"{self._name} has shape {operations.shape_of_any(source)}, so a reshape must merge the axes "
+                f"that vary into a first one of -1, got {(first, *rest)}. Use padded(value) or map_rows."
+            )
+        tokens = None not in source.row_shape[1:] and tuple(rest) == source.row_shape[1:]
+        return self.joined if tokens else self.ravel().reshape(-1, *rest)
+
     def padded(self, value: Any, side: str = "right") -> LazyArray:
         """The rows padded with `value` to the largest on every axis, on the "right" or the "left"."""
         checks.one_of("side", side, ("right", "left"))
@@ -92,9 +118,3 @@ class RaggedArray(Array):
         if not isinstance(self._source, Ragged):
             raise TypeError(f"{member} needs rows of numbers, and {self._name} holds strings")
         return self._source
-
-
-def _mask_of(values: np.ndarray, mask: np.ndarray) -> np.ndarray:
-    if mask.dtype != bool:
-        raise IndexError(f"a ragged array as an index must hold booleans, got {mask.dtype}")
-    return np.broadcast_arrays(values, mask)[1]

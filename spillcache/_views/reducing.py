@@ -124,7 +124,7 @@ class Reductions:
 
     def _reduce(self, name: str, axis: Axes, out: Any, keepdims: bool, where: Any, **options: Any) -> Any:
         source, mask = self._source, None if where is True else operands.array(where)
-        if isinstance(source, Ragged) and axis is None and name in ("argmin", "argmax"):
+        if isinstance(source, Ragged) and source.row_ndim and axis is None and name in ("argmin", "argmax"):
             result = Reductions(operations.raveled(source))._reduce(name, 0, None, False, True)
             result = result.reshape((1,) * ndim_of(source) * keepdims)[()]
         else:
@@ -148,7 +148,7 @@ class Reductions:
                 return [wrap(result, self._output) for result in results]
             self._announce(name, reducer, results[0].shape)
             return tiling.load_rows(results, range(source.shape[0]))
-        if isinstance(source, Ragged) and (name == "topk" or "arg" in name) and source.row_ndim:
+        if isinstance(source, Ragged) and reducer.finds and source.row_ndim:
             raise ValueError(
                 f"{name} cannot go along the samples of a ragged array. Use joined, or padded(value)."
             )
@@ -156,7 +156,10 @@ class Reductions:
         shape = tuple(length for at, length in enumerate(shape) if keepdims or at not in reducer.axes)
         dense, reducer.axes, mask = operations.over_samples(source, reducer.axes, where)
         self._announce(name, reducer, reducer.result_shape(dense.shape))
-        return [result.reshape(shape)[()] for result in collect(widened(dense), reducer, mask)]
+        found = collect(widened(dense), reducer, mask)
+        if isinstance(source, Ragged) and reducer.finds:  # from among the values, to among the samples
+            found[-1] = source.offsets.find(found[-1].ravel())[0]
+        return [result.reshape(shape)[()] for result in found]
 
     def _announce(self, name: str, reducer: Reducer, shape: Shape) -> None:
         nbytes = math.prod(shape) * sum(dtype.itemsize for dtype in reducer.dtypes)
@@ -176,7 +179,9 @@ class Lazy(Reductions):
         return f"{wrap(self._source, self._output)!r}.lazy"
 
     def __getitem__(self, key: Any) -> Any:
-        return wrap(operations.subscripted(self._source, operands.key(key)), self._output)
+        return wrap(
+            operations.subscripted(self._source, operands.key(key, self._source.origin)), self._output
+        )
 
     __iter__ = None  # or Python would make one out of `__getitem__`
 
@@ -189,14 +194,10 @@ class Lazy(Reductions):
         source = self._source
         if (0 in reducer.axes and source.row_axis == 0) or len(reducer.axes) == ndim_of(source):
             raise self._over_rows(name)
-        if any(shape_of_any(source)[axis] == 0 for axis in reducer.axes) and name not in (
-            "mean",
-            "std",
-            "var",
-        ):
-            reducer.of_block(
-                0, np.empty([int(at not in reducer.axes) for at in range(ndim_of(source))])
-            )  # may raise
+        if any(shape_of_any(source)[axis] == 0 for axis in reducer.axes):
+            empty = np.empty([int(axis not in reducer.axes) for axis in range(ndim_of(source))])
+            with np.errstate(all="ignore"):
+                reducer.of_block(0, empty)  # the likes of `max` raise now, and not when they are read
         return [wrap(result, self._output) for result in operations.reduced(source, reducer, keepdims, where)]
 
     def _over_rows(self, name: str) -> ValueError:

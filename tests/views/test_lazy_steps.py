@@ -252,3 +252,27 @@ def test_properties_that_are_indexed_in_a_loop_are_made_once(path):
     mine = view["x"].offsets
     mine += 5
     assert view["x"].offsets[[0, -1]].tolist() == [0, count]
+
+
+def test_a_tuple_with_a_value_for_each_row_is_one_result_of_map():
+    values = noise(9, 3)
+    x = in_ram({"x": values})["x"]
+    assert_same_bits(x.map(lambda rows: tuple(row.max() for row in rows)), values.max(axis=1))
+    assert_same_bits(x.map(tuple), values)
+    (doubled,) = x.map(lambda rows: (rows * 2,))
+    assert_same_bits(doubled, values * 2)
+
+
+def test_a_mask_from_other_samples_warns(tmp_path):
+    view, other = (store(tmp_path / str(n), {"x": noise(3, 2)}, index=np.array([0, 1, n])) for n in (2, 3))
+    x, mask = view["x"], other["x"] > 0
+    rows = mask.lazy[:, 0]
+    for call in [
+        lambda: x.sum(where=mask),
+        lambda: x[mask],
+        lambda: x[rows, 0],
+        lambda: x.lazy[rows],
+        lambda: view.take(rows),
+    ]:
+        with pytest.warns(UserWarning, match="not of the same samples"):
+            call()

@@ -161,3 +161,19 @@ def test_a_description_shows_which_axes_vary():
     assert "(2, ?, 4)" in repr(view["h"])
     assert "(2, 3, ?, ?)" in repr(view)
     assert "int64 (2, ?, ?)" in repr(view["image"].argmax(axis=1))
+
+
+def test_reshape_merges_the_tokens_of_all_samples(both):
+    view, data = both
+    for shape in [(-1, 4), (-1,), (-1, 2, 2), (-1, 2)]:
+        assert_same_bits(view["h"].reshape(*shape), np.concatenate(data["h"]).reshape(shape))
+    assert view["id"].reshape((-1, 1)).shape == (sum(map(len, data["id"])), 1)
+
+
+def test_what_only_a_dense_array_can_do_says_how_to_get_one():
+    h = in_ram({"h": [noise(3, 4), noise(1, 4)]})["h"]
+    for shape in [(2, -1), (-1, 8), ()]:  # these would mix the values of different samples
+        with pytest.raises(ValueError, match="must merge the axes that vary"):
+            h.reshape(shape)
+    with pytest.raises(AttributeError, match=r"joined\.map or"):
+        h.map(abs)

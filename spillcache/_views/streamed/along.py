@@ -35,12 +35,8 @@ _OTHERS = {np.diff, np.roll, np.gradient, np.unwrap, np.packbits, np.unpackbits}
 _OTHERS |= {np.fft.fft, np.fft.ifft, np.fft.rfft, np.fft.irfft}
 _LAST_AXIS = {np.sort, np.argsort, np.partition, np.argpartition, np.take_along_axis, np.trapezoid}
 _LAST_AXIS |= _OTHERS - {np.roll, np.gradient, np.packbits, np.unpackbits}  # by default
-_TILED = (
-    "indices",
-    "prepend",
-    "append",
-    "x",
-)  # arguments that are cut as the array is, if they have its axes
+# Arguments that are cut as the array is, if they have its axes.
+_TILED = ("indices", "prepend", "append", "x")
 _SAME_FOR_ALL = ("q", "kth", "repeats", "obj", "shift", *_TILED)  # other arrays that suit every tile
 _RUNNING = {np.cumsum: np.add, np.cumprod: np.multiply}
 _RANKING_COST = 3  # of a pass that counts keys, against one that fills a strip
@@ -55,6 +51,16 @@ class _Call:
     def __call__(self, block: np.ndarray, *others: np.ndarray) -> np.ndarray:
         options = self._options | dict(zip(self._names, others, strict=True))
         axes = calls.axes_of(self._axis, block.ndim)
+        if self._function in _QUANTILES and not block.size:  # as its mean is, an empty row's median is NaN
+            result = self(
+                np.zeros([1 if axis in axes else n or 1 for axis, n in enumerate(block.shape)], block.dtype)
+            )
+            if result.dtype.kind not in "biu":
+                return np.full(
+                    [result.shape[at] if at in axes else n for at, n in enumerate(block.shape)],
+                    np.nan,
+                    result.dtype,
+                )
         if self._function in _QUANTILES and len(axes) == 1:
             # NumPy sorts with vector instructions, several times as fast as it selects among unsorted values.
             block = np.array(np.moveaxis(block, axes[0], -1), order="C")
@@ -75,7 +81,7 @@ def along(function: Any, array: Any, /, keepdims: bool = False, **options: Any) 
     tiled = {name: operands.array(options[name]) for name in _TILED if np.ndim(options.get(name, 0)) > 1}
     options = {name: value for name, value in options.items() if name not in tiled}
     if axis is None and function in _FLATTENING and not tiled:
-        source, axis = operations.raveled(source), 0
+        source, axis = calls.flat(array), 0
     ndim = ndim_of(source)
     axes = calls.axes_of(axis, ndim)
     if (
@@ -83,7 +89,7 @@ def along(function: Any, array: Any, /, keepdims: bool = False, **options: Any) 
         or (not reduces and (axis is None or (function is np.gradient and len(axes) > 1)))
         or any(ndim_of(other) != ndim for other in tiled.values())
         or any(np.ndim(value) for name, value in options.items() if name not in _SAME_FOR_ALL)
-        or not all(math.prod(each.shape) for each in (source, *tiled.values()))
+        or any(0 in each.shape and not isinstance(each, Ragged) for each in (source, *tiled.values()))
     ):
         return NotImplemented
     options = {name: operands.loaded(value) for name, value in options.items()}

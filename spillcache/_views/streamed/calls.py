@@ -28,7 +28,13 @@ def lazy(value: Any) -> Any:
 
 
 def flat(value: Any) -> Source:
-    return operations.raveled(operands.array(value))
+    """All values along one axis, for a function that goes by their positions."""
+    if operations.has_gaps(source := operands.array(value)):
+        raise ValueError(
+            f"{caller.get()} goes by position, and some samples have no value. Fill those in with "
+            "padded(value), or leave them out with joined."
+        )
+    return operations.raveled(source)
 
 
 def axes_of(axis: Any, ndim: int) -> tuple[int, ...]:

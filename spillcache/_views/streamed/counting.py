@@ -28,13 +28,8 @@ def _of_tiles(function: Callable[..., Any], *sources: Source) -> Iterator[Any]:
     return grid.map(lambda _, *blocks: function(*(block.ravel() for block in blocks)))
 
 
-def _values(value: Any) -> Source:
-    source = operands.array(value)
+def _values(source: Source) -> Source:
     return operations.over_samples(source, range(operations.ndim_of(source)), None)[0]
-
-
-def _second(values: np.ndarray, weights: np.ndarray) -> np.ndarray:
-    return np.broadcast_arrays(values, weights)[1]
 
 
 def _extremes(source: Source) -> tuple[Any, Any]:
@@ -70,9 +65,10 @@ def bincount(function: Any, x: Any, /, weights: Any = None, minlength: int = 0) 
 def histogram(
     function: Any, a: Any, /, bins: Any = 10, range: Any = None, density: Any = None, weights: Any = None
 ) -> Any:
-    if weights is not None and isinstance(operands.source_of(a), Ragged):
-        weights = a._apply(_second, a, weights)  # which checks that their rows match
-    sources, bins = [_values(each) for each in (a, weights) if each is not None], operands.loaded(bins)
+    sources = [operands.array(each) for each in (a, weights) if each is not None]
+    if weights is not None and any(isinstance(source, Ragged) for source in sources):
+        sources = operations.broadcast(*sources)
+    sources, bins = list(map(_values, sources)), operands.loaded(bins)
     if isinstance(bins, str) or sources[0].shape != sources[-1].shape:
         return NotImplemented
     # NumPy's edges for float16 are float16, and it has none for bfloat16.
@@ -114,7 +110,7 @@ def unique(
     equal_nan: bool = True,
     sorted: bool = True,
 ) -> Any:
-    source = _values(ar)
+    source = _values(operands.array(ar))
     if (not equal_nan and source.dtype.kind not in "biu") or (
         return_inverse and source is not operands.source_of(ar)
     ):

@@ -103,7 +103,7 @@ def nan_moment(
 def nan_position(function: Any, a: Any, /, axis: int | None = None, keepdims: bool = False) -> Any:
     a = calls.lazy(a)
     result = calls.result_dtype(function, a._source, axis=axis)
-    if axis is None and isinstance(a._source, Ragged):
+    if axis is None and isinstance(a._source, Ragged) and a.ndim > 1:
         return nan_position(function, a.ravel(), 0).reshape((1,) * a.ndim * keepdims)[()]
     shape = tuple(length or 1 for length in operations.shape_of_any(a._source))
     return _reduced(
