@@ -1,9 +1,7 @@
 """Streaming a source through a reducer, with NumPy's arguments and results."""
 
-import functools
 import itertools
 import math
-import operator
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -134,12 +132,27 @@ def _one_pass(
         block, *mask = grid.evaluate(tile)
         return job[0], tile, reducer.summarise(block, tile, mask[0] if mask else True)
 
-    jobs = ((n, cut | rest) for n, cut in enumerate(grid.product(kept)) for rest in grid.product(reduced))
-    for _, group in itertools.groupby(
-        threads.map_in_order(summarise, jobs, grid.width), operator.itemgetter(0)
-    ):
-        _, tile, first = next(group)
-        yield tile, functools.reduce(reducer.combine, (done[2] for done in group), first)  # noqa: B031
+    # Each part of the result is finished before the next is begun, unless that would compute a row that only
+    # comes whole once for each part. Then all parts are gathered side by side.
+    side_by_side = source.row_axis in reduced and any(
+        grid.steps[axis] < len(box[axis]) for axis in source.whole.intersection(kept)
+    )
+    outer, inner = (reduced[:1], reduced[1:]) if side_by_side else ([], reduced)
+    jobs = (
+        (number, rows | cut | rest)
+        for rows in grid.product(outer)
+        for number, cut in enumerate(grid.product(kept))
+        for rest in grid.product(inner)
+    )
+    parts: dict[int, tuple[Box, Summary]] = {}
+    for number, tile, summary in threads.map_in_order(summarise, jobs, grid.width):
+        if number in parts:
+            summary = reducer.combine(parts[number][1], summary)
+        elif parts and not side_by_side:
+            yield parts.popitem()[1]
+        parts[number] = tile, summary
+    while parts:
+        yield parts.popitem()[1]
 
 
 class Reduced(Source):

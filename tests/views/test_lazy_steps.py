@@ -276,3 +276,12 @@ def test_a_mask_from_other_samples_warns(tmp_path):
     ]:
         with pytest.warns(UserWarning, match="not of the same samples"):
             call()
+
+
+@pytest.mark.parametrize("name", ["mean", "std", "argmax"])
+def test_a_reduction_over_large_mapped_rows_computes_each_once(path, name):
+    values, given = noise(3, 640, 1024), []
+    x = store(path, {"x": values}, view_gb=0.006)["x"].map(lambda rows: given.append(len(rows)) or rows)
+    given.clear()
+    np.testing.assert_allclose(getattr(x, name)(axis=0), getattr(values, name)(axis=0), atol=1e-5)
+    assert sum(given) == len(values)

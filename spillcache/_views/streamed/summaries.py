@@ -152,7 +152,7 @@ def average(
 ) -> Any:
     a = calls.lazy(a)
     axes, shape = calls.axes_of(axis, a.ndim), operations.shape_of_any(a._source)
-    if 0 in shape:
+    if 0 in shape and None not in shape:
         return NotImplemented
     if weights is None:
         dtype = calls.result_dtype(function, a._source)
