@@ -105,8 +105,9 @@ def plan(
     chosen = _shuffled(locality_of(sources), count, step, rng) if rng else cuts(range(count), step)
     if all(source.dtype != object for source in sources):
         return chosen
+    stretches = chosen if rng else [range(count)]  # in order, a window can also grow where rows are small
     return (
-        part for rows in chosen for part in fitted(rows, functools.partial(fullness, sources), step, unit)
+        part for rows in stretches for part in fitted(rows, functools.partial(fullness, sources), step, unit)
     )
 
 

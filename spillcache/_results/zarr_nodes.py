@@ -9,7 +9,7 @@ import numcodecs
 import numpy as np
 
 from spillcache._base.ragged import row_sizes
-from spillcache._base.selections import Box, as_array, as_key, compose, edges_of
+from spillcache._base.selections import Box, Shape, as_array, as_key, compose, cuts, edges_of
 from spillcache._compute import tiling
 from spillcache._compute.expressions import Elementwise
 from spillcache._compute.source import Source
@@ -35,10 +35,21 @@ class Array:
         self, source: Source, dimensions: Sequence[str], text: str | None = None, optional: bool = False
     ) -> None:
         self._source, self._dimensions, self._text, self._optional = source, dimensions, text, optional
-        self._chunks = columns.chunk_shape(source)
-        self.grid = [
-            range(-(-length // step)) for length, step in zip(source.shape, self._chunks, strict=True)
-        ]
+
+    @functools.cached_property
+    def _chunks(self) -> Shape:
+        source, room = self._source, tiling.limit(self._source.budget) / 2
+        rows, *inner = columns.chunk_shape(source)
+        while self._text and rows > 1:  # a run of strings may be far longer than their average
+            sizes = (tiling.loaded_nbytes(source, (chunk,)) for chunk in cuts(range(source.shape[0]), rows))
+            if (most := max(sizes, default=0)) <= room:
+                break
+            rows = max(1, int(rows * room / (2 * most)))
+        return rows, *inner
+
+    @property
+    def grid(self) -> list[range]:
+        return [range(-(-n // step)) for n, step in zip(self._source.shape, self._chunks, strict=True)]
 
     def document(self) -> Document:
         name = self._text or self._source.dtype.name

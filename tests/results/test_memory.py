@@ -47,3 +47,12 @@ def test_within_the_budget(path, tmp_path, batches, work):
             cache.append(batch)
     assert cache.stats().total_gb >= 20 * BUDGET_GB
     assert peak_growth_gb(SETUP, work, path, f"{tmp_path}/") < BUDGET_GB + SLACK_GB
+
+
+def test_a_zarr_chunk_of_strings_is_sized_for_the_longest_run_of_them(path):
+    texts = ["a"] * 30_000 + ["b" * 100_000] * 200
+    with spillcache.SpillCache(path) as cache:
+        cache.append({"text": texts})
+    array = spillcache.open(path, budget_gb=BUDGET_GB).as_zarr()["text"]
+    assert array.chunks[0] * 100_000 < BUDGET_GB * 1e9
+    assert array[29_999:30_001].tolist() == texts[29_999:30_001]
