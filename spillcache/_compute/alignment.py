@@ -1,13 +1,13 @@
 """Arrays combine by position. This notices when their indices say that they hold different samples."""
 
 import itertools
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
 from spillcache._base.errors import warn
-from spillcache._base.selections import Selection, as_array, compose, cuts
+from spillcache._base.selections import Selection, as_array, compact, compose, cuts
 
 
 @dataclass(frozen=True, eq=False)
@@ -20,6 +20,14 @@ class Origin:
     def taken(self, positions: Selection, count: int) -> "Origin | None":
         """That of some of `count` rows. Tokens carry their samples' origin, which a choice of them loses."""
         return Origin(self.cache, compose(self.index, positions)) if count == len(self.index) else None
+
+
+def concatenated(origins: Sequence[Origin | None]) -> Origin | None:
+    """That of several arrays, one after another."""
+    known = list(filter(None, origins))
+    if len(known) < len(origins):
+        return None
+    return Origin(known[0].cache, compact(np.concatenate([as_array(origin.index) for origin in known])))
 
 
 def mismatch(origins: Iterable[Origin | None], *, within_cache: bool = False) -> str | None:

@@ -17,7 +17,7 @@ from spillcache._base.selections import (
     replaced,
     shape_of,
 )
-from spillcache._compute import keys
+from spillcache._compute import alignment, keys
 from spillcache._compute.locality import end_to_end
 from spillcache._compute.shaping import moved
 from spillcache._compute.source import Request, Source
@@ -116,6 +116,7 @@ class Concatenated(Source):
         self._derive(sources, aligned if axis != self.row_axis else [])
         if axis == self.row_axis and len(aligned) == len(sources):
             self.localities = [end_to_end([source.locality for source in sources])]
+            self.origin = alignment.concatenated([source.origin for source in sources])
 
     def needs(self, box: Box) -> Sequence[Request]:
         parts = by_part(box[self._axis], self._edges)

@@ -20,6 +20,7 @@ from spillcache._base.selections import (
     run_positions,
     shape_of,
 )
+from spillcache._compute import alignment
 from spillcache._compute.evaluation import footprint
 from spillcache._compute.expressions import cast
 from spillcache._compute.locality import Locality, end_to_end
@@ -143,6 +144,7 @@ class ConcatenatedRows(Ragged):
         self.optional = any(part.optional for part in parts)
         self._derive(parts, [])
         self.localities = [end_to_end([part.locality for part in parts])]
+        self.origin = alignment.concatenated([part.origin for part in parts])
         if not self.shape[0]:  # no rows to go by
             self.row_shape = parts[0].row_shape
 

@@ -209,6 +209,7 @@ def runs(tmp_path_factory):
     "pair",
     [
         lambda a, b: a != b,
+        lambda a, b: spillcache.concatenate([a, a]) - spillcache.concatenate([b, b]),
         lambda a, b: (a * 2).lazy[:, 0] - b.lazy.sum(axis=1),
         lambda a, b: a.map(np.add, b),
     ],
