@@ -40,6 +40,15 @@ class Recent(Generic[K, V]):
                 self._changing.release()
         self._sweep()
 
+    def drop(self, key: K) -> None:
+        """A contended one is lost too, which leaves the value to age."""
+        if self._changing.acquire(blocking=False):
+            try:
+                self._weight -= self._items.pop(key, (None, 0))[1]
+            finally:
+                self._changing.release()
+        self._sweep()
+
     def discard(self, unwanted: Callable[[K], bool]) -> None:
         self._unwanted.append(unwanted)
         self._sweep()

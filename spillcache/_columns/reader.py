@@ -15,7 +15,7 @@ from spillcache._base.budget import Budget
 from spillcache._base.recent import Recent
 from spillcache._base.selections import Box, Selection, everything
 from spillcache._columns import pieces
-from spillcache._columns.pieces import CHUNK, COUNT, Pieces
+from spillcache._columns.pieces import CHUNK, COUNT, START, Pieces
 from spillcache._columns.planning import ALL_CHUNKS, Copy, Planner, chunks_within, consecutive_rows
 from spillcache._columns.shard_reader import ColumnFiles, OpenShard
 from spillcache._columns.writer import ColumnWriter
@@ -232,6 +232,8 @@ class ColumnReader:
                 jobs.append((pieces.single(number, 0, grid.chunk_size), chunk))
             else:
                 pieces.copy(chunk, number, grid.chunk_size, some, out)
+                if some.item(-1, START) + some.item(-1, COUNT) == grid.chunk_size:  # a scan is done with it
+                    kept.drop((self._number, number))
         if jobs:
             self._decoder.decode(shard, sorted(jobs, key=lambda job: job[0].item(0, CHUNK)))
         for number, some, chunk in fresh:
