@@ -20,8 +20,9 @@ unexport PYTHONDONTWRITEBYTECODE
 demo: $(VENV)/.package
 	$(BIN)/python examples/demo.py
 
+# With two test processes on two cores, torch's own threads would only spin against each other.
 test: lint kernel
-	$(BIN)/python -m pytest -n 2 $(ARGS)
+	OMP_NUM_THREADS=1 $(BIN)/python -m pytest -n 2 $(ARGS)
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check
@@ -34,9 +35,12 @@ test-no-kernel: $(VENV)/.dev kernel
 		tests/durability/test_damage.py tests/views/test_indexing.py $(ARGS)
 
 # The newest zarr and numcodecs need Python 3.12. Tests that need torch are left out where it is absent.
-# It runs without the kernel too, so that the suite is run both ways at no extra cost.
+# It runs without the kernel too, so that the suite is run both ways at no extra cost. It leaves out the
+# slowest tests of logic that depends on none of these.
+ONCE := views/streamed/test_idioms views/test_chains ranks/test_order cache/test_closing \
+	durability/test_kills durability/test_power_cuts
 test-no-torch: $(NO_TORCH)/.installed
-	SPILLCACHE_NO_KERNEL=1 $(NO_TORCH)/bin/python -m pytest -n 2 $(ARGS)
+	SPILLCACHE_NO_KERNEL=1 $(NO_TORCH)/bin/python -m pytest -n 2 $(ONCE:%=--ignore tests/%.py) $(ARGS)
 
 soak: $(VENV)/.dev kernel
 	SPILLCACHE_SOAK=1 $(BIN)/python -m pytest tests/kernel tests/durability $(ARGS)

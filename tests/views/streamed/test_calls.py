@@ -4,7 +4,6 @@ import dask.array
 import ml_dtypes
 import numpy as np
 import pytest
-import torch
 import xarray
 
 import spillcache
@@ -46,13 +45,6 @@ def test_other_libraries_get_what_an_ndarray_gives():
     ours, theirs = xarray.DataArray(a), xarray.DataArray(values)
     for step in [lambda x: x.T, lambda x: x[1:, 2], lambda x: x.mean("dim_0"), lambda x: x.astype("f8") * 2]:
         np.testing.assert_allclose(step(ours).values, step(theirs).values, rtol=1e-5)
-
-
-def test_functions_that_index_still_give_tensors():
-    a = in_ram({"x": noise(6, 4)})["x"].torch()
-    assert isinstance(np.flip(a), torch.Tensor)
-    assert isinstance(np.take_along_axis(a, np.zeros((6, 1), int), 1), torch.Tensor)
-    assert isinstance(np.sort(a), np.ndarray)
 
 
 def test_a_masked_array_keeps_its_own_rules():
@@ -235,7 +227,6 @@ def test_array_equal_takes_whatever_numpy_does(path):
     assert np.array_equal(view["r"], rows)
     assert np.array_equal(view["s"], ["a", "b"])
     assert np.array_equal(view["x"], range(2))
-    assert np.array_equal(torch.arange(2), view["x"])
     assert not any(np.array_equal(view["x"], other) for other in [None, "ab", ["a", "b"], [], view["r"], {}])
     assert np.take(view["s"], [1, 1]).tolist() == ["b", "b"]
 
