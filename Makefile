@@ -20,9 +20,8 @@ unexport PYTHONDONTWRITEBYTECODE
 demo: $(VENV)/.package
 	$(BIN)/python examples/demo.py
 
-# With two test processes on two cores, torch's own threads would only spin against each other.
 test: lint kernel
-	OMP_NUM_THREADS=1 $(BIN)/python -m pytest -n 2 $(ARGS)
+	$(BIN)/python -m pytest -n 2 $(ARGS)
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check
@@ -34,13 +33,14 @@ test-no-kernel: $(VENV)/.dev kernel
 	SPILLCACHE_NO_KERNEL=1 $(BIN)/python -m pytest -n 2 tests/format tests/fixtures tests/cache/test_spilling.py \
 		tests/durability/test_damage.py tests/views/test_indexing.py $(ARGS)
 
-# The newest zarr and numcodecs need Python 3.12. Tests that need torch are left out where it is absent.
-# It runs without the kernel too, so that the suite is run both ways at no extra cost. It leaves out the
-# slowest tests of logic that depends on none of these.
-ONCE := views/streamed/test_idioms views/test_chains ranks/test_order cache/test_closing \
-	durability/test_kills durability/test_power_cuts
+# The newest zarr and numcodecs need Python 3.12. The tests of storage, the format and stock readers run there
+# again, without torch and without the kernel. Those that need torch are left out where it is absent.
+STORAGE := format fixtures kernel results project cache/test_spilling.py cache/test_appending_lazy_arrays.py \
+	cache/test_added_fields.py ranks/test_merge.py durability/test_damage.py durability/test_faults.py \
+	durability/test_untrusted_files.py views/test_indexing.py views/test_bytes_read.py views/test_ragged.py \
+	views/test_dask.py
 test-no-torch: $(NO_TORCH)/.installed
-	SPILLCACHE_NO_KERNEL=1 $(NO_TORCH)/bin/python -m pytest -n 2 $(ONCE:%=--ignore tests/%.py) $(ARGS)
+	SPILLCACHE_NO_KERNEL=1 $(NO_TORCH)/bin/python -m pytest -n 2 $(addprefix tests/,$(STORAGE)) $(ARGS)
 
 soak: $(VENV)/.dev kernel
 	SPILLCACHE_SOAK=1 $(BIN)/python -m pytest tests/kernel tests/durability $(ARGS)
