@@ -3,6 +3,7 @@
 A box is one selection for each axis. It picks their outer product, and keeps every axis.
 """
 
+import bisect
 import itertools
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any, TypeVar, cast
@@ -158,13 +159,13 @@ def by_cell(selection: Selection, extent: int) -> Iterator[tuple[int, Selection,
             yield cell, range(first, first + b - a) if is_range else offsets[a:b], slice(a, b)
 
 
-def by_part(selection: Selection, edges: np.ndarray) -> Iterator[tuple[int, Selection, Selection]]:
+def by_part(selection: Selection, edges: Sequence[int]) -> Iterator[tuple[int, Selection, Selection]]:
     """For each part between `edges` that is reached: its number, its own positions, and their places."""
     wanted, places = ascending(selection)
     done = 0
     while done < len(wanted):
-        number = int(np.searchsorted(edges, wanted[done], "right")) - 1
-        first, last = edges[number : number + 2].tolist()
+        number = bisect.bisect_right(edges, wanted[done]) - 1
+        first, last = edges[number : number + 2]
         part = between(wanted, first, last)
         yield number, compact(shifted(wanted[part], -first)), places[part]
         done = part.stop

@@ -15,7 +15,7 @@ from spillcache._cache.merge import merge_reporting
 from spillcache._cache.verify import verify_reporting
 from spillcache._storage.store import is_url
 from spillcache._views import display
-from spillcache._views.cache_view import subset_of, table_of
+from spillcache._views.cache_view import table_of
 
 OK, DAMAGED, MISTAKE, UNFINISHED, DIFFERENT, INTERRUPTED = 0, 1, 2, 3, 4, 130
 
@@ -33,7 +33,7 @@ def verify(arguments: argparse.Namespace) -> int:
     shortfall = None
     if not problems:
         view = spillcache.open(arguments.path, partial=True, storage_options=options)
-        shortfall = subset_of(view).snapshot.shortfall()
+        shortfall = table_of(view).subset.snapshot.shortfall()
     if arguments.json:
         print(json.dumps({"path": arguments.path, "problems": problems, "unfinished": shortfall}, indent=2))
     elif problems:
@@ -107,7 +107,7 @@ def _plain(value: Any) -> Any:
 
 
 def _show(view: spillcache.CacheView, as_json: bool, stats: Mapping[str, Any] | None = None) -> None:
-    snapshot, description = subset_of(view).snapshot, display.of_table(table_of(view))
+    snapshot, description = table_of(view).subset.snapshot, display.of_table(table_of(view))
     if not as_json:
         print(display.text(description, most=None) + ("" if stats is None else f"\n\n{stats}"))
         return

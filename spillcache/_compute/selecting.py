@@ -104,8 +104,8 @@ class Concatenated(Source):
         self.dtype = np.concatenate(
             [np.empty(replaced(s.shape, axis, 0), s.dtype) for s in sources], axis
         ).dtype
-        self._axis, self._edges = axis, edges_of([source.shape[axis] for source in sources])
-        self.shape = replaced(sources[0].shape, axis, int(self._edges[-1]))
+        self._axis, self._edges = axis, edges_of([source.shape[axis] for source in sources]).tolist()
+        self.shape = replaced(sources[0].shape, axis, self._edges[-1])
         self._axes = max(sources, key=lambda source: source.locality.row_nbytes).axes
         self.whole = frozenset().union(*(source.whole for source in sources))
         # The parts may differ in what they cost, so a tile is either measured or spans them all. To span a

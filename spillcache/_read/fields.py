@@ -18,12 +18,11 @@ from spillcache._base.selections import (
     Shape,
     as_array,
     as_key,
-    ascending,
-    between,
+    by_part,
     compact,
+    compose,
     edges_of,
     everything,
-    shifted,
 )
 from spillcache._columns.reader import ColumnReader, ReadContext, Task
 from spillcache._format import dtypes
@@ -80,14 +79,14 @@ class FieldReader:
     """One field over all parts. Its rows are numbered in stored order, repeats included."""
 
     def __init__(
-        self, path: str, kind: FieldType, by_part: Sequence[Sequence[Segment]], context: ReadContext
+        self, path: str, kind: FieldType, parts: Sequence[Sequence[Segment]], context: ReadContext
     ) -> None:
         self.path = path
         self.type = kind
         self.context = context
-        self.part_edges = [0, *itertools.accumulate(sum(s.rows for s in part) for part in by_part)]
+        self.part_edges = [0, *itertools.accumulate(sum(s.rows for s in part) for part in parts)]
         self.rows = self.part_edges[-1]
-        segments = [segment for part in by_part for segment in part]
+        segments = [segment for part in parts for segment in part]
         self._segments = [segment for segment in segments if segment.rows]
         self._edges = [0, *itertools.accumulate(segment.rows for segment in self._segments)]
         self._flat_edges = edges_of([segment.size for segment in self._segments])
@@ -111,8 +110,8 @@ class FieldReader:
     def read_dense(self, rows: Selection, inner: Box, out: np.ndarray, at: Selection) -> None:
         """Copy ascending `rows`, and `inner` within each, to the rows `at` of `out`."""
         plans = (
-            self._values(number).plan(local, inner, out, compact(at[part]))
-            for number, local, part in self._split(rows)
+            self._values(number).plan(local, inner, out, compact(compose(at, places)))
+            for number, local, places in by_part(rows, self._edges)
         )
         self.context.run(itertools.chain.from_iterable(plans), self._largest_chunk_nbytes)
 
@@ -135,9 +134,8 @@ class FieldReader:
         """Where each row starts in the flat sequence, and its shape: -1s if it is missing."""
         starts = np.empty(len(rows), np.int64)
         shapes = np.empty((len(rows), self.type.shape_width), np.int64)
-        wanted, places = ascending(rows)
-        for number, local, part in self._split(wanted):
-            at = as_key(places[part])
+        for number, local, places in by_part(rows, self._edges):
+            at = as_key(places)
             starts[at], shapes[at] = self._segments[number].locate(local)
             starts[at] += self._flat_edges[number]
         if (self.type.row_ndim == 0 and (abs(shapes) != 1).any()) or (
@@ -156,24 +154,17 @@ class FieldReader:
         return RaggedBlock(self.take_runs(starts, sizes), edges_of(sizes), shapes)
 
     def take_runs(self, starts: np.ndarray, lengths: np.ndarray) -> np.ndarray:
-        """These runs of the flat sequence, end to end."""
-        edges = edges_of(lengths)
-        out = np.empty(edges[-1], self.stored_dtype)
-        self.read_runs(starts, lengths, out, edges[:-1])
-        return out
-
-    def read_runs(self, starts: np.ndarray, lengths: np.ndarray, out: np.ndarray, at: np.ndarray) -> None:
-        """Copy runs of the flat sequence, each within one segment, to the offsets `at` of flat `out`."""
+        """These runs of the flat sequence, each within one segment, end to end."""
+        out = np.empty(lengths.sum(), self.stored_dtype)
+        if not len(out):
+            return out
         if not lengths.all():
-            starts, at, lengths = (values[lengths > 0] for values in (starts, at, lengths))
-        if not len(starts):
-            return
+            starts, lengths = starts[lengths > 0], lengths[lengths > 0]
         numbers = np.searchsorted(self._flat_edges, starts, side="right") - 1
         fresh = (starts[1:] != starts[:-1] + lengths[:-1]) | (numbers[1:] != numbers[:-1])
-        fresh |= at[1:] != at[:-1] + lengths[:-1]
         heads = np.flatnonzero(np.concatenate([[True], fresh]))
-        starts, at, numbers = starts[heads], at[heads], numbers[heads]
-        lengths = np.add.reduceat(lengths, heads)
+        starts, numbers, lengths = starts[heads], numbers[heads], np.add.reduceat(lengths, heads)
+        at = edges_of(lengths)[:-1]
 
         def plan(number: int) -> Iterator[Task]:
             own = numbers == number
@@ -183,17 +174,9 @@ class FieldReader:
 
         plans = map(plan, np.flatnonzero(np.bincount(numbers)).tolist())
         self.context.run(itertools.chain.from_iterable(plans), self._largest_chunk_nbytes)
+        return out
 
     def _values(self, segment: int) -> ColumnReader:
         column = self._segments[segment].values
         assert column
         return column
-
-    def _split(self, rows: Selection) -> Iterator[tuple[int, Selection, slice]]:
-        """For each segment that ascending `rows` reach: its number, its own rows, and which those are."""
-        done = 0
-        while done < len(rows):
-            number = bisect.bisect_right(self._edges, rows[done]) - 1
-            part = between(rows, self._edges[number], self._edges[number + 1])
-            yield number, compact(shifted(rows[part], -self._edges[number])), part
-            done = part.stop

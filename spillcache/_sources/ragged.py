@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from spillcache._base import machine
-from spillcache._base.ragged import RaggedBlock, row_sizes
+from spillcache._base.ragged import RaggedBlock, block_of, row_sizes
 from spillcache._base.recent import Recent
 from spillcache._base.selections import (
     Box,
@@ -17,7 +17,6 @@ from spillcache._base.selections import (
     Shape,
     compact,
     compose,
-    edges_of,
     expand_runs,
     hashable,
     shape_of,
@@ -76,12 +75,9 @@ class RaggedSource(FieldSource, Ragged):
             self._located.put(key, found := self.field.locate(wanted), max(len(wanted), _PAGE_ROWS))
         return found[0][part], found[1][part]
 
-    def read(
-        self, out: np.ndarray, starts: np.ndarray, lengths: np.ndarray, targets: np.ndarray
-    ) -> np.ndarray:
-        """Copy runs of the flat sequence into `out`."""
-        self.field.read_runs(starts, lengths, out.reshape(-1).view(self.field.stored_dtype), targets)
-        return out
+    def runs(self, starts: np.ndarray, lengths: np.ndarray) -> np.ndarray:
+        """These runs of the flat sequence, end to end."""
+        return self.field.take_runs(starts, lengths).view(self.row_dtype)
 
     def row(self, position: int) -> Any:
         starts, shapes = self.locate(range(position, position + 1))
@@ -89,7 +85,7 @@ class RaggedSource(FieldSource, Ragged):
             return None
         sizes = row_sizes(shapes)
         machine.require_memory(sizes[0] * self.row_dtype.itemsize, "loading this row")
-        return self.read(np.empty(shapes[0, : self.row_ndim], self.row_dtype), starts, sizes, 0 * sizes)[()]
+        return self.runs(starts, sizes).reshape(shapes[0, : self.row_ndim])[()]
 
     def layout_from(self, rows: Selection, layouts: list[Layout]) -> Layout:
         shapes = self.locate(rows)[1]
@@ -97,9 +93,7 @@ class RaggedSource(FieldSource, Ragged):
 
     def compute(self, box: Box, inputs: list[RaggedBlock]) -> RaggedBlock:
         starts, shapes = self.locate(box[0])
-        offsets = edges_of(sizes := row_sizes(shapes))
-        values = self.read(np.empty(offsets[-1], self.row_dtype), starts, sizes, offsets[:-1])
-        return RaggedBlock(values, offsets, shapes)
+        return block_of(self.runs(starts, row_sizes(shapes)), shapes)
 
     def row_from(self, rows: Selection, operands: list[Source | None]) -> Source | None:
         (start,), (shape,) = (array.tolist() for array in self.locate(rows))
@@ -144,8 +138,7 @@ class _Joined(Joined):
         size = math.prod(self.shape[1:])
         starts = self._ragged.locate(compact(rows))[0] + firsts * size
         if self._whole_tokens(box):
-            out = np.empty(shape_of(box), self.dtype)
-            return self._ragged.read(out, starts, counts * size, edges_of(counts)[:-1] * size)
+            return self._ragged.runs(starts, counts * size).reshape(shape_of(box))
         starts = np.repeat(starts, counts) + expand_runs(np.zeros_like(counts), counts) * size
         return _read_boxes(self._ragged, starts, self.shape[1:], box[1:])
 
@@ -155,7 +148,6 @@ class _Joined(Joined):
 
 def _read_boxes(rows: RaggedSource, starts: np.ndarray, shape: Shape, box: Box) -> np.ndarray:
     """The same box of each of several arrays of one shape, which begin at `starts`."""
-    out = np.empty((len(starts), *shape_of(box)), rows.row_dtype)
     sources, length = box_runs(shape, box)
     sources = np.add.outer(starts, sources).ravel()
-    return rows.read(out, sources, np.full(len(sources), length), np.arange(len(sources)) * length)
+    return rows.runs(sources, np.full(len(sources), length)).reshape(len(starts), *shape_of(box))

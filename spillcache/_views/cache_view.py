@@ -22,7 +22,6 @@ from spillcache._format.names import Key, Keys
 from spillcache._format.record import Scope
 from spillcache._format.tree import Tree
 from spillcache._ragged.source import Ragged
-from spillcache._read.snapshot import Subset
 from spillcache._results import arrow, describing, files, frames
 from spillcache._sources import tables
 from spillcache._sources.table import Table
@@ -387,7 +386,3 @@ class CacheView(_Branch):
 def table_of(view: CacheView) -> Table:
     """For the layers above, which work on what a view shows."""
     return view._table
-
-
-def subset_of(view: CacheView) -> Subset:
-    return view._table.subset
