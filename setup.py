@@ -5,9 +5,9 @@ from glob import glob
 from setuptools import Extension, setup
 
 kernel = Extension(
-    "spillcache._kernel._native",
-    sources=["spillcache/_kernel/module.c"],
-    depends=sorted(glob("spillcache/_kernel/*.h")),
+    "spillcache._store.kernel._native",
+    sources=["spillcache/_store/kernel/module.c"],
+    depends=sorted(glob("spillcache/_store/kernel/*.h")),
     extra_compile_args=["-O3"],
     py_limited_api=True,
     optional=True,

@@ -23,22 +23,22 @@ from benchmarks import data, publish, results
 from benchmarks.harness import Run
 
 SUITES = [
-    "storage",
-    "loop",
-    "commits",
-    "size",
-    "scaling",
-    "ragged",
-    "analysis",
-    "functions",
-    "ranks",
-    "keeping",
-    "looking",
-    "training",
-    "adapters",
+    "store.storage",
+    "batch.loop",
+    "store.commits",
+    "store.size",
+    "store.scaling",
+    "batch.ragged",
+    "lazy.analysis",
+    "lazy.functions",
+    "store.ranks",
+    "cache.keeping",
+    "view.looking",
+    "view.training",
+    "predict.adapters",
 ]
 PARTS = {
-    f"{suite}:{name}": part
+    f"{suite.rpartition('.')[2]}:{name}": part
     for suite in SUITES
     for name, part in importlib.import_module(f"benchmarks.{suite}").PARTS.items()
 }

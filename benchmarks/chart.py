@@ -7,7 +7,7 @@ from typing import Any
 import matplotlib
 from matplotlib.figure import Figure
 
-from benchmarks.storage import PEERS, RSS, SCAN, TAKE, WRITE
+from benchmarks.store.storage import PEERS, RSS, SCAN, TAKE, WRITE
 from benchmarks.tables import show
 
 PART = "storage:float32"

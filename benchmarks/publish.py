@@ -10,8 +10,10 @@ import textwrap
 from collections.abc import Callable
 from pathlib import Path
 
-from benchmarks import loop, results, storage
+from benchmarks import results
+from benchmarks.batch import loop
 from benchmarks.results import Results
+from benchmarks.store import storage
 from benchmarks.tables import Table, grid, show
 
 ROOT = Path(__file__).parents[1]

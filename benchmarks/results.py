@@ -22,7 +22,7 @@ PACKAGES = "torch numpy numcodecs zarr zarrs tensorstore h5py hdf5plugin dask"
 
 
 def machine(run: Run) -> dict[str, Any]:
-    from spillcache import _kernel
+    from spillcache._store import kernel
 
     with run.scratch() as folder:
         mounts = [mount for mount in psutil.disk_partitions(True) if folder.is_relative_to(mount.mountpoint)]
@@ -35,7 +35,7 @@ def machine(run: Run) -> dict[str, Any]:
         "file_system": max(reversed(mounts), key=lambda mount: len(mount.mountpoint)).fstype,
         "system": f"{platform.system()} {platform.release().split('-')[0]}",
         "python": platform.python_version(),
-        "codec": _kernel.STATUS,
+        "codec": kernel.STATUS,
         "versions": {name: installed.get(name) for name in PACKAGES.split()},
     }
     if run.device != "cpu":

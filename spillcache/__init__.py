@@ -25,14 +25,14 @@ from spillcache._cache.added import add_fields, drop_fields
 from spillcache._cache.cache import SpillCache, remove
 from spillcache._cache.merge import merge
 from spillcache._cache.verify import verify
+from spillcache._lazy.array.lazy_array import LazyArray
+from spillcache._lazy.array.ragged_array import RaggedArray
 from spillcache._predict.capture import capture
 from spillcache._predict.predict import predict
-from spillcache._views.cache_view import CacheView
-from spillcache._views.combine import concatenate, stack
-from spillcache._views.compare import compare
-from spillcache._views.lazy_array import LazyArray
-from spillcache._views.open import open
-from spillcache._views.ragged_array import RaggedArray
+from spillcache._view.cache_view import CacheView
+from spillcache._view.combine import concatenate, stack
+from spillcache._view.compare import compare
+from spillcache._view.open import open
 
 __version__ = "0.1.0"
 __all__ = [

@@ -10,9 +10,11 @@ from pathlib import Path
 import pytest
 
 TESTS = Path(__file__).parent
+GPU_TESTS = TESTS / "batch" / "cuda_torch"
 HAS_TORCH = find_spec("torch") is not None
 
 sys.path.append(str(TESTS.parent / "benchmarks/stand_ins"))
+pytest_plugins = ["tests.reads"]
 
 if find_spec("hypothesis"):
     from hypothesis import HealthCheck, settings
@@ -33,7 +35,8 @@ def pytest_ignore_collect(collection_path, config):
         return None
     name = collection_path.name
     if config.option.markexpr in ("gpu", "fake_gpu"):
-        return not collection_path.is_relative_to(TESTS / "cuda_torch") or name == "test_any_order.py" or None
+        on_the_way = collection_path.is_relative_to(GPU_TESTS) or GPU_TESTS.is_relative_to(collection_path)
+        return not on_the_way or name == "test_any_order.py" or None
     # Without torch the rest of the suite still runs, which shows that the library does not need it.
     return True if not HAS_TORCH and ("torch" in name or name in ("integrations", "examples")) else None
 

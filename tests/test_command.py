@@ -12,7 +12,7 @@ import pyarrow.parquet as pq
 import pytest
 
 import spillcache
-from tests.ranks.s3 import Server
+from tests.store.ranks.s3 import Server
 from tests.support import assert_same_bits, files_in
 
 OK, DAMAGED, MISTAKE, UNFINISHED, DIFFERENT = 0, 1, 2, 3, 4

@@ -8,9 +8,9 @@ from typing import Any
 
 import numpy as np
 
+from spillcache._base import dtypes
 from spillcache._base.selections import tiles
 from spillcache._batch import cuda
-from spillcache._format import dtypes
 
 Array = Any  # an ndarray, or a tensor on any device
 # Elements in a piece that has to be made, by a cast, a mask or a copy from a device.

@@ -8,12 +8,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from spillcache._base import dtypes
 from spillcache._batch import containers
 from spillcache._batch.options import Rules
-from spillcache._format import dtypes
-from spillcache._format.record import FieldType
-from spillcache._format.tree import Tree
-from spillcache._write.schema import Batch, Leaf, Schema, Tally
+from spillcache._store.format.record import FieldType
+from spillcache._store.format.tree import Tree
+from spillcache._store.write.schema import Batch, Leaf, Schema, Tally
 
 # What a bfloat16 tensor is gathered as. NumPy has no such dtype, and plain uint16 would match other tensors.
 _BFLOAT16_BITS = np.dtype([("bfloat16", np.uint16)])

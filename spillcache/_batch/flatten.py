@@ -13,11 +13,11 @@ from spillcache._batch.fast_path import FastPath
 from spillcache._batch.leaves import Context, Stream
 from spillcache._batch.options import Rules
 from spillcache._batch.walk import Attachments, Walk
-from spillcache._format import names
-from spillcache._format.names import Keys
-from spillcache._format.tree import Tree
-from spillcache._write import schema
-from spillcache._write.schema import Batch, Tally
+from spillcache._store.format import names
+from spillcache._store.format.names import Keys
+from spillcache._store.format.tree import Tree
+from spillcache._store.write import schema
+from spillcache._store.write.schema import Batch, Tally
 
 
 class Flattener:

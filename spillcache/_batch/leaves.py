@@ -7,15 +7,15 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from spillcache._base import dtypes
 from spillcache._base.selections import Shape
 from spillcache._batch import arrays, containers, lists, runs
 from spillcache._batch.arrays import Array, UnsuitableError
 from spillcache._batch.options import Rows, Rule
-from spillcache._format import dtypes
-from spillcache._format.names import Keys
-from spillcache._format.record import FieldType, Scope
-from spillcache._format.record_file import MAX_ROW_NDIM
-from spillcache._write.schema import Leaf
+from spillcache._store.format.names import Keys
+from spillcache._store.format.record import FieldType, Scope
+from spillcache._store.format.record_file import MAX_ROW_NDIM
+from spillcache._store.write.schema import Leaf
 
 
 class Stream(NamedTuple):

@@ -7,10 +7,10 @@ from typing import Any
 
 import numpy as np
 
+from spillcache._base import dtypes, text
 from spillcache._batch import arrays
 from spillcache._batch.arrays import UnsuitableError
-from spillcache._format import dtypes, text
-from spillcache._format.record_file import MAX_ROW_NDIM
+from spillcache._store.format.record_file import MAX_ROW_NDIM
 
 NONE = type(None)
 _STEP = 1 << 15

@@ -8,9 +8,9 @@ from typing import Any
 
 import numpy as np
 
-from spillcache._base import checks
-from spillcache._format import codec, dtypes, names
-from spillcache._format.names import Keys
+from spillcache._base import checks, dtypes
+from spillcache._store.format import codec, names
+from spillcache._store.format.names import Keys
 
 _CASTS = ("float16", "bfloat16", "float32", *dtypes.INTEGERS)
 _WILDCARD = re.compile(r"[*?[]")

@@ -12,7 +12,7 @@ from spillcache._base.selections import Shape
 from spillcache._batch import arrays, lists
 from spillcache._batch.arrays import UnsuitableError
 from spillcache._batch.options import Rows
-from spillcache._format import names
+from spillcache._store.format import names
 
 _MAX_LOOKS = 100_000
 

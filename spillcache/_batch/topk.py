@@ -9,12 +9,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from spillcache._base import dtypes
 from spillcache._base.selections import tiles
 from spillcache._batch import arrays, runs
 from spillcache._batch.arrays import Array, UnsuitableError
 from spillcache._batch.options import Rows, Rule
-from spillcache._format import dtypes
-from spillcache._format.record import FieldType
+from spillcache._store.format.record import FieldType
 
 PARTS = ("values", "indices", "logsumexp")
 Parts = tuple[Any, ...]  # one for each of those names

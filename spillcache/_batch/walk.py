@@ -9,18 +9,19 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from spillcache._base import dtypes
 from spillcache._base.errors import SchemaError
 from spillcache._base.selections import Shape
 from spillcache._batch import arrays, containers, lists, runs, structure, topk
 from spillcache._batch.arrays import UnsuitableError
 from spillcache._batch.leaves import Context, LeafMaker
 from spillcache._batch.options import Rows, Rule, Rules
-from spillcache._format import dtypes, field_types, names, tree
-from spillcache._format.names import Key, Keys
-from spillcache._format.record import Scope
-from spillcache._format.tree import Tree
-from spillcache._write import schema
-from spillcache._write.schema import Leaf, Tally
+from spillcache._store.format import field_types, names, tree
+from spillcache._store.format.names import Key, Keys
+from spillcache._store.format.record import Scope
+from spillcache._store.format.tree import Tree
+from spillcache._store.write import schema
+from spillcache._store.write.schema import Leaf, Tally
 
 _MAX_NODES = 10 * names.MAX_FIELDS
 

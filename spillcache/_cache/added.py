@@ -10,20 +10,20 @@ from spillcache._base import progress as bars
 from spillcache._base.budget import VIEW_NBYTES
 from spillcache._base.errors import IncompleteCacheError, SchemaError
 from spillcache._batch import options
-from spillcache._copy import filling
-from spillcache._copy.computed import Computed
-from spillcache._copy.errors import failing_to, passing_through
-from spillcache._format import codec, names
-from spillcache._read.opening import read_snapshot
-from spillcache._read.snapshot import Snapshot, Subset
-from spillcache._sources.table import Table
-from spillcache._storage.local import Folder
-from spillcache._storage.store import Location, local_path
-from spillcache._views import operands
-from spillcache._views.cache_view import CacheView
-from spillcache._views.open import open as open_cache
-from spillcache._write import additions
-from spillcache._write.arguments import new_commit
+from spillcache._cache import filling
+from spillcache._cache.computed import Computed
+from spillcache._cache.errors import failing_to, passing_through
+from spillcache._lazy.array import operands
+from spillcache._store.files.local import Folder
+from spillcache._store.files.store import Location, local_path
+from spillcache._store.format import codec, names
+from spillcache._store.read.opening import read_snapshot
+from spillcache._store.read.snapshot import Snapshot, Subset
+from spillcache._store.write import additions
+from spillcache._store.write.arguments import new_commit
+from spillcache._view.cache_view import CacheView
+from spillcache._view.fields.table import Table
+from spillcache._view.open import open as open_cache
 
 
 def add_fields(

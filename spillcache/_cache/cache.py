@@ -16,22 +16,22 @@ from spillcache._batch import arrays
 from spillcache._batch.flatten import Flattener
 from spillcache._batch.index import as_indices
 from spillcache._batch.options import Field, Rules
+from spillcache._batch.staging import reading_nbytes
 from spillcache._cache import lazy
 from spillcache._cache.session import Session
-from spillcache._cache.staging import reading_nbytes
-from spillcache._format import codec
-from spillcache._read.parts import Part
-from spillcache._read.snapshot import Snapshot, Subset
-from spillcache._sources.table import Table
-from spillcache._storage.local import Folder
-from spillcache._storage.store import Location, local_path
-from spillcache._storage.temporary import TemporaryFolder
-from spillcache._views import display
-from spillcache._views.cache_view import CacheView
-from spillcache._write import claim
-from spillcache._write.arguments import new_commit, writing_threads
-from spillcache._write.schema import Batch
-from spillcache._write.writer import PartWriter
+from spillcache._store.files.local import Folder
+from spillcache._store.files.store import Location, local_path
+from spillcache._store.files.temporary import TemporaryFolder
+from spillcache._store.format import codec
+from spillcache._store.read.parts import Part
+from spillcache._store.read.snapshot import Snapshot, Subset
+from spillcache._store.write import claim
+from spillcache._store.write.arguments import new_commit, writing_threads
+from spillcache._store.write.schema import Batch
+from spillcache._store.write.writer import PartWriter
+from spillcache._view import display
+from spillcache._view.cache_view import CacheView
+from spillcache._view.fields.table import Table
 
 
 @dataclass(frozen=True)

@@ -9,20 +9,20 @@ from typing import Any
 
 import numpy as np
 
+from spillcache._base import dtypes
 from spillcache._base.budget import Budget
 from spillcache._base.ragged import row_sizes
 from spillcache._base.selections import Box, Selection, cuts, fitted
 from spillcache._batch import lists
 from spillcache._batch.arrays import UnsuitableError, dtype_name
 from spillcache._batch.leaves import Stream
-from spillcache._compute import iteration
-from spillcache._compute.evaluation import evaluate
-from spillcache._compute.source import Request, Source
-from spillcache._format import dtypes
-from spillcache._ragged.source import Ragged
-from spillcache._sources.stored import FieldSource
-from spillcache._storage.temporary import TemporaryFolder
-from spillcache._views.array import Array
+from spillcache._lazy.array.array import Array
+from spillcache._lazy.graph.evaluation import evaluate
+from spillcache._lazy.graph.source import Request, Source
+from spillcache._lazy.passes import iteration
+from spillcache._lazy.ragged.source import Ragged
+from spillcache._store.files.temporary import TemporaryFolder
+from spillcache._view.fields.stored import FieldSource
 
 _TRIAL_ROWS = 256
 _SCRATCH = "strings"

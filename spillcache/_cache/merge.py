@@ -7,12 +7,12 @@ from typing import Any
 import numpy as np
 
 from spillcache._base.progress import Report
-from spillcache._copy import saving
-from spillcache._storage.store import Location, is_url
-from spillcache._views.cache_view import CacheView, table_of
-from spillcache._views.lazy_array import LazyArray
-from spillcache._views.open import open as open_cache
-from spillcache._views.ragged_array import RaggedArray
+from spillcache._cache import saving
+from spillcache._lazy.array.lazy_array import LazyArray
+from spillcache._lazy.array.ragged_array import RaggedArray
+from spillcache._store.files.store import Location, is_url
+from spillcache._view.cache_view import CacheView, table_of
+from spillcache._view.open import open as open_cache
 
 Sources = Location | CacheView | Iterable[Location | CacheView]
 

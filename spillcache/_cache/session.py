@@ -8,11 +8,11 @@ from typing import Any
 
 from spillcache._base.budget import VIEW_NBYTES
 from spillcache._base.errors import IncompleteCacheError, WriteError
-from spillcache._cache.staging import Staging
-from spillcache._columns.workers import on_worker
-from spillcache._read.parts import Part
-from spillcache._read.snapshot import Snapshot
-from spillcache._write.writer import PartWriter
+from spillcache._batch.staging import Staging
+from spillcache._store.columns.workers import on_worker
+from spillcache._store.read.parts import Part
+from spillcache._store.read.snapshot import Snapshot
+from spillcache._store.write.writer import PartWriter
 
 
 class Session:

@@ -8,13 +8,13 @@ from spillcache._base.budget import VIEW_NBYTES
 from spillcache._base.errors import CorruptCacheError, SchemaError, StaleCacheError, problem_of
 from spillcache._base.progress import Report
 from spillcache._base.selections import cuts
-from spillcache._columns.reader import ColumnReader, ReadContext
-from spillcache._format import metadata
-from spillcache._read import additions, catalog
-from spillcache._read.parts import Part, PartSet
-from spillcache._storage.remote import store_at
-from spillcache._storage.store import Location, Store
-from spillcache._write.commit import is_described
+from spillcache._store.columns.reader import ColumnReader, ReadContext
+from spillcache._store.files.remote import store_at
+from spillcache._store.files.store import Location, Store
+from spillcache._store.format import metadata
+from spillcache._store.read import additions, catalog
+from spillcache._store.read.parts import Part, PartSet
+from spillcache._store.write.commit import is_described
 
 _MAX_PROBLEMS = 1000
 

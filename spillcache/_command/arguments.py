@@ -5,10 +5,10 @@ import json
 from typing import Any
 
 import spillcache
-from spillcache import _kernel
 from spillcache._base.budget import VIEW_GB
 from spillcache._command import commands
-from spillcache._format.codec import COMPRESSIONS
+from spillcache._store import kernel
+from spillcache._store.format.codec import COMPRESSIONS
 
 _EXIT_CODES = """exit status:
   0  all is well
@@ -23,7 +23,7 @@ def parser() -> argparse.ArgumentParser:
     top = argparse.ArgumentParser(
         "spillcache", description="Inspect, check, merge, compare and export caches.", **style
     )
-    top.add_argument("--version", action="version", version=f"{spillcache.__version__} ({_kernel.STATUS})")
+    top.add_argument("--version", action="version", version=f"{spillcache.__version__} ({kernel.STATUS})")
     choices = top.add_subparsers(required=True, metavar="command")
 
     def command(name: str, run: Any, summary: str) -> argparse.ArgumentParser:

@@ -13,9 +13,9 @@ import spillcache
 from spillcache._base import progress
 from spillcache._cache.merge import merge_reporting
 from spillcache._cache.verify import verify_reporting
-from spillcache._storage.store import is_url
-from spillcache._views import display
-from spillcache._views.cache_view import table_of
+from spillcache._store.files.store import is_url
+from spillcache._view import display
+from spillcache._view.cache_view import table_of
 
 OK, DAMAGED, MISTAKE, UNFINISHED, DIFFERENT, INTERRUPTED = 0, 1, 2, 3, 4, 130
 

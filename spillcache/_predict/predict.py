@@ -11,12 +11,12 @@ from spillcache._batch import containers
 from spillcache._batch.arrays import UnsuitableError
 from spillcache._batch.options import Field, Rules
 from spillcache._cache.cache import SpillCache
-from spillcache._format import tree
 from spillcache._predict import models, resume
 from spillcache._predict.inputs import caller, copied, pick
 from spillcache._predict.progress import Progress
-from spillcache._storage.store import Location
-from spillcache._views.cache_view import CacheView
+from spillcache._store.files.store import Location
+from spillcache._store.format import tree
+from spillcache._view.cache_view import CacheView
 
 _STORAGE_ONLY = ("chunks", "compression")  # options of a Field that do not change what is read
 

@@ -19,8 +19,8 @@ import google_crc32c
 import numpy as np
 
 from spillcache._batch import arrays, structure
-from spillcache._format import names
 from spillcache._predict import samples
+from spillcache._store.format import names
 
 _HEAD_ROWS = 16  # the first rows have a checksum each, by which they are known if they move
 _MAX_STUDIED_ROWS = 1 << 18

@@ -5,10 +5,10 @@ from typing import Any, Self
 
 from spillcache._base.errors import StaleCacheError
 from spillcache._cache.cache import SpillCache, session_of
-from spillcache._read import catalog
-from spillcache._storage.local import Folder
-from spillcache._storage.store import Location, local_path
-from spillcache._write import claim
+from spillcache._store.files.local import Folder
+from spillcache._store.files.store import Location, local_path
+from spillcache._store.read import catalog
+from spillcache._store.write import claim
 
 STATISTICS = "_statistics"  # in a provenance
 

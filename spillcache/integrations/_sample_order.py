@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch.utils.data import DataLoader, IterableDataset, SequentialSampler
 
-from spillcache._extras import require
+from spillcache._base.extras import require
 from spillcache._predict.loaders import Order
 from spillcache.integrations._tap import Tap
 

@@ -6,8 +6,8 @@ from typing import Any
 import xarray
 
 import spillcache
-from spillcache._results.dataset import dataset
-from spillcache._views.cache_view import table_of
+from spillcache._view.cache_view import table_of
+from spillcache._view.exports.dataset import dataset
 
 
 class Engine(xarray.backends.BackendEntrypoint):

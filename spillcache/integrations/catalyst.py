@@ -11,7 +11,7 @@ from typing import Any
 import torch.distributed as dist
 
 from spillcache import SpillCache
-from spillcache._extras import require
+from spillcache._base.extras import require
 from spillcache.integrations._numbered import NumberedCaches, Ranks
 
 __all__ = ["AccumulativeMetric"]

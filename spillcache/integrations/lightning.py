@@ -15,7 +15,7 @@ from typing import TYPE_CHECKING, Any
 from spillcache import CacheExistsError, SchemaError, SpillCache, remove
 from spillcache._base import checks
 from spillcache._base.errors import is_about_index
-from spillcache._extras import require
+from spillcache._base.extras import require
 from spillcache._predict.loaders import Order, batch_sampler_of, follows_its_sampler, length_of, restarted
 from spillcache.integrations._numbered import check_options, last_run, require_no_runs
 from spillcache.integrations._tap import Tap

@@ -20,9 +20,9 @@ import spillcache
 from spillcache import CacheView, LazyArray, RaggedArray, SchemaError, SpillCache
 from spillcache._base.budget import VIEW_GB
 from spillcache._base.errors import is_about_index
+from spillcache._base.extras import require
 from spillcache._batch import structure
 from spillcache._batch.options import Rules
-from spillcache._extras import require
 from spillcache.integrations._numbered import NumberedCaches, Ranks
 from spillcache.integrations._sample_order import FILLER, SampleOrder
 

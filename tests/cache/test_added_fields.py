@@ -26,7 +26,7 @@ from spillcache import (
     drop_fields,
 )
 from spillcache._command import main
-from tests.durability.disk import files_of
+from tests.store.durability.disk import files_of
 from tests.support import SLACK_GB, assert_same_bits, assert_same_rows, peak_growth_gb
 
 X = np.arange(24, dtype=np.float32).reshape(6, 4)

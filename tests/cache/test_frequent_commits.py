@@ -9,8 +9,8 @@ import pytest
 
 import spillcache
 from spillcache import Field, SpillCache
-from tests.durability.disk import Disk, at_random, restore
-from tests.durability.storage import Storage
+from tests.store.durability.disk import Disk, at_random, restore
+from tests.store.durability.storage import Storage
 from tests.support import assert_same_bits, files_in
 
 X = np.random.default_rng(0).standard_normal((240, 32, 1024), np.float32)  # batches of 128 KB

@@ -8,7 +8,7 @@ import torch
 import transformers
 
 import spillcache
-from tests.format.test_stock_readers import with_tensorstore, with_xarray, with_zarr
+from tests.store.format.test_stock_readers import with_tensorstore, with_xarray, with_zarr
 from tests.support import ROOT, SLACK_GB, assert_same_bits, run_python
 
 EXAMPLES = ROOT / "examples"

@@ -6,7 +6,7 @@ import pytest
 import torch
 from lightning.pytorch.callbacks import ModelCheckpoint
 
-from tests.views.caches import in_ram
+from tests.lazy.caches import in_ram
 
 pytestmark = pytest.mark.filterwarnings(
     "ignore:.*(treespec|GPU available|exists and is not empty|IterableDataset` has `__len__`)"

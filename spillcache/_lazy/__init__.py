@@ -1,0 +1,1 @@
+"""Lazy arrays, dense and ragged, that compute within a budget. They know no cache."""

@@ -1,0 +1,1 @@
+"""The public arrays, which wrap sources."""

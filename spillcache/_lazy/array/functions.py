@@ -1,0 +1,163 @@
+"""`map` and `map_rows`: calling a function of the caller's, and making arrays of what it gives."""
+
+import contextlib
+import sys
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from spillcache._base import checks, dtypes
+from spillcache._lazy.array import operands
+from spillcache._lazy.array.output import Output, wrap
+from spillcache._lazy.graph import alignment
+from spillcache._lazy.graph.source import Source
+from spillcache._lazy.nodes.mapping import mapped
+from spillcache._lazy.passes import tiling
+from spillcache._lazy.ragged.objects import FromObjects
+
+
+def map_blocks(
+    function: Callable[..., Any], sources: Sequence[Source], output: Output, block_rows: int | None
+) -> Any:
+    block_rows = None if block_rows is None else checks.integer("block_rows", block_rows, least=1)
+    alignment.warn_if_misaligned(source.origin for source in sources)
+    call = _OnBlocks(function, output)
+    return call.arrays(mapped(call, sources, block_rows))
+
+
+def map_rows(function: Callable[..., Any], sources: Sequence[Source], output: Output, ragged: bool) -> Any:
+    alignment.warn_if_misaligned(source.origin for source in sources)
+    call = (_OnRaggedRows if ragged else _OnRows)(function, output)
+    results = mapped(call, sources)
+    return call.arrays(call.ragged(results) if isinstance(call, _OnRaggedRows) else results)
+
+
+class _OnBlocks:
+    """The function, as the reading threads call it. Its first call settles what it gives."""
+
+    def __init__(self, function: Callable[..., Any], output: Output) -> None:
+        self._function, self._output = function, output
+        self._autocast = _autocast_state(output)
+        self._form: tuple[type | None, list[Any]] | None = None
+
+    def __call__(self, *blocks: np.ndarray) -> list[np.ndarray]:
+        with self._as_when_mapped():
+            return list(map(operands.plain, self._results(blocks)))
+
+    def arrays(self, sources: Sequence[Source]) -> Any:
+        """The results as lazy arrays, in the form that the function gives its own."""
+        kind, names = self._form or (None, [])
+        found = [wrap(source, self._output) for source in sources]
+        return dict(zip(names, found, strict=True)) if kind is dict else tuple(found) if kind else found[0]
+
+    def _results(self, values: Iterable[Any]) -> list[Any]:
+        result = self._function(*map(self._output, values))
+        kind = dict if isinstance(result, Mapping) else tuple if self._is_several(result) else None
+        named = dict(result if kind is dict else enumerate(result if kind else [result]))
+        self._form = self._form or (kind, list(named))
+        if not named or (kind, set(named)) != (self._form[0], set(self._form[1])):
+            raise ValueError(
+                "map's function must always give one array, or a tuple or dict of the same arrays, "
+                f"and it gave {type(result).__name__} with keys {checks.listed(named)}"
+            )
+        return [named[name] for name in self._form[1]]
+
+    def _is_several(self, result: Any) -> bool:
+        """Whether this is a tuple of results. One with a value for each row is one result, as a list is."""
+        if not isinstance(result, tuple):
+            return False
+        if self._form:
+            return self._form[0] is not None
+        return len(result) > 1 or any(np.shape(each)[:1] in ((0,), (1,)) for each in result)
+
+    @contextlib.contextmanager
+    def _as_when_mapped(self) -> Iterator[None]:
+        """torch's modes belong to a thread, so they would differ with which thread reads a block."""
+        with contextlib.ExitStack() as stack:
+            if self._output.tensors or self._autocast:
+                import torch
+
+                stack.enter_context(torch.no_grad() if self._output.tensors else contextlib.nullcontext())
+                now = _autocast_state(self._output)
+                for device, dtype in self._autocast.items():
+                    if now[device] != dtype:
+                        stack.enter_context(torch.autocast(device, dtype, enabled=dtype is not None))
+            yield
+
+
+class _OnRows(_OnBlocks):
+    def __call__(self, *blocks: np.ndarray) -> list[np.ndarray]:
+        with self._as_when_mapped():
+            rows = [list(map(_row, self._results(row))) for row in zip(*blocks, strict=True)]
+        return [
+            self._block(number, column) for number, column in enumerate(list(zip(*rows, strict=True)) or [()])
+        ]
+
+    def _is_several(self, result: Any) -> bool:
+        return isinstance(result, tuple)
+
+    def _block(self, number: int, rows: Sequence[np.ndarray | None]) -> np.ndarray:
+        if len(shapes := {None if row is None else row.shape for row in rows}) > 1 or None in shapes:
+            raise ValueError(
+                f"map_rows's function gave rows of shapes {checks.listed(shapes, 3)}. "
+                "For rows of differing shapes, or None, pass ragged=True."
+            )
+        return np.array(rows)
+
+
+class _OnRaggedRows(_OnRows):
+    """The first row that has any values settles the dtype and the number of axes, or else the first row."""
+
+    def __init__(self, function: Callable[..., Any], output: Output) -> None:
+        super().__init__(function, output)
+        self._kinds: dict[int, tuple[np.dtype, int]] = {}
+        self._empty_kinds: dict[int, tuple[np.dtype, int]] = {}
+
+    def ragged(self, results: Sequence[Source]) -> list[Source]:
+        found: list[Source] = []
+        for number, objects in enumerate(results):
+            for position in range(1, objects.shape[0]):
+                if number in self._kinds:
+                    break
+                tiling.load(objects, (range(position, position + 1),))
+            kind = self._empty_kinds.get(number, (np.dtype(np.float64), 1))
+            found.append(FromObjects(objects, *self._kinds.setdefault(number, kind)))
+        return found
+
+    def _block(self, number: int, rows: Sequence[np.ndarray | None]) -> np.ndarray:
+        return np.fromiter(
+            (row if row is None else self._checked(number, row) for row in rows), object, len(rows)
+        )
+
+    def _checked(self, number: int, row: np.ndarray) -> Any:
+        if row.dtype.name not in dtypes.NUMBERS:
+            raise TypeError(
+                f"with ragged=True, map_rows's function must give numbers, and it gave {row.dtype}"
+            )
+        if not row.size:  # an empty list has no dtype of its own
+            self._empty_kinds.setdefault(number, (row.dtype, row.ndim))
+            dtype, ndim = self._kinds.get(number, (row.dtype, row.ndim))
+            return np.empty(row.shape if row.ndim == ndim else (0,) * ndim, dtype)
+        dtype, ndim = self._kinds.setdefault(number, (row.dtype, row.ndim))
+        if (row.dtype, row.ndim) != (dtype, ndim):
+            raise ValueError(
+                f"map_rows's function must always give one dtype and number of axes: it gave {dtype} with "
+                f"{ndim} for an earlier row, and {row.dtype} with {row.ndim} for a later one"
+            )
+        return row.copy()[()]  # it may be part of a larger row, which it must not keep
+
+
+def _row(value: Any) -> np.ndarray | None:
+    return None if value is None else operands.plain(value)
+
+
+def _autocast_state(output: Output) -> dict[str, Any]:
+    """The dtype that each kind of device is casting to, or `None`."""
+    if (torch := sys.modules.get("torch")) is None:
+        return {}
+    devices = {"cpu", "cuda", torch.device(output.device or "cpu").type}
+    return {
+        device: torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else None
+        for device in filter(torch.amp.is_autocast_available, devices)
+    }

@@ -1,0 +1,206 @@
+"""The reductions of both kinds of array, which give their results, and `Lazy`, whose own stay lazy."""
+
+import math
+from typing import Any
+
+import numpy as np
+
+from spillcache._base.selections import Shape
+from spillcache._lazy.array import operands
+from spillcache._lazy.array.output import NUMPY, Output, wrap
+from spillcache._lazy.graph.source import Source
+from spillcache._lazy.nodes.expressions import widened
+from spillcache._lazy.passes import tiling
+from spillcache._lazy.ragged import operations
+from spillcache._lazy.ragged.operations import dtype_of, ndim_of, shape_of_any
+from spillcache._lazy.ragged.source import Ragged
+from spillcache._lazy.reduce.reducers import Reducer
+from spillcache._lazy.reduce.reductions import collect, reducer_for, top_reducer
+
+Axes = int | tuple[int, ...] | None
+
+
+class Reductions:
+    """NumPy's reducing methods, with NumPy's arguments. Floats are summed in float64."""
+
+    def __init__(self, source: Source, output: Output = NUMPY) -> None:
+        self._source = source
+        self._output = output
+
+    def sum(
+        self,
+        axis: Axes = None,
+        dtype: Any = None,
+        out: np.ndarray | None = None,
+        keepdims: bool = False,
+        initial: Any = None,
+        where: Any = True,
+    ) -> Any:
+        return self._reduce("sum", axis, out, keepdims, where, dtype=dtype, initial=initial)
+
+    def mean(
+        self,
+        axis: Axes = None,
+        dtype: Any = None,
+        out: np.ndarray | None = None,
+        keepdims: bool = False,
+        *,
+        where: Any = True,
+    ) -> Any:
+        return self._reduce("mean", axis, out, keepdims, where, dtype=dtype)
+
+    def std(
+        self,
+        axis: Axes = None,
+        dtype: Any = None,
+        out: np.ndarray | None = None,
+        ddof: float = 0,
+        keepdims: bool = False,
+        *,
+        where: Any = True,
+    ) -> Any:
+        return self._reduce("std", axis, out, keepdims, where, dtype=dtype, ddof=ddof)
+
+    def var(
+        self,
+        axis: Axes = None,
+        dtype: Any = None,
+        out: np.ndarray | None = None,
+        ddof: float = 0,
+        keepdims: bool = False,
+        *,
+        where: Any = True,
+    ) -> Any:
+        return self._reduce("var", axis, out, keepdims, where, dtype=dtype, ddof=ddof)
+
+    def min(
+        self,
+        axis: Axes = None,
+        out: np.ndarray | None = None,
+        keepdims: bool = False,
+        initial: Any = None,
+        where: Any = True,
+    ) -> Any:
+        return self._reduce("min", axis, out, keepdims, where, initial=initial)
+
+    def max(
+        self,
+        axis: Axes = None,
+        out: np.ndarray | None = None,
+        keepdims: bool = False,
+        initial: Any = None,
+        where: Any = True,
+    ) -> Any:
+        return self._reduce("max", axis, out, keepdims, where, initial=initial)
+
+    def any(
+        self, axis: Axes = None, out: np.ndarray | None = None, keepdims: bool = False, *, where: Any = True
+    ) -> Any:
+        return self._reduce("any", axis, out, keepdims, where)
+
+    def all(
+        self, axis: Axes = None, out: np.ndarray | None = None, keepdims: bool = False, *, where: Any = True
+    ) -> Any:
+        return self._reduce("all", axis, out, keepdims, where)
+
+    def argmin(
+        self, axis: int | None = None, out: np.ndarray | None = None, *, keepdims: bool = False
+    ) -> Any:
+        return self._reduce("argmin", axis, out, keepdims, True)
+
+    def argmax(
+        self, axis: int | None = None, out: np.ndarray | None = None, *, keepdims: bool = False
+    ) -> Any:
+        return self._reduce("argmax", axis, out, keepdims, True)
+
+    def topk(self, k: int, axis: int = -1, largest: bool = True) -> tuple[Any, Any]:
+        """The `k` largest or smallest along an axis, best first, and their positions.
+
+        NaN counts as the largest. Equal values come in no set order.
+        """
+        reducer = top_reducer(dtype_of(self._source), shape_of_any(self._source), k, axis, largest)
+        values, positions = self._results("topk", reducer, True, None)
+        return values, positions
+
+    def _reduce(self, name: str, axis: Axes, out: Any, keepdims: bool, where: Any, **options: Any) -> Any:
+        source, mask = self._source, None if where is True else operands.array(where)
+        if isinstance(source, Ragged) and source.row_ndim and axis is None and name in ("argmin", "argmax"):
+            result = Reductions(operations.raveled(source))._reduce(name, 0, None, False, True)
+            result = result.reshape((1,) * ndim_of(source) * keepdims)[()]
+        else:
+            shape = tuple(length or 1 for length in shape_of_any(source))
+            reducer = reducer_for(dtype_of(source), shape, name, axis, mask is not None, **options)
+            (result,) = self._results(name, reducer, keepdims, mask)
+        if out is None:
+            return result
+        if not isinstance(result, np.ndarray | np.generic):
+            raise TypeError(f"this {name} stays lazy, so it cannot be written to out")
+        if not isinstance(out, np.ndarray) or out.shape != result.shape:
+            raise ValueError(f"out must be an ndarray of shape {result.shape}, got {out!r:.100}")
+        np.copyto(out, result, casting="unsafe")
+        return out
+
+    def _results(self, name: str, reducer: Reducer, keepdims: bool, where: Source | None) -> list[Any]:
+        source = self._source
+        if isinstance(source, Ragged) and 0 not in reducer.axes:
+            results = operations.reduced(source, reducer, keepdims, where)
+            if isinstance(results[0], Ragged):
+                return [wrap(result, self._output) for result in results]
+            self._announce(name, reducer, results[0].shape)
+            return tiling.load_rows(results, range(source.shape[0]))
+        if isinstance(source, Ragged) and reducer.finds and source.row_ndim:
+            raise ValueError(
+                f"{name} cannot go along the samples of a ragged array. Use joined, or padded(value)."
+            )
+        shape = reducer.result_shape(tuple(length or 0 for length in shape_of_any(source)))
+        shape = tuple(length for at, length in enumerate(shape) if keepdims or at not in reducer.axes)
+        dense, reducer.axes, mask = operations.over_samples(source, reducer.axes, where)
+        self._announce(name, reducer, reducer.result_shape(dense.shape))
+        found = collect(widened(dense), reducer, mask)
+        if isinstance(source, Ragged) and reducer.finds:  # from among the values, to among the samples
+            found[-1] = source.offsets.find(found[-1].ravel())[0]
+        return [result.reshape(shape)[()] for result in found]
+
+    def _announce(self, name: str, reducer: Reducer, shape: Shape) -> None:
+        nbytes = math.prod(shape) * sum(dtype.itemsize for dtype in reducer.dtypes)
+        member = f"lazy.{name}" if hasattr(Lazy, name) else "map"
+        way = f"a.{member}(...) keeps it lazy, for further steps that stream."
+        self._source.budget.announce(nbytes, f"the result of {name}", way)
+
+
+class Lazy(Reductions):
+    """`a.lazy`: indexing and reductions that give a lazy array, in place of loading their result.
+
+    a.lazy[:, 1:]
+    a.lazy.argmax(axis=1)
+    """
+
+    def __repr__(self) -> str:
+        return f"{wrap(self._source, self._output)!r}.lazy"
+
+    def __getitem__(self, key: Any) -> Any:
+        return wrap(
+            operations.subscripted(self._source, operands.key(key, self._source.origin)), self._output
+        )
+
+    __iter__ = None  # or Python would make one out of `__getitem__`
+
+    def _reduce(self, name: str, axis: Axes, out: Any, keepdims: bool, where: Any, **options: Any) -> Any:
+        if axis is None:
+            raise self._over_rows(name)
+        return super()._reduce(name, axis, out, keepdims, where, **options)
+
+    def _results(self, name: str, reducer: Reducer, keepdims: bool, where: Source | None) -> list[Any]:
+        source = self._source
+        if (0 in reducer.axes and source.row_axis == 0) or len(reducer.axes) == ndim_of(source):
+            raise self._over_rows(name)
+        if any(shape_of_any(source)[axis] == 0 for axis in reducer.axes):
+            empty = np.empty([int(axis not in reducer.axes) for axis in range(ndim_of(source))])
+            with np.errstate(all="ignore"):
+                reducer.of_block(0, empty)  # the likes of `max` raise now, and not when they are read
+        return [wrap(result, self._output) for result in operations.reduced(source, reducer, keepdims, where)]
+
+    def _over_rows(self, name: str) -> ValueError:
+        return ValueError(
+            f"lazy.{name} needs an axis other than the rows, such as 1. Over them, a.{name}(...) streams."
+        )

@@ -1,0 +1,1 @@
+"""What a source is, and how a graph of them is evaluated."""

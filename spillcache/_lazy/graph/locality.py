@@ -1,0 +1,94 @@
+"""How an array's rows lie in storage, which decides the order to read them in, and how many at a time."""
+
+from collections.abc import Callable, Iterator, Sequence
+
+import numpy as np
+
+from spillcache._base.errors import warn
+from spillcache._base.order import Order
+from spillcache._base.selections import Selection, as_array, compose, cuts, edges_of
+
+_MAX_QUIET_PASSES = 4
+
+
+class Locality:
+    """`order` gives the stored row of each position."""
+
+    def __init__(
+        self, order: Order, row_nbytes: float = 0, chunk_rows: int = 1, stored_rows: int = 0
+    ) -> None:
+        self.order, self.row_nbytes, self.chunk_rows = order, row_nbytes, chunk_rows
+        self.stored_rows = stored_rows or len(order.rows)
+        self.scattered = not isinstance(order.rows, range)
+
+    def stored(self, positions: Selection) -> Selection:
+        return compose(self.order.rows, positions)
+
+    def sweep(self, places: Selection) -> Selection:
+        """The positions that a pass over all of them, in stored order, meets at these places."""
+        return compose(self.order.arrange(range(len(self.order.rows))), places)
+
+    def visit(self, rows: Selection, step: int) -> Iterator[Selection]:
+        """The places within `rows`, at most `step` at a time, so that each chunk is needed once."""
+        return cuts(self.order.arrange(rows), step)
+
+    def taken(self, positions: Selection) -> "Locality":
+        return Locality(Order(self.stored(positions)), self.row_nbytes, self.chunk_rows, self.stored_rows)
+
+    def scaled(self, count: int) -> "Locality":
+        """That of the same bytes as `count` rows, which are read as they come."""
+        ratio = max(count, 1) / max(len(self.order.rows), 1)
+        return Locality(Order(range(count)), self.row_nbytes / ratio, max(1, int(self.chunk_rows * ratio)))
+
+
+def end_to_end(parts: Sequence[Locality]) -> Locality:
+    """That of several arrays, one after another."""
+    heaviest = max(parts, key=lambda part: part.row_nbytes)
+    rows: Selection = range(sum(len(part.order.rows) for part in parts))
+    firsts = edges_of([part.stored_rows for part in parts])
+    if any(not isinstance(part.order.rows, range) for part in parts):
+        rows = np.concatenate([as_array(part.order.rows) + firsts[at] for at, part in enumerate(parts)])
+    return Locality(Order(rows), heaviest.row_nbytes, heaviest.chunk_rows, int(firsts[-1]))
+
+
+def least_window(
+    localities: Sequence[Locality],
+    samples: Callable[[int], Sequence[Selection]],
+    count: int,
+    step: int,
+    most: int,
+) -> int:
+    """The fewest of `count` rows to read at a time so that each chunk is read about once, or else `most`.
+
+    `samples` gives a few of the windows that a pass with some step would read.
+    """
+    if not any(locality.scattered for locality in localities):
+        return step
+    passes = 1.0
+    while (
+        step < count
+        and (passes := passes_over(localities, samples(step), count / step)) > 1.3
+        and step < most
+    ):
+        step = min(2 * step, most)
+    if step < count and passes > _MAX_QUIET_PASSES:
+        warn(
+            f"these rows were written in another order, so reading them in order takes about "
+            f"{passes:.0f} passes over the data. Order them once with spillcache.merge(path, new_path), "
+            "or raise budget_gb.",
+            UserWarning,
+        )
+    return step
+
+
+def passes_over(localities: Sequence[Locality], windows: Sequence[Selection], count: float) -> float:
+    """About how many times over the fields are read by `count` windows like these."""
+    read = size = 0.0
+    for locality in localities:
+        chunks = (as_array(locality.stored(window)) // locality.chunk_rows for window in windows)
+        # A window's last chunk is kept for the next.
+        touched = sum(len(np.unique(numbers)) - 1 for numbers in chunks) / len(windows)
+        chunk_nbytes = locality.row_nbytes * min(locality.chunk_rows, locality.stored_rows)
+        read += touched * count * chunk_nbytes
+        size += -(-locality.stored_rows // locality.chunk_rows) * chunk_nbytes
+    return read / max(size, 1)

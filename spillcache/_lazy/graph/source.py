@@ -1,0 +1,134 @@
+"""`Source`, a node of the lazy graph."""
+
+import math
+from collections.abc import Hashable, Iterable, Sequence
+from typing import Any, NamedTuple, Self
+
+import numpy as np
+
+from spillcache._base.budget import VIEW_NBYTES, Budget
+from spillcache._base.order import Order
+from spillcache._base.selections import Box, Shape, shape_of
+from spillcache._lazy.graph.alignment import Origin
+from spillcache._lazy.graph.locality import Locality
+
+_OBJECT_NBYTES = 64
+_UNSET = Budget(VIEW_NBYTES, 1)
+
+
+class Request(NamedTuple):
+    source: "Source"
+    box: Box
+
+
+class Source:
+    """An array that can give any box of its values.
+
+    A source never changes, so any thread may use it. It says which boxes of other sources it `needs`, and
+    `evaluate` brings it those. It pickles as the arguments that made it.
+    """
+
+    shape: Shape
+    dtype: np.dtype
+    budget = _UNSET
+    inputs: Sequence["Source"] = ()
+    localities: Sequence[Locality] = ()  # along `row_axis`, of the stored fields beneath: heaviest first
+    origin: Origin | None = None  # the samples along `row_axis`
+    whole: frozenset[int] = frozenset()  # the axes of which a part costs as much as all
+    uneven = False  # boxes of one shape may differ in what they cost
+    serial = False  # one row takes so much that tiles must be computed one at a time
+    fresh = True  # `compute` gives memory that nothing else refers to
+    direct = False  # `compute` reads in parallel straight into its result, so tiles would only add a copy
+    quick_rows = False  # it has `row`
+    mutates = False  # `compute` may change its inputs
+    _axes: tuple[int, ...] = ()
+    _arguments: tuple[Any, ...]
+
+    def __new__(cls, *arguments: Any) -> Self:
+        source = super().__new__(cls)
+        source._arguments = arguments
+        return source
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), self._arguments
+
+    @property
+    def identity(self) -> Hashable:
+        """Equal for sources that are known to give the same values."""
+        return id(self)
+
+    @property
+    def axes(self) -> tuple[int, ...]:
+        """The axes in the order that storage has them, which is the best order to cut them in."""
+        return self._axes or tuple(range(len(self.shape)))
+
+    @property
+    def row_axis(self) -> int:
+        """The axis along which the stored rows lie. It is 0 unless the axes were moved."""
+        return self._axes[0] if self._axes else 0
+
+    @property
+    def locality(self) -> Locality:
+        return self.localities[0] if self.localities else Locality(Order(range(self.shape[self.row_axis])))
+
+    @property
+    def loadable(self) -> "Source":
+        """These values as a source whose `compute` gives an ndarray."""
+        return self
+
+    def needs(self, box: Box) -> Sequence[Request]:
+        return ()
+
+    def compute(self, box: Box, inputs: list[Any]) -> Any:
+        """The values at `box`, given those that `needs` asked for."""
+        raise NotImplementedError
+
+    def row(self, position: int) -> Any:
+        """One row, with no planning."""
+        raise NotImplementedError
+
+    def nbytes(self, box: Box, given: float) -> float:
+        """The size of what `compute` gives for inputs of `given` bytes."""
+        count = math.prod(shape_of(box))
+        # Strings are taken to be as long as those that they are made from.
+        return max(count * _OBJECT_NBYTES, given) if self.dtype == object else count * self.dtype.itemsize
+
+    def work_nbytes(self, box: Box, given: float) -> float:
+        """What `compute` takes beside its inputs and its result."""
+        return 0
+
+    def _derive(self, inputs: Sequence["Source"], aligned: Sequence["Source"]) -> None:
+        """Inherit from the inputs. `aligned` are those whose stored rows are this source's."""
+        self.inputs = inputs
+        self.budget = budget_of(inputs)
+        self.uneven = self.uneven or any(source.uneven for source in inputs)
+        self.serial = any(source.serial for source in inputs)
+        self.localities = localities_of(aligned)
+        self.origin = next((source.origin for source in aligned if source.origin), None)
+
+
+def budget_of(sources: Iterable[Source]) -> Budget:
+    """That of the first that comes from a view."""
+    return next((source.budget for source in sources if source.budget is not _UNSET), _UNSET)
+
+
+def localities_of(sources: Iterable[Source]) -> list[Locality]:
+    """One for each order that these are stored in, heaviest first."""
+    found = sorted((each for s in sources for each in s.localities), key=lambda each: -each.row_nbytes)
+    by_order: dict[int, Locality] = {}
+    for locality in found:
+        by_order.setdefault(id(locality.order), locality)
+    return list(by_order.values())
+
+
+def walk(sources: Iterable[Source]) -> list[Source]:
+    """These and all beneath them, each after its inputs. In that order a graph of any depth pickles."""
+    found: dict[int, Source] = {}
+    stack = [(source, False) for source in sources]
+    while stack:
+        source, ready = stack.pop()
+        if ready:
+            found[id(source)] = source
+        elif id(source) not in found:
+            stack += [(source, True), *((each, False) for each in source.inputs)]
+    return list(found.values())

@@ -1,0 +1,84 @@
+"""Sources that are NumPy's elementwise functions of others."""
+
+import operator
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
+
+import numpy as np
+
+from spillcache._base import dtypes
+from spillcache._base.budget import Budget
+from spillcache._base.selections import Box, outer_key
+from spillcache._lazy.graph.source import Request, Source
+
+
+class Constant(Source):
+    """An ndarray of the caller's."""
+
+    fresh = False
+
+    def __init__(self, values: np.ndarray, budget: Budget | None = None) -> None:
+        self.shape, self.dtype, self.budget = values.shape, values.dtype, budget or self.budget
+        self._values = values
+
+    def compute(self, box: Box, inputs: list[np.ndarray]) -> np.ndarray:
+        return np.asarray(self._values[outer_key(box)])
+
+
+class Elementwise(Source):
+    def __init__(self, function: Callable[..., Any], operands: Sequence[Any]) -> None:
+        """An operand is a source or a scalar."""
+        sources = [operand for operand in operands if isinstance(operand, Source)]
+        self._function, self._operands = function, operands
+        self.dtype = self.compute((), [np.empty(0, source.dtype) for source in sources]).dtype
+        try:
+            self.shape = np.broadcast_shapes(*(source.shape for source in sources))
+        except ValueError:
+            shapes = " ".join(str(source.shape) for source in sources)
+            raise ValueError(f"operands could not be broadcast together with shapes {shapes}") from None
+        ndim = len(self.shape)
+
+        def moved(source: Source, axes: Iterable[int]) -> list[int]:
+            return [axis + ndim - len(source.shape) for axis in axes]
+
+        stored = [
+            s for s in sources if s.localities and s.shape[s.row_axis] == self.shape[moved(s, s.axes)[0]]
+        ]
+        if stored:
+            lead = max(stored, key=lambda source: source.locality.row_nbytes)
+            first, *rest = moved(lead, lead.axes)
+            self._axes = (first, *range(ndim - len(lead.shape)), *rest)
+        self.aligned = [source for source in stored if moved(source, source.axes)[0] == self.row_axis]
+        self._derive(sources, self.aligned)
+        self.whole = frozenset(axis for source in sources for axis in moved(source, source.whole))
+
+    def needs(self, box: Box) -> Sequence[Request]:
+        requests = []
+        for source in self.inputs:
+            axes = zip(source.shape, self.shape[-len(source.shape) :], box[-len(source.shape) :], strict=True)
+            requests.append(
+                Request(source, tuple(wanted if n == whole else range(1) for n, whole, wanted in axes))
+            )
+        return requests
+
+    def compute(self, box: Box, inputs: list[np.ndarray]) -> np.ndarray:
+        blocks = iter(inputs)
+        values: np.ndarray = self._function(
+            *(next(blocks) if isinstance(o, Source) else o for o in self._operands)
+        )
+        return values
+
+
+def cast(source: Source, dtype: Any) -> Source:
+    converted = Elementwise(operator.methodcaller("astype", dtype), [source])
+    # As `str` or `bytes`, each block of strings would get a width of its own.
+    return cast(converted, object) if source.dtype == object and not np.dtype(dtype).itemsize else converted
+
+
+def is_narrow(dtype: np.dtype) -> bool:
+    """NumPy is slow with floats narrower than float32, adds in them, and does not sort all of them."""
+    return dtype == np.float16 or dtype.name in dtypes.AS_BITS
+
+
+def widened(source: Source) -> Source:
+    return cast(source, np.float32) if is_narrow(source.dtype) else source

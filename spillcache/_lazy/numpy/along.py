@@ -1,0 +1,209 @@
+"""Functions that work along some axes. Each is NumPy's own, run on tiles that are cut from the other axes."""
+
+import functools
+import math
+import warnings
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+from numpy.lib.array_utils import normalize_axis_index
+
+from spillcache._base.selections import Shape, as_slice, cuts, replaced
+from spillcache._lazy.array import operands
+from spillcache._lazy.graph import alignment
+from spillcache._lazy.graph.source import Source
+from spillcache._lazy.nodes.expressions import cast, is_narrow
+from spillcache._lazy.nodes.shaping import moved
+from spillcache._lazy.numpy import calls
+from spillcache._lazy.passes import lanes
+from spillcache._lazy.passes.lanes import Along, Kernel
+from spillcache._lazy.ragged import operations
+from spillcache._lazy.ragged.agreement import require_same_rows
+from spillcache._lazy.ragged.lanes import RowsAlong, needs_whole_rows
+from spillcache._lazy.ragged.operations import dtype_of, ndim_of
+from spillcache._lazy.ragged.rows import as_ragged
+from spillcache._lazy.ragged.rowwise import Emptied
+from spillcache._lazy.ragged.source import Ragged
+from spillcache._lazy.reduce import ranking
+
+_MEDIANS = (np.median, np.nanmedian)
+_PERCENTILES = (np.percentile, np.nanpercentile)
+_QUANTILES = (*_MEDIANS, *_PERCENTILES, np.quantile, np.nanquantile)
+_REDUCING = {*_QUANTILES, np.linalg.norm, np.trapezoid}
+_FLATTENING = {np.sort, np.argsort, np.partition, np.argpartition, np.take_along_axis, np.repeat, np.delete}
+_FLATTENING |= {np.cumsum, np.cumprod, np.nancumsum, np.nancumprod}  # when their axis is `None`
+_OTHERS = {np.diff, np.roll, np.gradient, np.unwrap, np.packbits, np.unpackbits}
+_OTHERS |= {np.fft.fft, np.fft.ifft, np.fft.rfft, np.fft.irfft}
+_LAST_AXIS = {np.sort, np.argsort, np.partition, np.argpartition, np.take_along_axis, np.trapezoid}
+_LAST_AXIS |= _OTHERS - {np.roll, np.gradient, np.packbits, np.unpackbits}  # by default
+# Arguments that are cut as the array is, if they have its axes.
+_TILED = ("indices", "prepend", "append", "x")
+_SAME_FOR_ALL = ("q", "kth", "repeats", "obj", "shift", *_TILED)  # other arrays that suit every tile
+_RUNNING = {np.cumsum: np.add, np.cumprod: np.multiply}
+_RANKING_COST = 3  # of a pass that counts keys, against one that fills a strip
+
+
+class _Call:
+    """A function with its arguments, whose result keeps every axis. `q` goes on the first reduced one."""
+
+    def __init__(self, function: Any, axis: Any, names: Sequence[str], options: dict[str, Any]) -> None:
+        self._function, self._axis, self._names, self._options = function, axis, names, options
+
+    def __call__(self, block: np.ndarray, *others: np.ndarray) -> np.ndarray:
+        options = self._options | dict(zip(self._names, others, strict=True))
+        axes = calls.axes_of(self._axis, block.ndim)
+        if self._function in _QUANTILES and not block.size:  # as its mean is, an empty row's median is NaN
+            result = self(
+                np.zeros([1 if axis in axes else n or 1 for axis, n in enumerate(block.shape)], block.dtype)
+            )
+            if result.dtype.kind not in "biu":
+                return np.full(
+                    [result.shape[at] if at in axes else n for at, n in enumerate(block.shape)],
+                    np.nan,
+                    result.dtype,
+                )
+        if self._function in _QUANTILES and len(axes) == 1:
+            # NumPy sorts with vector instructions, several times as fast as it selects among unsorted values.
+            block = np.array(np.moveaxis(block, axes[0], -1), order="C")
+            block.sort()
+            block, options = np.moveaxis(block, -1, axes[0]), options | {"overwrite_input": True}
+        result = np.asarray(self._function(block, axis=self._axis, **options))
+        if "q" in options:
+            others_shape = [n for axis, n in enumerate(block.shape) if axis not in axes]
+            result = np.moveaxis(result.reshape(np.size(options["q"]), *others_shape), 0, axes[0])
+            return np.expand_dims(result, axes[1:])
+        return np.expand_dims(result, axes) if result.ndim < block.ndim else result
+
+
+def along(function: Any, array: Any, /, keepdims: bool = False, **options: Any) -> Any:
+    axis = options.pop("axis", -1 if function in _LAST_AXIS else None)
+    options.pop("overwrite_input", None)
+    source, reduces = operands.array(array), function in _REDUCING or function.__name__ == "reduce"
+    tiled = {name: operands.array(options[name]) for name in _TILED if np.ndim(options.get(name, 0)) > 1}
+    options = {name: value for name, value in options.items() if name not in tiled}
+    if axis is None and function in _FLATTENING and not tiled:
+        source, axis = calls.flat(array), 0
+    ndim = ndim_of(source)
+    axes = calls.axes_of(axis, ndim)
+    if (
+        not axes
+        or (not reduces and (axis is None or (function is np.gradient and len(axes) > 1)))
+        or any(ndim_of(other) != ndim for other in tiled.values())
+        or any(np.ndim(value) for name, value in options.items() if name not in _SAME_FOR_ALL)
+        or any(0 in each.shape and not isinstance(each, Ragged) for each in (source, *tiled.values()))
+    ):
+        return NotImplemented
+    options = {name: operands.loaded(value) for name, value in options.items()}
+    shape = operations.shape_of_any(source)
+    if isinstance(source, Ragged) and 0 in axes:
+        if function not in _QUANTILES:
+            return NotImplemented
+        source, axis, _ = operations.over_samples(source, axes, None)
+    kernel = Kernel(_Call(function, axis, list(tiled), options), calls.axes_of(axis, ndim_of(source)))
+    if function in _QUANTILES and _better_ranked(source, kernel.axes, options):
+        result = _ranked(function, source, kernel.axes, options)
+    else:
+        result = run(kernel, [source, *tiled.values()], reduces)
+        if isinstance(result, Source):
+            return _still_ragged(result, axes if reduces and not keepdims else (), options)
+        result = np.moveaxis(result[..., None], kernel.axes[0] if "q" in options else -1, 0)
+    if not reduces:
+        return result[0]
+    kept: list[Any] = [1 if at in axes else n for at, n in enumerate(shape) if keepdims or at not in axes]
+    return result.reshape([*np.shape(options.get("q", 0)), *kept])[()]
+
+
+def in_place(function: Any, array: Any, /, axis: Any = ..., **options: Any) -> Any:
+    """A sort or a running total of lanes too long to copy, done in its result."""
+    sorts = function in (np.sort, np.partition)
+    axis = (-1 if sorts else None) if axis is ... else axis
+    source = calls.flat(array) if axis is None else operands.array(array)
+    if isinstance(source, Ragged) or (sorts and is_narrow(source.dtype)) or isinstance(axis, tuple):
+        return NotImplemented
+    axis = normalize_axis_index(axis or 0, len(source.shape))
+    if lanes.lane_nbytes(source.shape, source.dtype, [axis]) <= lanes.strip_nbytes(source.budget):
+        return NotImplemented
+    dtype = source.dtype if sorts else calls.result_dtype(function, source, axis=axis, **options)
+    out = calls.result_of(cast(source, dtype))
+    if sorts:
+        getattr(out, function.__name__)(axis=axis, **options)
+        return out
+    ufunc, wide = _RUNNING.get(function) or function.__self__, np.float64 if is_narrow(dtype) else dtype
+    for at in np.ndindex(replaced(out.shape, axis)):
+        lane, last = np.moveaxis(out, axis, -1)[at], np.empty(0, wide)
+        for part in map(as_slice, cuts(range(len(lane)))):
+            totals = ufunc.accumulate(np.concatenate([last, lane[part]], dtype=wide), dtype=wide)
+            lane[part], last = totals[len(last) :], totals[-1:]
+    return out
+
+
+def run(kernel: Kernel, sources: Sequence[Source], reduces: bool = False) -> Any:
+    """A kernel's result: an ndarray, or a source if it is still ragged."""
+    alignment.warn_if_misaligned(s.origin for s in sources if s.row_axis == sources[0].row_axis)
+    whole_rows = isinstance(sources[0], Ragged) and needs_whole_rows(kernel, reduces)
+    axes = range(1, ndim_of(sources[0])) if whole_rows else kernel.axes
+    nbytes = sum(lanes.lane_nbytes(_largest(s), dtype_of(s), list(axes)) for s in sources)
+    lanes.announce_lane(sources[0].budget, nbytes, calls.caller.get())
+    if not any(isinstance(source, Ragged) for source in sources):
+        dense = Along(kernel, sources)
+        calls.announce(dense, dense.shape, dense.dtype)
+        return lanes.load(dense)
+    rows = list(map(as_ragged, sources))
+    others = [at for at in range(rows[0].row_ndim) if at + 1 not in kernel.axes]
+    require_same_rows(rows, others, calls.caller.get())
+    if reduces and rows[0].optional and all(rows[0].row_shape[at] is not None for at in others):
+        rows[0] = Emptied(rows[0], kernel.axes[0])
+    result = operations.settled(RowsAlong(kernel, rows, reduces))
+    return result if isinstance(result, Ragged) else calls.result_of(result)
+
+
+def _largest(source: Source) -> Shape:
+    return (*source.shape, *source.bounds.padded) if isinstance(source, Ragged) else source.shape
+
+
+def _still_ragged(source: Source, dropped: Sequence[int], options: dict[str, Any]) -> Any:
+    if np.ndim(options.get("q", 0)):
+        raise ValueError("a result that is ragged keeps its samples on axis 0, so ask for one q at a time")
+    key = tuple(0 if axis in dropped else slice(None) for axis in range(ndim_of(source)))
+    return calls.result_of(operations.subscripted(source, key))
+
+
+def _better_ranked(source: Source, axes: tuple[int, ...], options: dict[str, Any]) -> bool:
+    """Whether a lane is too large to hold, or the strips would be too many."""
+    method, room = options.get("method", "linear"), lanes.strip_nbytes(source.budget)
+    if isinstance(source, Ragged) or source.dtype.kind in "bc" or method not in ranking.POSITIONS:
+        return False
+    if lanes.lane_nbytes(source.shape, source.dtype, axes) > room:
+        return True
+    strips = math.prod(source.shape) * source.dtype.itemsize / room if source.row_axis in axes else 0
+    return strips > _RANKING_COST * ranking.passes(source, axes, np.size(options.get("q", 0)))
+
+
+def _ranked(function: Any, source: Source, axes: tuple[int, ...], options: dict[str, Any]) -> np.ndarray:
+    dtype = calls.result_dtype(function, source, **options)
+    q = np.asarray(options.get("q", 0.5), np.float64).ravel() / (100 if function in _PERCENTILES else 1)
+    shape = (len(q), *(1 if axis in axes else n for axis, n in enumerate(source.shape)))
+    calls.announce(source, shape, dtype)
+    out, skips = np.empty(shape, dtype), function.__name__.startswith("nan")
+    method = "median" if function in _MEDIANS else options.get("method", "linear")
+    ranking.quantiles(source, axes, q, method, skips, out)
+    if skips and np.isnan(out).any():
+        warnings.warn("All-NaN slice encountered", RuntimeWarning, stacklevel=2)
+    return out
+
+
+def over_last_axes(function: Callable[..., Any], left: Source, right: Source, count: int) -> Any:
+    """A function of the last `count` axes of two arrays, such as `matmul`. The others broadcast."""
+    ndim = max(len(left.shape), len(right.shape))
+    sources = [moved(s, [*[None] * (ndim - len(s.shape)), *range(len(s.shape))]) for s in (left, right)]
+    return run(Kernel(functools.partial(_keeping_axes, function), tuple(range(ndim - count, ndim))), sources)
+
+
+def _keeping_axes(function: Callable[..., Any], left: np.ndarray, right: np.ndarray) -> np.ndarray:
+    result = np.asarray(function(left, right))
+    return result if result.ndim == left.ndim else result[..., None]
+
+
+IN_PLACE: calls.Handlers = dict.fromkeys([np.sort, np.partition, *_RUNNING], in_place)
+HANDLERS: calls.Handlers = dict.fromkeys([*_REDUCING, *_FLATTENING, *_OTHERS], along)

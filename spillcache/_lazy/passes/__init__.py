@@ -1,0 +1,1 @@
+"""Going over a source in pieces that fit the budget."""

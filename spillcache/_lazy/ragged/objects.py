@@ -1,0 +1,93 @@
+"""Ragged sources made of rows that come as Python objects: a list, or the results of a caller's function."""
+
+import threading
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import numpy as np
+
+from spillcache._base import threads
+from spillcache._base.budget import Budget
+from spillcache._base.selections import Box, Selection, as_array, as_key, compact, everything
+from spillcache._lazy.graph.source import Request, Source
+from spillcache._lazy.nodes.expressions import Constant
+from spillcache._lazy.passes.tiling import Tiling
+from spillcache._lazy.ragged.rows import Forwarded, Listed, TakenRows
+from spillcache._lazy.ragged.source import Ragged
+from spillcache._store.files.local import Folder
+from spillcache._store.files.temporary import TemporaryFolder
+
+_SCRATCH = "values"
+
+
+def from_list(rows: Sequence[np.ndarray | None], budget: Budget) -> Ragged:
+    telling = [row for row in rows if row is not None and row.size] or [
+        row for row in rows if row is not None
+    ]
+    if len(counts := {row.ndim for row in telling}) > 1:
+        raise ValueError(f"all rows must have the same number of axes, got {sorted(counts)}")
+    row_ndim = counts.pop() if counts else 1
+    values = np.concatenate([row.reshape(-1) for row in telling] or [np.empty(0)])
+    return Listed(Constant(values, budget), shapes_of(rows, row_ndim), row_ndim)
+
+
+class FromObjects(Forwarded):
+    """The rows of a source of objects, whose shapes are unknown until they are computed.
+
+    Plain reading goes straight to that source. Anything that needs the shapes computes all rows once, into a
+    temporary file, which goes when this source does.
+    """
+
+    optional = True
+
+    def __init__(self, objects: Source, row_dtype: np.dtype, row_ndim: int) -> None:
+        self.shape, self.row_dtype, self.row_ndim = objects.shape, row_dtype, row_ndim
+        self._objects, self._lock = objects, threading.Lock()
+        self._kept: Ragged | None = None
+        self._derive([objects], [])
+        self.origin = objects.origin
+
+    @property
+    def loadable(self) -> Source:
+        return self._kept.loadable if self._kept else self._objects
+
+    def operands(self, rows: Selection) -> Sequence[Request]:
+        with self._lock:
+            self._kept = self._kept or threads.helped(self._keep)
+        return [Request(self._kept, (rows,))]
+
+    def _keep(self) -> Ragged:
+        folder, size = TemporaryFolder(None), 0
+        shapes = [np.empty((0, max(self.row_ndim, 1)), np.int64)]
+        visited = [np.empty(0, np.int64)]
+
+        def packed(tile: Box, rows: np.ndarray) -> tuple[Selection, np.ndarray, np.ndarray]:
+            flat = [np.empty(0, self.row_dtype), *(np.ravel(row) for row in rows if row is not None)]
+            return tile[0], shapes_of(rows, self.row_ndim), np.concatenate(flat)
+
+        for rows, found, values in (
+            Tiling([self._objects], everything(self.shape)).map(packed) if self.shape[0] else ()
+        ):
+            folder.write(_SCRATCH, size * values.itemsize, values.view(np.uint8))
+            size += len(values)
+            shapes.append(found)
+            visited.append(as_array(rows))
+        kept = Listed(_File(folder, size, self.row_dtype, self.budget), np.concatenate(shapes), self.row_ndim)
+        return TakenRows(kept, compact(np.argsort(np.concatenate(visited))))
+
+
+class _File(Source):
+    def __init__(self, folder: Folder, size: int, dtype: np.dtype, budget: Budget) -> None:
+        self._folder, self.shape, self.dtype, self.budget = folder, (size,), dtype, budget
+
+    def compute(self, box: Box, inputs: list[np.ndarray]) -> np.ndarray:
+        # Mapped anew each time, or every page that was read would count as the process's memory.
+        values = np.memmap(self._folder.locate(_SCRATCH), self.dtype, "r", shape=self.shape)
+        return np.array(values[as_key(box[0])])
+
+
+def shapes_of(rows: Iterable[Any], row_ndim: int) -> np.ndarray:
+    width = max(row_ndim, 1)
+    missing, shapeless = (-1,) * width, (0,) * width
+    shapes = [missing if r is None else r.shape or (1,) if r.ndim == row_ndim else shapeless for r in rows]
+    return np.array(shapes, np.int64).reshape(-1, width)

@@ -1,0 +1,240 @@
+"""The lazy operations, each for dense and ragged sources alike. Axis 0 is the samples in both."""
+
+import functools
+import math
+import operator
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+from numpy.lib.array_utils import normalize_axis_index
+
+from spillcache._base.errors import warn
+from spillcache._base.selections import Selection, compose
+from spillcache._lazy.graph import alignment, keys
+from spillcache._lazy.graph.source import Source
+from spillcache._lazy.nodes import expressions, selecting
+from spillcache._lazy.nodes.expressions import Elementwise, is_narrow
+from spillcache._lazy.nodes.selecting import Concatenated
+from spillcache._lazy.nodes.shaping import reshaped, squeezed
+from spillcache._lazy.passes import tiling
+from spillcache._lazy.ragged.agreement import require_same_rows
+from spillcache._lazy.ragged.rectangular import Joined, Padded
+from spillcache._lazy.ragged.rows import ConcatenatedRows, Regrouped, TakenRows, as_ragged
+from spillcache._lazy.ragged.rowwise import (
+    Emptied,
+    RowsConcatenated,
+    RowsElementwise,
+    RowsFlattened,
+    RowsReduced,
+    RowsSliced,
+)
+from spillcache._lazy.ragged.source import Ragged, RowShape
+from spillcache._lazy.reduce.reducers import Dot, Reducer
+from spillcache._lazy.reduce.reductions import Reduced, mask_for
+
+
+def shape_of_any(source: Source) -> RowShape:
+    """With `None` for the axes that vary."""
+    return (*source.shape, *source.row_shape) if isinstance(source, Ragged) else source.shape
+
+
+def ndim_of(source: Source) -> int:
+    return 1 + source.row_ndim if isinstance(source, Ragged) else len(source.shape)
+
+
+def dtype_of(source: Source) -> np.dtype:
+    return source.row_dtype if isinstance(source, Ragged) else source.dtype
+
+
+def settled(ragged: Ragged) -> Source:
+    """A dense source, if no axis varies any more and no row is missing."""
+    if None in ragged.row_shape or ragged.optional:
+        return ragged
+    return Padded(ragged, tuple(length or 0 for length in ragged.row_shape), None, "right")
+
+
+def elementwise(function: Callable[..., Any], operands: Sequence[Any]) -> Source:
+    """An operand is a source or a scalar."""
+    ragged = next((operand for operand in operands if isinstance(operand, Ragged)), None)
+    if ragged is None:
+        result = Elementwise(function, operands)
+        alignment.warn_if_misaligned(source.origin for source in result.aligned)
+        return result
+    operands = [_beside(ragged, operand) if isinstance(operand, Source) else operand for operand in operands]
+    rows, ndim = [operand for operand in operands if isinstance(operand, Ragged)], ragged.row_ndim
+    constants = [(1,) * (ndim - o.ndim) + o.shape for o in operands if isinstance(o, np.ndarray) and o.ndim]
+    require_same_rows(rows, range(ndim), "an elementwise operation", constants, broadcast=True)
+    alignment.warn_if_misaligned(source.origin for source in rows)
+    return RowsElementwise(function, operands)
+
+
+def _beside(ragged: Ragged, source: Source) -> Ragged | np.ndarray:
+    """As in NumPy, axes line up from the last. So `source` has the samples only if it has every axis."""
+    ndim, wanted = ndim_of(source), ndim_of(ragged)
+    if ndim == wanted and (isinstance(source, Ragged) or source.shape[0] != 1 or ragged.shape[0] == 1):
+        return as_ragged(source)
+    if ndim > wanted or isinstance(source, Ragged):
+        raise ValueError(
+            f"operands with {wanted} and {ndim} axes could not be broadcast together, since the samples "
+            "of one would meet another axis of the other. Add axes with lazy[..., None]."
+        )
+    values = tiling.load_all(source)
+    return values[0, ...] if ndim == wanted else values
+
+
+def converted(source: Source, dtype: Any) -> Source:
+    if isinstance(source, Ragged):
+        return elementwise(operator.methodcaller("astype", dtype), [source])
+    return expressions.cast(source, dtype)
+
+
+def rows_taken(source: Source, rows: Selection) -> Source:
+    if isinstance(source, Ragged):
+        if type(source) is TakenRows:
+            return TakenRows(source.ragged, compose(source.rows, rows))
+        return TakenRows(source, rows)
+    return selecting.taken(source, rows)
+
+
+def subscripted(source: Source, key: Any) -> Source:
+    """`source.lazy[key]`."""
+    if not isinstance(source, Ragged):
+        return selecting.indexed(source, key)
+    rows, inner = keys.of_ragged(key, source.shape[0], source.row_ndim)
+    if isinstance(rows, int) or not all(item is None or isinstance(item, int | slice) for item in inner):
+        raise IndexError(
+            "lazy[...] of a ragged array takes a slice, positions or a mask for the samples, and slices, "
+            f"integers and None for the other axes, got {key!r:.100}. Load with r[key], or use map_rows."
+        )
+    lengths = iter(source.row_shape if inner else ())
+    for axis, item in enumerate((item for item in inner if item is not None), 1):
+        if (length := next(lengths)) is not None and isinstance(item, int):
+            keys.position(item, length, axis)
+    if not (isinstance(rows, range) and rows == range(source.shape[0])):
+        source = rows_taken(source, rows)
+    assert isinstance(source, Ragged)
+    return source if all(item == slice(None) for item in inner) else settled(RowsSliced(source, inner))
+
+
+def reduced(source: Source, reducer: Reducer, keepdims: bool, where: Source | None = None) -> list[Source]:
+    """The reducer's results, over axes other than the samples."""
+    if is_narrow(dtype_of(source)):
+        source = converted(source, np.float32)
+    outputs = range(len(reducer.dtypes))
+    if not isinstance(source, Ragged):
+        mask = where and mask_for(source, where)
+        return [
+            squeezed(Reduced(source, reducer, at, mask), () if keepdims else reducer.axes) for at in outputs
+        ]
+    operands = _masked(source, where)
+    varying = {axis for axis, length in enumerate(source.row_shape, 1) if length is None}
+    if operands[0].optional and reducer.axes and varying <= set(reducer.axes):
+        operands = [Emptied(operand, reducer.axes[0]) for operand in operands]
+    return [settled(RowsReduced(operands, reducer, at, keepdims)) for at in outputs]
+
+
+def over_samples(
+    source: Source, axes: Sequence[int], where: Source | None
+) -> tuple[Source, tuple[int, ...], Source | None]:
+    """For a reduction over `axes`, among them the samples: a dense source, its own axes, and the mask."""
+    if not isinstance(source, Ragged):
+        return source, tuple(axes), where and mask_for(source, where)
+    varying = [axis for axis, length in enumerate(source.row_shape, 1) if length is None]
+    if left := [axis for axis in varying if axis not in axes]:
+        raise ValueError(
+            f"axis {left[0]} differs in length between samples, so it cannot be kept while they are reduced. "
+            f"Reduce over axis={(0, *varying)}, or use padded(value)."
+        )
+    sources = _masked(source, where)
+    if varying == [1] or not source.row_ndim:
+        axes = [0, *(axis - 1 for axis in axes if axis > 1)]
+    else:
+        sources, axes = [RowsFlattened(each, sorted(set(axes) - {0})) for each in sources], [0]
+    values, *mask = map(joined, sources)
+    return values, tuple(axes), next(iter(mask), None)
+
+
+def broadcast(*sources: Source) -> list[Source]:
+    """Each in the shape of them all. A row that one lacks is missing from all."""
+    return [elementwise(functools.partial(_broadcast_block, at), sources) for at in range(len(sources))]
+
+
+def _broadcast_block(number: int, *blocks: np.ndarray) -> np.ndarray:
+    return np.broadcast_to(blocks[number], np.broadcast_shapes(*(block.shape for block in blocks)))
+
+
+def _masked(source: Ragged, where: Source | None) -> list[Ragged]:
+    if where and dtype_of(where).kind != "b":
+        raise ValueError(f"where must be booleans, got {dtype_of(where)}")
+    return list(map(as_ragged, broadcast(source, where))) if where else [source]
+
+
+def joined(source: Source) -> Source:
+    """The rows end to end along their first axis."""
+    if isinstance(source, Ragged):
+        return source.joined or Joined(source)
+    if len(source.shape) < 2:
+        return source
+    return reshaped(source, (source.shape[0] * source.shape[1], *source.shape[2:]))
+
+
+def raveled(source: Source) -> Source:
+    if isinstance(source, Ragged):
+        return joined(RowsFlattened(source, range(1, ndim_of(source))) if source.row_ndim > 1 else source)
+    return reshaped(source, (math.prod(source.shape),))
+
+
+def has_gaps(source: Source) -> bool:
+    """Whether it has one value for each sample, and lacks some. Positions in `joined` then skip those."""
+    return isinstance(source, Ragged) and not source.row_ndim and source.offsets.total < source.shape[0]
+
+
+def regrouped(like: Source, values: Source) -> Source:
+    """Values that line up with `joined(like)`, in its rows."""
+    count = like.offsets.total if isinstance(like, Ragged) else math.prod(like.shape[:2])
+    if isinstance(values, Ragged) or values.shape[0] != count:
+        raise ValueError(
+            f"regroup needs {count:,} rows, as many as joined has, and got shape {shape_of_any(values)}"
+        )
+    if isinstance(like, Ragged) and values.dtype == object:
+        raise TypeError("regroup needs numbers, got strings or other objects")
+    alignment.warn_if_misaligned([like.origin, values.origin])
+    return (
+        Regrouped(like, values)
+        if isinstance(like, Ragged)
+        else reshaped(values, like.shape[:2] + values.shape[1:])
+    )
+
+
+def times(source: Source, matrix: np.ndarray) -> Source:
+    """`source @ matrix`, for a matrix or a vector."""
+    shape, dtype = shape_of_any(source), dtype_of(source)
+    if matrix.ndim not in (1, 2) or shape[-1] != len(matrix):
+        raise ValueError(
+            f"matmul needs a matrix with a row for each position of the last axis, "
+            f"got shapes {shape} and {matrix.shape}"
+        )
+    columns = matrix[:, None] if matrix.ndim == 1 else matrix
+    reducer = Dot(len(shape) - 1, columns.astype(np.float32) if is_narrow(columns.dtype) else columns)
+    reducer.dtypes = [(np.empty((0, 0), dtype) @ np.empty((0, 0), matrix.dtype)).dtype]
+    return reduced(source, reducer, matrix.ndim == 2)[0]
+
+
+def concatenated(sources: Sequence[Source], axis: int) -> Source:
+    if len(counts := set(map(ndim_of, sources))) > 1:
+        raise ValueError(f"all the arrays must have the same number of axes, got {sorted(counts)}")
+    axis = normalize_axis_index(axis, counts.pop())
+    if axis != sources[0].row_axis and (problem := alignment.mismatch(source.origin for source in sources)):
+        if axis:
+            raise ValueError(problem)
+        warn(problem, UserWarning)  # whole arrays, side by side: their rows need not be meant as pairs
+    if not any(isinstance(source, Ragged) for source in sources):
+        return Concatenated(sources, axis)
+    rows = list(map(as_ragged, sources))
+    if not axis:
+        return ConcatenatedRows(rows)
+    require_same_rows(
+        rows, (at for at in range(rows[0].row_ndim) if at != axis - 1), "joining along another axis"
+    )
+    return RowsConcatenated(rows, axis)

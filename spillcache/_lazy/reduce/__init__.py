@@ -1,0 +1,1 @@
+"""Reductions, products and quantiles, as passes."""

@@ -1,0 +1,84 @@
+"""Products of matrices whose shared axis is the rows, such as `a.T @ b` and a covariance."""
+
+import math
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+
+from spillcache._base.selections import as_slice, cuts
+from spillcache._lazy.graph import alignment
+from spillcache._lazy.graph.source import Source, budget_of
+from spillcache._lazy.nodes.expressions import cast, is_narrow, widened
+from spillcache._lazy.nodes.shaping import Moved, moved
+from spillcache._lazy.passes import tiling
+from spillcache._lazy.passes.tiling import TILE_NBYTES, Tiling, allowance
+
+_WIDE = 64  # with as many columns on both sides, the arithmetic outweighs the reading
+_BLOCK_NBYTES = 4 * TILE_NBYTES  # BLAS has threads of its own, and likes long blocks
+
+
+def contract(left: Source, right: Source, caller: str) -> Any:
+    """`left @ right`, of one or two axes each, in one pass over the axis that they share."""
+    if left.shape[-1] != right.shape[0]:
+        raise ValueError(
+            f"matmul needs a shared axis of one length, got shapes {left.shape} and {right.shape}"
+        )
+    dtype = (np.empty((0, 0), left.dtype) @ np.empty((0, 0), right.dtype)).dtype
+    sources = [moved(left, range(len(left.shape))[::-1]), right]
+    alignment.warn_if_misaligned(source.origin for source in sources)
+    # Given one array twice, BLAS does half the work.
+    twice = (
+        isinstance(left, Moved)
+        and len(left.shape) == len(right.shape)
+        and left.inputs[0].identity == right.identity
+    )
+    sources = [cast(source, np.float64) if is_narrow(source.dtype) else source for source in sources]
+    # Each block's product has the precision of its dtype, and their sum loses no more.
+    wide = np.result_type(dtype, np.float64) if dtype.kind in "fc" or is_narrow(dtype) else dtype
+    total = _zeros(sources, wide, caller)
+    if min(total.shape) < _WIDE and total.nbytes <= allowance(budget_of(sources)):
+        rows = range(right.shape[0])
+        for product in Tiling(sources, (rows,)).map(lambda _, a, b: a.T @ b) if rows and total.size else ():
+            total += product.reshape(total.shape)
+    else:
+        for blocks in _blocks(sources[twice:], sum(source.dtype.itemsize for source in sources)):
+            _add_product(total, blocks[0], blocks[-1])
+    return total.reshape(left.shape[:-1] + right.shape[1:]).astype(dtype, copy=False)[()]
+
+
+def scatter(table: Source, caller: str) -> np.ndarray:
+    """`centred.T @ centred` in one pass, by Chan's update: a large mean does not swamp a small spread."""
+    total = _zeros([table, table], np.dtype(np.float64), caller)
+    count, mean, buffer = 0, np.zeros(len(total)), np.empty((0, 0))
+    for (block,) in _blocks([widened(table)], 8 + widened(table).dtype.itemsize):
+        buffer = buffer if len(buffer) > len(block) else np.empty((len(block) + 1, len(total)))
+        centred, own = buffer[: len(block) + 1], buffer[: len(block)]
+        own[...] = block
+        own -= (own_mean := own.mean(axis=0))
+        share = len(block) / (count + len(block))
+        centred[-1] = (own_mean - mean) * math.sqrt(count * share)  # the spread between the two means
+        _add_product(total, centred, centred)
+        count, mean = count + len(block), mean + (own_mean - mean) * share
+    return total
+
+
+def _zeros(sources: Sequence[Source], dtype: np.dtype, caller: str) -> np.ndarray:
+    shape = [math.prod(source.shape[1:]) for source in sources]
+    way = "Take some columns at a time, with a.lazy[:, i:j]."
+    budget_of(sources).announce(math.prod(shape) * dtype.itemsize, f"the result of {caller}", way)
+    return np.zeros(shape, dtype)
+
+
+def _blocks(sources: Sequence[Source], itemsize: int) -> Iterator[list[np.ndarray]]:
+    """The same rows of each, as matrices, in stored order."""
+    step = max(1, _BLOCK_NBYTES // (itemsize * max(math.prod(source.shape[1:]) for source in sources)))
+    heaviest = max((source.locality for source in sources), key=lambda locality: locality.row_nbytes)
+    for rows in heaviest.visit(range(sources[0].shape[0]), step):
+        yield [block.reshape(len(block), -1) for block in tiling.load_rows(sources, rows)]
+
+
+def _add_product(total: np.ndarray, a: np.ndarray, b: np.ndarray) -> None:
+    """A panel at a time, so that a large product is not held twice."""
+    for panel in map(as_slice, cuts(range(len(total)), max(1, _BLOCK_NBYTES // total[0].nbytes))):
+        total[panel] += a[:, panel].T @ b

@@ -1,0 +1,217 @@
+"""Streaming a source through a reducer, with NumPy's arguments and results."""
+
+import itertools
+import math
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
+
+from spillcache._base import checks, dtypes, machine, threads
+from spillcache._base.selections import Box, Selection, Shape, compose, outer_key, shape_of, tile_shape, tiles
+from spillcache._lazy.graph import alignment
+from spillcache._lazy.graph.evaluation import Memo, footprint
+from spillcache._lazy.graph.source import Request, Source
+from spillcache._lazy.nodes.expressions import Constant, Elementwise, widened
+from spillcache._lazy.nodes.selecting import sliced
+from spillcache._lazy.passes.tiling import LEAST_TILE_NBYTES, Tiling, allowance, limit
+from spillcache._lazy.reduce.reducers import Fold, Mean, Position, Reducer, Spread, Summary, Top
+
+FOLDS = {"sum": np.add, "min": np.minimum, "max": np.maximum, "any": np.logical_or, "all": np.logical_and}
+_ACCUMULATING = ("sum", "mean", "std", "var")
+_SUMMARY_NBYTES = 48  # for each element of a summary: its parts, and those of the next few tiles
+_MAX_STRIPS = 32  # a tile may be this many strips of storage, which each keep a chunk open
+
+
+def reducer_for(
+    dtype: np.dtype, shape: Shape, name: str, axis: Any, masked: bool, /, **options: Any
+) -> Reducer:
+    """The reducer of an array method. `options` are its `dtype`, `initial` and `ddof`, or `None`."""
+    options = {key: value for key, value in options.items() if value is not None}
+    ddof, ndim = options.pop("ddof", 0), len(shape)
+    if name in _ACCUMULATING and (dtype.kind in "fc" or dtype.name in dtypes.AS_BITS):
+        dtype = np.dtype(np.complex128 if dtype.kind == "c" else np.float64)
+    # NumPy itself checks the arguments, and says what dtype comes out.
+    stand_in = options | ({"where": np.ones(1, bool)} if masked else {})
+    result = getattr(np.zeros((1,) * ndim, dtype), name)(axis, keepdims=True, **stand_in).dtype
+    axes = tuple(range(ndim)) if axis is None else tuple(sorted(normalize_axis_tuple(axis, ndim)))
+    wide = np.dtype(np.complex128 if dtype.kind == "c" else np.float64)
+    reducer: Reducer
+    if name in FOLDS:
+        reducer = Fold(
+            axes, [FOLDS[name]], None if name in ("min", "max") else result, options.get("initial")
+        )
+    elif name in ("argmin", "argmax"):
+        reducer = Position(axes, name, shape)
+    else:
+        reducer = Mean(axes, wide) if name == "mean" else Spread(axes, wide, ddof, name == "std")
+    reducer.dtypes = [result]
+    return reducer
+
+
+def top_reducer(dtype: np.dtype, shape: Sequence[int | None], k: int, axis: int, largest: bool) -> Reducer:
+    axis = normalize_axis_index(axis, len(shape))
+    k, length = checks.integer("k", k, least=0), shape[axis]
+    if length is not None and k > length:
+        raise ValueError(f"k must be at most {length}, the length of axis {axis}, got {k}")
+    reducer = Top(axis, k, largest)
+    reducer.dtypes = [dtype, np.dtype(np.int64)]
+    return reducer
+
+
+def reduce(source: Source, name: str, axis: Any, **options: Any) -> Any:
+    """An array method's result, without the reduced axes."""
+    reducer = reducer_for(source.dtype, source.shape, name, axis, False, **options)
+    return collect(widened(source), reducer)[0].squeeze(reducer.axes)[()]
+
+
+def mask_for(source: Source, where: Source) -> Source:
+    """`where`, broadcast to the source."""
+    if len(where.shape) == len(source.shape) and where.row_axis == source.row_axis:
+        alignment.warn_if_misaligned([source.origin, where.origin])
+    try:
+        if where.dtype == bool and np.broadcast_shapes(source.shape, where.shape) == source.shape:
+            return Elementwise(np.logical_and, [where, Constant(np.broadcast_to(True, source.shape))])
+    except ValueError:
+        pass
+    raise ValueError(
+        f"where must be booleans that broadcast to {source.shape}, got {where.dtype} {where.shape}"
+    )
+
+
+def collect(source: Source, reducer: Reducer, where: Source | None = None) -> list[np.ndarray]:
+    """The reducer's results, which keep every axis."""
+    shape = reducer.result_shape(source.shape)
+    machine.require_memory(math.prod(shape) * sum(dtype.itemsize for dtype in reducer.dtypes), "the result")
+    if not all(source.shape):
+        return [
+            reducer.of_block(at, np.empty(source.shape, source.dtype)) for at in range(len(reducer.dtypes))
+        ]
+    results = [np.empty(shape, dtype) for dtype in reducer.dtypes]
+    if all(shape):
+        for tile, summary in _summaries(source, reducer, where):
+            key = outer_key(
+                tuple(range(shape[axis]) if axis in reducer.axes else s for axis, s in enumerate(tile))
+            )
+            for result, values in zip(results, reducer.finish(summary), strict=True):
+                result[key] = values
+    return results
+
+
+def _summaries(source: Source, reducer: Reducer, where: Source | None) -> Iterator[tuple[Box, Summary]]:
+    """For each box of the result in turn: one of its tiles, and the summary of them all."""
+    # Over the rows, a summary is kept for every column. If that is too much, it takes several passes.
+    across = [axis for axis in source.axes if axis not in reducer.axes]
+    most = max(1, source.budget.nbytes // (_SUMMARY_NBYTES * reducer.length))
+    if source.row_axis not in reducer.axes or reducer.length == 1:  # tiles are narrow enough as they are
+        across = []
+    for key in tiles(tuple(source.shape[axis] for axis in across), most):
+        parts = dict(zip(across, key, strict=True))
+        box = tuple(range(n)[parts.get(axis, slice(None))] for axis, n in enumerate(source.shape))
+        for tile, summary in _one_pass(source, box, reducer, where):
+            yield tuple(map(compose, box, tile)), summary
+
+
+def _one_pass(
+    source: Source, box: Box, reducer: Reducer, where: Source | None
+) -> Iterator[tuple[Box, Summary]]:
+    # A tile's summary is as large as the tile unless the tile is long on a reduced axis.
+    most = allowance(source.budget) // (2 * source.dtype.itemsize)
+    extents = dict(
+        zip(source.axes, tile_shape(tuple(source.shape[at] for at in source.axes), most), strict=True)
+    )
+    shrinks = math.prod(extents[axis] for axis in reducer.axes)
+    work_nbytes = reducer.work_nbytes + _SUMMARY_NBYTES * reducer.length // max(shrinks, 4 * reducer.length)
+    grid = Tiling([source, where] if where else [source], box, work_nbytes)
+    kept, reduced = ([at for at in grid.axes if (at in reducer.axes) == among] for among in (False, True))
+
+    def summarise(job: tuple[int, dict[int, Selection]]) -> tuple[int, Box, Summary]:
+        tile = tuple(job[1][axis] for axis in range(len(box)))
+        block, *mask = grid.evaluate(tile)
+        return job[0], tile, reducer.summarise(block, tile, mask[0] if mask else True)
+
+    # Each part of the result is finished before the next is begun, unless that would compute a row that only
+    # comes whole once for each part. Then all parts are gathered side by side.
+    side_by_side = source.row_axis in reduced and any(
+        grid.steps[axis] < len(box[axis]) for axis in source.whole.intersection(kept)
+    )
+    outer, inner = (reduced[:1], reduced[1:]) if side_by_side else ([], reduced)
+    jobs = (
+        (number, rows | cut | rest)
+        for rows in grid.product(outer)
+        for number, cut in enumerate(grid.product(kept))
+        for rest in grid.product(inner)
+    )
+    parts: dict[int, tuple[Box, Summary]] = {}
+    for number, tile, summary in threads.map_in_order(summarise, jobs, grid.width):
+        if number in parts:
+            summary = reducer.combine(parts[number][1], summary)
+        elif parts and not side_by_side:
+            yield parts.popitem()[1]
+        parts[number] = tile, summary
+    while parts:
+        yield parts.popitem()[1]
+
+
+class Reduced(Source):
+    """One of a reducer's results, which keeps every axis.
+
+    A tile of it is worked out from a tile of the source. Where that would be too large, the source is
+    streamed instead, and the result is kept for other tiles.
+    """
+
+    fresh = False
+
+    def __init__(
+        self, source: Source, reducer: Reducer, output: int = 0, where: Source | None = None
+    ) -> None:
+        self._reducer, self._output = reducer, output
+        self.shape, self.dtype = reducer.result_shape(source.shape), reducer.dtypes[output]
+        self._axes = source.axes
+        inputs = [source, where] if where else [source]
+        self._derive(inputs, [] if source.row_axis in reducer.axes else [source])
+        self._streams = source.row_axis in reducer.axes or not all(source.shape) or self._too_large()
+        self.whole = source.whole - set(reducer.axes) if self._streams else source.whole | set(reducer.axes)
+
+    def needs(self, box: Box) -> Sequence[Request]:
+        return () if self._streams else [Request(source, self._beneath(box)) for source in self.inputs]
+
+    def nbytes(self, box: Box, given: float) -> float:
+        return math.prod(self._reducer.result_shape(shape_of(box))) * self.dtype.itemsize
+
+    def work_nbytes(self, box: Box, given: float) -> float:
+        nbytes = self._reducer.summary_nbytes * math.prod(self._reducer.result_shape(shape_of(box)))
+        size = 0 if self._streams else math.prod(shape_of(self._beneath(box)))
+        return nbytes + self._reducer.work_nbytes * size
+
+    def compute(self, box: Box, inputs: list[np.ndarray]) -> np.ndarray:
+        given = set(self._reducer.axes)  # the axes of which the block has all
+        if self._streams:
+            # All of a small row, so that tiles which want different parts of it share one pass.
+            if math.prod(self.shape[at] for at in self.axes[1:]) * self.dtype.itemsize <= LEAST_TILE_NBYTES:
+                given = given.union(self.axes[1:])
+            kept = tuple(range(self.shape[at]) if at in given else s for at, s in enumerate(box))
+            block = Memo.current().get(self, kept, self.nbytes(kept, 0), lambda: self._stream(kept))
+        else:
+            block = self._reducer.of_block(self._output, *inputs)
+        wanted = tuple(s if axis in given else range(len(s)) for axis, s in enumerate(box))
+        return np.asarray(block[outer_key(wanted)])
+
+    def _stream(self, box: Box) -> np.ndarray:
+        source, *where = (sliced(source, self._beneath(box)) for source in self.inputs)
+        return collect(source, self._reducer, *where)[self._output]
+
+    def _beneath(self, box: Box) -> Box:
+        shape = self.inputs[0].shape
+        return tuple(range(shape[axis]) if axis in self._reducer.axes else s for axis, s in enumerate(box))
+
+    def _too_large(self) -> bool:
+        """Whether the least part of storage that holds all of the reduced axes is too large for a tile."""
+        source, axes = self.inputs[0], self._reducer.axes
+        if math.prod(source.shape[axis] for axis in axes) <= _MAX_STRIPS:
+            return False
+        outer = set(itertools.takewhile(lambda axis: axis not in axes, source.axes))
+        box = tuple(range(1 if axis in outer else n) for axis, n in enumerate(source.shape))
+        nbytes = footprint([Request(each, box) for each in self.inputs]).peak
+        return nbytes + self._reducer.work_nbytes * math.prod(shape_of(box)) > limit(self.budget) / 2

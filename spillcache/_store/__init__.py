@@ -1,0 +1,1 @@
+"""Columns in files: the format, and how it is written and read. Knows no NumPy function, and no torch."""

@@ -1,0 +1,114 @@
+"""Pieces of chunks, and copying or decoding them into a flat result.
+
+Pieces are the rows of an int64 table, in the order that they lie in the column: a chunk's number, the first
+element wanted of it, how many, and where in the result they go. The kernel takes that table as it is.
+"""
+
+import bisect
+from collections.abc import Sequence
+
+import numpy as np
+
+from spillcache._base.selections import as_slice, cuts, expand_runs
+from spillcache._store import kernel
+from spillcache._store.columns.shard_reader import OpenShard
+from spillcache._store.files.local import OpenFile
+from spillcache._store.format import codec
+from spillcache._store.format.grid import Grid
+
+Pieces = np.ndarray
+CHUNK, START, COUNT, AT = range(4)
+
+# A gather by index costs about as much for this many elements as one more slice copy does.
+_SHORT_RUN = 128
+_FEW_RUNS = 16
+_GATHER_SIZE = 1 << 16  # elements at a time, so that what is gathered stays in the CPU's cache
+
+
+def table(
+    chunks: np.ndarray, starts: np.ndarray | int, counts: np.ndarray | int, at: np.ndarray | int
+) -> Pieces:
+    pieces = np.empty((len(chunks), 4), np.int64)
+    pieces[:, CHUNK], pieces[:, START], pieces[:, COUNT], pieces[:, AT] = chunks, starts, counts, at
+    return pieces
+
+
+def single(chunk: int, start: int, count: int, at: int = 0) -> Pieces:
+    return np.array((chunk, start, count, at), np.int64, ndmin=2)
+
+
+def before(pieces: Pieces, chunk: int) -> int:
+    """How many lie in earlier chunks."""
+    if pieces.item(-1, CHUNK) < chunk:
+        return len(pieces)
+    return bisect.bisect_left(pieces[:, CHUNK], chunk)  # `searchsorted` would copy the column first
+
+
+def by_chunk(pieces: Pieces) -> list[tuple[int, Pieces]]:
+    groups = []
+    while len(pieces):
+        count = before(pieces, (chunk := pieces.item(0, CHUNK)) + 1)
+        groups.append((chunk, pieces[:count]))
+        pieces = pieces[count:]
+    return groups
+
+
+def copy(source: np.ndarray, first: int, chunk_size: int, pieces: Pieces, out: np.ndarray) -> None:
+    """Copy pieces out of `source`, which is the chunks from `first` on, end to end."""
+    if len(pieces) > _FEW_RUNS:
+        chunks, starts, counts, at = pieces.T
+        starts = starts + (chunks - first) * chunk_size
+        if np.array_equal(np.diff(starts), counts[:-1]) and np.array_equal(np.diff(at), counts[:-1]):
+            out[at[0] : at[-1] + counts[-1]] = source[starts[0] : starts[-1] + counts[-1]]
+            return
+        if (count := counts.min()) == counts.max() < 16 * _SHORT_RUN:
+            runs, targets = _windows(source, count), _windows(out, count)
+            for part in map(as_slice, cuts(range(len(at)), _GATHER_SIZE // count)):
+                targets[at[part]] = runs[starts[part]]
+            return
+        if counts.mean() < _SHORT_RUN:
+            out[expand_runs(at, counts)] = source[expand_runs(starts, counts)]
+            return
+    for chunk, start, count, target in pieces.tolist():
+        start += (chunk - first) * chunk_size
+        out[target : target + count] = source[start : start + count]
+
+
+def _windows(flat: np.ndarray, size: int) -> np.ndarray:
+    """Every run of `size` elements, as a view."""
+    return np.ndarray((len(flat) - size + 1, size), flat.dtype, flat, strides=flat.strides * 2)
+
+
+class Decoder:
+    """Reads pieces of one column from its shards: with the kernel as far as it goes, then with numcodecs."""
+
+    def __init__(self, grid: Grid, stored_as: codec.Codec | None) -> None:
+        self._grid = grid
+        self._compressed = stored_as is not None
+        self._compiled = codec.kernel_reads(stored_as, grid.dtype.itemsize)
+        self._layout = (grid.chunk_size, grid.dtype.itemsize, self._compressed)
+
+    def decode(self, shard: OpenShard, jobs: Sequence[tuple[Pieces, np.ndarray]]) -> None:
+        """Put each job's pieces, of which it has at least one, in its result."""
+        left, file = [], shard.file
+        fd = file.fd if self._compiled and isinstance(file, OpenFile) else None
+        for pieces, out in jobs:
+            done = 0 if fd is None else kernel.read(self._layout, fd, shard.entries, pieces, out)
+            if done < len(pieces):
+                left += [(chunk, some, out) for chunk, some in by_chunk(pieces[done:])]
+        if left:
+            fetched = shard.fetch([chunk for chunk, _, _ in left], self._grid)
+            for (_, some, out), stored in zip(left, fetched, strict=True):
+                self._decode_chunk(stored, some, out)
+
+    def _decode_chunk(self, stored: bytes, pieces: Pieces, out: np.ndarray) -> None:
+        grid = self._grid
+        number, start, count, at = pieces[0].tolist()
+        if len(pieces) == 1:
+            target = out[at : at + count]
+        else:
+            chunk = np.empty(grid.chunk_size, grid.dtype)
+            target = chunk[start : (pieces[:, START] + pieces[:, COUNT]).max()]
+        codec.decode(stored, self._compressed, grid.chunk_nbytes, target, start * grid.dtype.itemsize)
+        if len(pieces) > 1:
+            copy(chunk, number, grid.chunk_size, pieces, out)

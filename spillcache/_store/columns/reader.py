@@ -1,0 +1,241 @@
+"""Reading the first rows of a column, from a writer's RAM, its working files or the published shards."""
+
+import contextlib
+import errno
+import functools
+import itertools
+import operator
+import weakref
+from collections.abc import Callable, Iterable, Iterator
+
+import numpy as np
+
+from spillcache._base import machine, threads
+from spillcache._base.budget import Budget
+from spillcache._base.recent import Recent
+from spillcache._base.selections import Box, Selection, everything
+from spillcache._store.columns import pieces
+from spillcache._store.columns.pieces import CHUNK, COUNT, START, Pieces
+from spillcache._store.columns.planning import ALL_CHUNKS, Copy, Planner, chunks_within, consecutive_rows
+from spillcache._store.columns.shard_reader import ColumnFiles, OpenShard
+from spillcache._store.columns.writer import ColumnWriter
+from spillcache._store.files.store import ReplacedError
+from spillcache._store.format import FormatError
+from spillcache._store.format.record import ColumnRecord
+
+Task = Callable[[], None]
+
+# A thread takes this much at a time. In an object store, it is also the most that one request fetches.
+_TASK_NBYTES = 2 << 20
+# One bound for all views, on both open files and the indices that go with them.
+_INDICES_NBYTES = 8 << 20
+_MAX_OPEN_SHARDS = 512  # `select` cannot take descriptors past 1,023
+_open_shards: Recent[tuple[int, int, int], OpenShard] = Recent(_INDICES_NBYTES)
+_numbers = itertools.count()
+
+
+class ReadContext:
+    """What all the columns of one view share: threads, open shards, and chunks that were read in part."""
+
+    def __init__(self, budget: int, *, remote: bool) -> None:
+        useful = threads.MAX_THREADS if remote else threads.usable_cores()
+        self.budget = Budget(budget, min(useful, 2 + budget // (8 * _TASK_NBYTES)))
+        self.chunks: Recent[tuple[int, int], np.ndarray] = Recent(max(budget // 4, 2 * _TASK_NBYTES))
+        self.number = next(_numbers)
+        weakref.finalize(self, _close_shards, self.number)
+
+    def run(self, tasks: Iterable[Task], chunk_nbytes: int) -> None:
+        width = self.budget.threads
+        if chunk_nbytes > _TASK_NBYTES:  # each thread holds a chunk twice: stored, and decoded
+            width = min(width, self.budget.nbytes // (4 * chunk_nbytes))
+        threads.run_all(operator.call, tasks, max(width, 1))
+
+
+def _close_shards(number: int) -> None:
+    _open_shards.discard(lambda key: key[0] == number)
+
+
+def _weight(shard: OpenShard) -> int:
+    """Its index's bytes, or more, so that a quarter at most of the files that may be open are shards."""
+    allowed = max(1, min(machine.open_file_limit() // 4, _MAX_OPEN_SHARDS))
+    return min(max(shard.entries.nbytes, _INDICES_NBYTES // allowed), _INDICES_NBYTES)
+
+
+class ColumnReader:
+    """The rows that one commit counts of a column. Any thread may read, and none takes a lock."""
+
+    def __init__(
+        self,
+        column: ColumnRecord,
+        files: ColumnFiles,
+        context: ReadContext,
+        writer: ColumnWriter | None = None,
+    ) -> None:
+        self.column = column
+        self.rows = column.rows
+        self.grid = writer.grid if writer else column.grid()
+        self.files = files
+        self._context = context
+        self._writer = writer
+        self._number = next(_numbers)
+        self._planner = Planner(self.grid, max(1, _TASK_NBYTES // self.grid.chunk_nbytes), files.store.remote)
+        self._decoder = pieces.Decoder(self.grid, column.codec)
+        self._last_chunk = -1
+
+    @property
+    def on_disk(self) -> bool:
+        return self._writer is None or self.rows <= self._writer.committed_rows
+
+    def read(self, rows: Selection, inner: Box, out: np.ndarray, at: Selection) -> None:
+        self.run(self.plan(rows, inner, out, at))
+
+    def plan(self, rows: Selection, inner: Box, out: np.ndarray, at: Selection) -> Iterator[Task]:
+        """The tasks that copy ascending `rows`, and `inner` within each, to the rows `at` of `out`."""
+        return self._tasks(self._planner.box(rows, inner, out, at) if out.size else ())
+
+    def read_row(self, row: int, out: np.ndarray) -> None:
+        """One whole row. Planning it as any other read would take as long as reading it."""
+        grid = self.grid
+        if grid.band_chunks > 1 or not grid.row_size:
+            self.read(range(row, row + 1), everything(grid.row_shape), out[None], range(1))
+        else:
+            chunk, within = divmod(row, grid.chunk_rows)
+            self._fill(pieces.single(chunk, within * grid.row_size, grid.row_size), out.reshape(-1))
+
+    def read_run(self, first: int, out: np.ndarray) -> None:
+        """The same for consecutive rows, as many as contiguous `out` has."""
+        grid, stop = self.grid, first + len(out)
+        one_shard = first // grid.shard_rows == (stop - 1) // grid.shard_rows
+        if grid.band_chunks > 1 or out.nbytes > _TASK_NBYTES or not one_shard:
+            self.read(range(first, stop), everything(grid.row_shape), out, range(len(out)))
+        else:
+            used_up = chunks_within(grid, first, stop) if len(out) > 1 else ALL_CHUNKS
+            self._fill(consecutive_rows(grid, first, stop, 0), out.reshape(-1), used_up)
+
+    def take(self, rows: Selection) -> np.ndarray:
+        """These ascending rows, whole."""
+        out = np.empty((len(rows), *self.grid.row_shape), self.grid.dtype)
+        self.read(rows, everything(self.grid.row_shape), out, range(len(rows)))
+        return out
+
+    def plan_runs(
+        self, starts: np.ndarray, lengths: np.ndarray, out: np.ndarray, at: np.ndarray
+    ) -> Iterator[Task]:
+        """The tasks that copy non-empty runs of consecutive positions to the offsets `at` of flat `out`."""
+        return self._tasks(self._planner.runs(starts, lengths, out, at))
+
+    def check(self, chunks: range) -> None:
+        """Decode chunks of one shard, only to see that they can be."""
+        if chunks:
+            wanted = pieces.table(np.arange(chunks.start, chunks.stop), 0, self.grid.chunk_size, 0)
+            ignored = np.empty(self.grid.chunk_size, self.grid.dtype)
+            self.run(self._tasks(self._planner.copies(wanted, ignored)))
+
+    def run(self, tasks: Iterable[Task]) -> None:
+        self._context.run(tasks, self.grid.chunk_nbytes)
+
+    def _tasks(self, copies: Iterable[Copy]) -> Iterator[Task]:
+        if self.files.store.remote:
+            copies = self._with_indices(copies)
+        return (functools.partial(self._perform, copy) for copy in copies)
+
+    def _with_indices(self, copies: Iterable[Copy]) -> Iterator[Copy]:
+        """Fetch the index of a shard that has several copies, or each of their tasks would."""
+        for number, group in itertools.groupby(copies, lambda copy: self._shard_of(copy.pieces)):
+            if len(of_shard := list(group)) > 1:
+                with contextlib.suppress(OSError, FormatError):  # a task will meet it again, and explain it
+                    self._shard(number, None)
+            yield from of_shard
+
+    def _shard_of(self, wanted: Pieces) -> int:
+        chunk: int = wanted.item(0, CHUNK)
+        return chunk // self.grid.shard_chunks
+
+    def _perform(self, copy: Copy) -> None:
+        target = np.empty(copy.picks[-1].stop, self.grid.dtype) if copy.picks else copy.out
+        self._fill(copy.pieces, target, copy.used_up)
+        for pick in copy.picks:
+            copy.out[pick.put] = target[pick.start : pick.stop].reshape(pick.shape)[pick.take]
+
+    def _fill(self, wanted: Pieces, out: np.ndarray, used_up: range = ALL_CHUNKS) -> None:
+        """Put pieces of one shard in flat `out`."""
+        number = self._shard_of(wanted)
+        writer = self._writer if self._writer and self._writer.serves(self.rows) else None
+        if writer and not len(wanted := self._from_ram(writer, wanted, out)):
+            return
+        for last_try in (False, False, True):
+            try:
+                self._from_shard(self._shard(number, writer), wanted, out, used_up)
+                return
+            except (OSError, FormatError) as error:
+                crowded = getattr(error, "errno", None) in (errno.EMFILE, errno.ENFILE)
+                _open_shards.discard(lambda key: key[1:] == (self._number, number))
+                if crowded:
+                    _open_shards.discard(lambda _: True)
+                # A commit may have replaced or moved the file under us; the new one has the same rows.
+                if last_try or not (crowded or isinstance(error, ReplacedError | FileNotFoundError)):
+                    raise self.files.explain(error, self.grid, number, self.rows) from None
+
+    def _from_ram(self, writer: ColumnWriter, wanted: Pieces, out: np.ndarray) -> Pieces:
+        """Copy the pieces that are in the writer's blocks, and return the others."""
+        grid, missing, done = self.grid, [], 0
+        while done < len(wanted):
+            chunk = wanted.item(done, CHUNK)
+            of_block = writer.block_chunks(chunk)
+            # Where chunks hold whole rows, a block is its chunks end to end, and is copied from as one.
+            chunks = of_block if grid.band_chunks == 1 else range(chunk, chunk + 1)
+            some = wanted[done : pieces.before(wanted, chunks.stop)]
+            if block := writer.blocks.get(of_block.start):
+                data = block.data if grid.band_chunks == 1 else grid.extract(block.data, block.start, chunk)
+                pieces.copy(data, chunks.start, grid.chunk_size, some, out)
+            if block is None or writer.blocks.get(of_block.start) is not block:  # evicted during the copy
+                missing.append(some)
+            done += len(some)
+        return np.concatenate(missing) if missing else wanted[:0]
+
+    def _shard(self, number: int, writer: ColumnWriter | None) -> OpenShard:
+        if writer and writer.is_writing(number):
+            shard = writer.open_working(number) or self.files.open(self.column, self.grid, number, 0)
+        else:
+            key = (self._context.number, self._number, number)
+            known = _open_shards.get(key)
+            if known and not known.file.replaced():
+                return known
+            shard = self.files.open(self.column, self.grid, number, self.rows)
+            _open_shards.put(key, shard, _weight(shard))
+        if writer and self.files.is_later(shard) and self.rows > writer.committed_rows:
+            raise self.files.stale()  # the writer failed, and a later one has put other rows there
+        return shard
+
+    def _from_shard(self, shard: OpenShard, wanted: Pieces, out: np.ndarray, used_up: range) -> None:
+        """Chunks at either end that will be wanted again are decoded whole, and kept."""
+        grid, kept = self.grid, self._context.chunks
+        first, last = wanted.item(0, CHUNK), wanted.item(-1, CHUNK)
+        again = first == self._last_chunk and wanted.item(0, COUNT) < grid.chunk_size
+        chunk = kept.get((self._number, first))
+        if chunk is not None and first == last:
+            pieces.copy(chunk, first, grid.chunk_size, wanted, out)
+            return
+        if again or chunk is not None:
+            used_up = range(max(used_up.start, first + 1), min(used_up.stop, last + 1))
+        self._last_chunk = last
+        if first in used_up and last in used_up:
+            self._decoder.decode(shard, [(wanted, out)])
+            return
+        a = pieces.before(wanted, used_up.start)
+        b = max(a, pieces.before(wanted, used_up.stop))
+        jobs, fresh = [(wanted[a:b], out)] if a < b else [], []
+        for number, some in (*pieces.by_chunk(wanted[:a]), *pieces.by_chunk(wanted[b:])):
+            chunk = kept.get((self._number, number))
+            if chunk is None:
+                fresh.append((number, some, chunk := np.empty(grid.chunk_size, grid.dtype)))
+                jobs.append((pieces.single(number, 0, grid.chunk_size), chunk))
+            else:
+                pieces.copy(chunk, number, grid.chunk_size, some, out)
+                if some.item(-1, START) + some.item(-1, COUNT) == grid.chunk_size:  # a scan is done with it
+                    kept.drop((self._number, number))
+        if jobs:
+            self._decoder.decode(shard, sorted(jobs, key=lambda job: job[0].item(0, CHUNK)))
+        for number, some, chunk in fresh:
+            kept.put((self._number, number), chunk, grid.chunk_nbytes + 256)
+            pieces.copy(chunk, number, grid.chunk_size, some, out)

@@ -1,0 +1,85 @@
+"""The `zarr.json` documents that describe a commit to stock Zarr readers.
+
+spillcache itself reads only the commit record. The documents are written out here, not built by zarr,
+which takes longer to import than most caches take to open, and cannot be called at interpreter exit.
+"""
+
+from typing import Any
+
+from spillcache._base import dtypes
+from spillcache._store.format import names
+from spillcache._store.format.record import ColumnRecord, Commit, Role, Scope
+
+Document = dict[str, Any]
+
+BYTES = {"name": "bytes", "configuration": {"endian": "little"}}
+_CRC = {"name": "crc32c"}
+
+
+def documents(commit: Commit) -> dict[str, Document]:
+    """The document of every group and array that the part needs, by its directory, parents first."""
+    state = array("uint8", (0,), (1,), [BYTES]) | {"dimension_names": ["nothing"]}
+    found = {"": group(), names.HIDDEN: group(), names.STATE: state}
+    found[commit.prefix[:-1]] = group(commit.attrs)
+    kinds = {names.field_path(field.type.keys): field.type for field in commit.fields}
+    # xarray needs a dimension's name to have one length in the whole tree.
+    above = f"{names.addition(commit.id)}/" if commit.added else ""
+    for path, role, directory, _, column in commit.places():
+        name = (above + directory).replace("/", ".")
+        rows = f"{name}_rows"
+        if path is not None and kinds[path].row_shape is None and role != Role.ENDS:
+            encoding = kinds[path].dtype if kinds[path].dtype in dtypes.TEXT else "ragged"
+            found[directory.rpartition("/")[0]] = group({"spillcache_encoding": encoding})
+        elif path is not None and role == Role.DENSE and kinds[path].scope != Scope.OWN:
+            rows = (above + commit.prefix).replace("/", ".") + kinds[path].scope
+        axes = [f"{name}_axis{axis + 1}" for axis in range(len(column.row_shape))]
+        found[directory] = _sharded(column) | {"dimension_names": [rows, *axes]}
+    for directory in list(found):
+        while directory:
+            directory = directory.rpartition("/")[0]
+            found.setdefault(directory, group())
+    return dict(sorted(found.items()))
+
+
+def shared(commit: Commit) -> tuple[str, ...]:
+    """The directories whose documents belong to the whole cache: any rank may write one that is missing."""
+    return (names.HIDDEN, names.STATE) if commit.at_root else ("", names.HIDDEN, names.STATE)
+
+
+def file_name(directory: str) -> str:
+    return f"{directory}/{names.METADATA}" if directory else names.METADATA
+
+
+def group(attributes: Document | None = None) -> Document:
+    return {"zarr_format": 3, "node_type": "group", "attributes": attributes or {}}
+
+
+def _sharded(column: ColumnRecord) -> Document:
+    grid = column.grid()
+    blosc = []
+    if column.codec:
+        blosc = [
+            {"name": "blosc", "configuration": column.codec._asdict() | {"typesize": grid.dtype.itemsize}}
+        ]
+    sharding = {
+        "chunk_shape": list(column.chunk_shape),
+        "codecs": [BYTES, *blosc, _CRC],
+        "index_codecs": [BYTES, _CRC],
+        "index_location": "start",
+    }
+    codecs = [{"name": "sharding_indexed", "configuration": sharding}]
+    node = array(grid.dtype.name, (column.rows, *column.row_shape), grid.shard_shape, codecs)
+    return node | {"attributes": {"spillcache_dtype": column.dtype} if column.dtype in dtypes.AS_BITS else {}}
+
+
+def array(dtype: str, shape: tuple[int, ...], file_shape: tuple[int, ...], codecs: list[Any]) -> Document:
+    return {
+        "zarr_format": 3,
+        "node_type": "array",
+        "shape": list(shape),
+        "data_type": dtype,
+        "chunk_grid": {"name": "regular", "configuration": {"chunk_shape": list(file_shape)}},
+        "chunk_key_encoding": {"name": "default", "configuration": {"separator": "."}},
+        "fill_value": {"b": False, "f": 0.0, "c": [0.0, 0.0]}.get(dtypes.stored(dtype).kind, 0),
+        "codecs": codecs,
+    }

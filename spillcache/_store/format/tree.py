@@ -1,0 +1,115 @@
+"""The structure of a batch, without its data.
+
+A tree is a dict or a tuple of trees, the path of a field, or `None`.
+"""
+
+from collections.abc import Callable, Container, Iterator
+from typing import Any
+
+from spillcache._store.format import names
+from spillcache._store.format.names import Key, Keys
+
+Tree = dict[Key, "Tree"] | tuple["Tree", ...] | str | None
+BARE: Keys = ("output",)
+
+
+class MismatchError(Exception):
+    """Two trees have different kinds of node at one place. The arguments are its keys and the two nodes."""
+
+
+def children(tree: Tree) -> Iterator[tuple[Key, Tree]]:
+    if isinstance(tree, dict):
+        yield from tree.items()
+    elif isinstance(tree, tuple):
+        yield from enumerate(tree)
+
+
+def child(tree: Tree, key: Key) -> Tree:
+    if isinstance(tree, dict):
+        return tree.get(key)
+    return tree[key] if isinstance(tree, tuple) and isinstance(key, int) and 0 <= key < len(tree) else None
+
+
+def leaves(tree: Tree, keys: Keys = ()) -> Iterator[tuple[Keys, str]]:
+    if isinstance(tree, str):
+        yield keys or BARE, tree
+    for key, node in children(tree):
+        yield from leaves(node, (*keys, key))
+
+
+def build(tree: Tree, value: Callable[[str], Any]) -> Any:
+    """The tree with each field's value in its place."""
+    if isinstance(tree, dict):
+        return {key: build(node, value) for key, node in tree.items()}
+    if isinstance(tree, tuple):
+        return tuple(build(node, value) for node in tree)
+    return None if tree is None else value(tree)
+
+
+def prune(tree: Tree, keep: Container[str], *, nones: bool = True) -> Tree:
+    """The tree with only these fields. A tuple keeps its positions; a dict keeps its `None`s if asked."""
+    if isinstance(tree, str):
+        return tree if tree in keep else None
+    pruned = {key: prune(node, keep, nones=nones) for key, node in children(tree)}
+    if isinstance(tree, tuple):
+        return tuple(pruned.values())
+    if isinstance(tree, dict):
+        return {
+            key: node for key, node in pruned.items() if any(leaves(node)) or (nones and node == tree[key])
+        }
+    return None
+
+
+def union(old: Tree, new: Tree, keys: Keys = ()) -> Tree:
+    """A tree with the fields of both. `None` and an empty tuple give way to anything."""
+    if new is None or old == new or (new == () and old is not None):
+        return old
+    if old is None or old == ():
+        return new
+    if isinstance(old, dict) and isinstance(new, dict):
+        spelling = {str(key): key for key in old}  # 1 and "1" are one path
+        new = {spelling.get(str(key), key): node for key, node in new.items()}
+        return {key: union(old.get(key), new.get(key), (*keys, key)) for key in old | new}
+    if isinstance(old, tuple) and isinstance(new, tuple):
+        count = max(len(old), len(new))
+        return tuple(union(child(old, at), child(new, at), (*keys, at)) for at in range(count))
+    raise MismatchError(keys, old, new)
+
+
+def grafted(tree: Tree, keys: Keys) -> Tree:
+    """The tree with a field at these keys, in place of whatever is there."""
+    return _grafted({BARE[0]: tree} if isinstance(tree, str) else tree, keys, names.field_path(keys))
+
+
+def _grafted(node: Tree, keys: Keys, path: str) -> Tree:
+    if not keys:
+        return path
+    if isinstance(node, str):
+        raise ValueError(f"{path!r} would lie beneath the field {node!r}. Choose another name.")
+    found = dict(children(node))
+    key = next((key for key in found if str(key) == str(keys[0])), keys[0])
+    grown = found | {key: _grafted(found.get(key), keys[1:], path)}
+    return tuple(grown.values()) if isinstance(node, tuple) and key in found else grown
+
+
+def to_json(tree: Tree) -> Any:
+    if isinstance(tree, dict):
+        return {"map": [[key, to_json(node)] for key, node in tree.items()]}
+    if isinstance(tree, tuple):
+        return {"tuple": [to_json(node) for node in tree]}
+    return None if tree is None else "field"
+
+
+def from_json(data: Any, keys: Keys = ()) -> Tree:
+    """Raises `ValueError` for anything that `to_json` could not have made."""
+    if len(keys) <= names.MAX_DEPTH:
+        match data:
+            case None:
+                return None
+            case "field":
+                return names.field_path(keys or BARE)
+            case {"tuple": list(nodes)}:
+                return tuple(from_json(node, (*keys, at)) for at, node in enumerate(nodes))
+            case {"map": list(pairs)} if all(type(key) in (str, int) for key, _ in pairs):
+                return {key: from_json(node, (*keys, key)) for key, node in pairs}
+    raise ValueError(f"the tree is malformed or too deep at {names.field_path(keys)!r}")

@@ -1,0 +1,27 @@
+"""The optional compiled kernel: it encodes or reads many chunks in one call, without the GIL.
+
+It makes ordinary Blosc frames, so either side reads what the other wrote. It never reports a chunk as bad:
+it stops there, and leaves it to `_format/codec.py`, which reads it with numcodecs or says what is wrong.
+
+`module.c` checks the arguments, `chunks.h` has the two jobs, and each other header is one format.
+"""
+
+import os
+
+__all__ = ["IN_USE", "STATUS", "copy", "encode", "read"]
+
+SWITCH = "SPILLCACHE_NO_KERNEL"
+
+_absence = None
+if os.environ.get(SWITCH, "0") not in ("", "0"):
+    _absence = f"{SWITCH} is set"
+else:
+    try:
+        from spillcache._store.kernel._native import copy, encode, read
+    except ModuleNotFoundError:
+        _absence = "it was not built"
+    except ImportError as error:  # the CPU is too old, or the build is
+        _absence = str(error)
+
+IN_USE = _absence is None
+STATUS = "compiled kernel" if IN_USE else f"numcodecs; no kernel, as {_absence}"

@@ -1,0 +1,392 @@
+"""Writing one part: a batch is stored whole or not at all, and a commit ends at a whole batch.
+
+Storing copies into the columns, then publishes the new counts in one assignment. Whatever stops it before
+that is rolled back by the next call. All file I/O after the constructor runs on the workers.
+"""
+
+import contextlib
+import dataclasses
+import functools
+import math
+import os
+import time
+import warnings
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any, NamedTuple, TypeVar
+
+import numpy as np
+
+from spillcache._base import machine
+from spillcache._base.errors import SpillCacheError, WriteError
+from spillcache._store.columns import sizing
+from spillcache._store.columns.pool import BlockPool, StoppedError
+from spillcache._store.files.local import Folder, LostError, SyncError
+from spillcache._store.format.record import Commit, Role
+from spillcache._store.read.parts import Part
+from spillcache._store.write import encoding
+from spillcache._store.write.claim import Claim, claim
+from spillcache._store.write.commit import Committer
+from spillcache._store.write.layout import Builder, Layout
+from spillcache._store.write.schema import Batch, Leaf, Schema, Tally
+
+R = TypeVar("R")
+
+
+class _State(NamedTuple):
+    tally: Tally
+    layout: Layout
+    rows: list[int]  # of each of the layout's columns
+    notes: dict[str, Any] | None = None  # for the provenance, true of exactly these batches
+
+
+class PartWriter:
+    """One rank's open part. One thread at a time may change it, and any may look at `part` and `tally`."""
+
+    def __init__(
+        self,
+        folder: Folder,
+        mode: str | None,
+        wanted: Commit,
+        *,
+        budget: int,
+        compression: str,
+        threads: int,
+        checkpoint_s: float | None = None,
+    ) -> None:
+        """`mode=None` is for a folder that no one else knows of: no lock, and no file until one is needed."""
+        self.folder = folder
+        self.pid = os.getpid()
+        self.ended = False
+        self.fatal: WriteError | None = None
+        self.temporary = mode is None
+        # What a named cache holds back must be written at the end anyway; a temporary one never writes it.
+        self.pool = BlockPool(
+            budget,
+            sizing.thread_count(budget, threads),
+            keep_nbytes=budget // 2 if self.temporary else 0,
+            on_first_spill=functools.partial(_warn_if_memory_backed, folder.root),
+        )
+        self._workers = self.pool.workers
+        self._checkpoint_s = math.inf if checkpoint_s is None or self.temporary else checkpoint_s
+        self._checkpoint_due = time.monotonic() + self._checkpoint_s
+        self._changing = False  # a change has begun and not ended, so things may be half done
+        self._behind = False  # a write has failed, and has not been tried again yet
+        self._notes: dict[int, dict[str, Any]] = {}  # by the count of batches that they wait for
+        with _opening(folder):
+            self._claim = Claim(None, wanted) if mode is None else claim(folder, mode, wanted)
+            try:
+                self._begin(Builder(folder, self._claim.start, self.pool, compression, threads))
+            except BaseException:
+                self.unlock()
+                raise
+
+    def _begin(self, builder: Builder) -> None:
+        self._builder = builder
+        self._base = start = self._claim.start
+        self._committer = Committer(self.folder, self._claim.found)
+        layout = builder.resumed()
+        tally = Tally(layout.schema, start.num_samples, start.num_batches)
+        self._state = _State(tally, layout, [column.rows for column in layout.columns])
+        if not self.temporary:
+            # The generation must be on record before any shard carries it. The rest of `start` can wait.
+            found = self._claim.found
+            self.folder.sync()
+            self._committer.record(
+                dataclasses.replace(found, generation=start.generation) if found else start
+            )
+            self._workers.start(1)  # now, since the commit at exit may not be able to
+
+    @property
+    def tally(self) -> Tally:
+        return self._state.tally
+
+    @property
+    def others(self) -> tuple[Commit, ...]:
+        """The other ranks' commits when this part was opened."""
+        return self._claim.others
+
+    @property
+    def start(self) -> Commit:
+        return self._claim.start
+
+    @property
+    def found(self) -> Commit | None:
+        return self._claim.found
+
+    @property
+    def additions(self) -> Sequence[Part]:
+        return self._claim.additions
+
+    @property
+    def committed_batches(self) -> int | None:
+        return self._committer.last.num_batches if self._committer.last else None
+
+    def amend(self, **changes: Any) -> None:
+        """Change what the next commit says of the part."""
+        self._base = dataclasses.replace(self._base, **changes)
+
+    def annotate(self, num_batches: int, notes: dict[str, Any]) -> None:
+        """Add to the provenance of a commit of this many batches. Commits lag, so `amend` could run ahead."""
+        self._notes[num_batches] = notes
+
+    def part(self) -> Part:
+        """All that was stored so far, to read."""
+        state = self._state
+        return Part(
+            self.folder, self._describe(state), {column.id: column for column in state.layout.columns}
+        )
+
+    def sizes(self) -> tuple[int, int]:
+        """The bytes of the fields' values, and the bytes of all columns on disk."""
+        layout = self._state.layout
+        values = (
+            c
+            for roles in layout.by_field.values()
+            for role, c in roles.items()
+            if role in (Role.DENSE, Role.VALUES)
+        )
+        nbytes = sum(column.rows * column.grid.row_size * column.grid.dtype.itemsize for column in values)
+        return nbytes, sum(column.disk_nbytes for column in layout.columns)
+
+    # Storing
+
+    def check(self) -> None:
+        """Raise what went wrong in the background, and do not go on while it still would."""
+        if self._changing or self._behind or self._workers.failure:
+            self._settle()
+            if self._behind:
+                self._run(lambda: None)
+
+    def store(self, batch: Batch) -> None:
+        self._change(self._store, batch)
+
+    def spare_nbytes(self, batches: Iterable[Batch]) -> int:
+        """How much of the budget the columns could do without, once these batches are stored."""
+        layout = self._state.layout
+        for batch in batches:
+            if batch.after.schema is not layout.schema:
+                layout = self._change(self._builder.extended, layout, batch.after.schema, batch.leaves)
+        return self._builder.spare_nbytes(layout)
+
+    def set_aside(self, nbytes: int) -> None:
+        """Give this much of the budget, in all, to batches on their way from a device or another cache."""
+        self._change(self._builder.set_aside, nbytes)
+
+    def take_back(self, nbytes: int) -> None:
+        """Set aside only this much again. That never waits or raises, so it can follow a stored batch."""
+        if not self.ended:
+            self._builder.set_aside(nbytes)
+
+    def _change(self, change: Callable[..., R], *args: Any) -> R:
+        """Every change to the columns runs here. If anything cuts it short, the next call rolls it back."""
+        self.check()
+        self._changing = True
+        try:
+            result = change(*args)
+        except StoppedError:
+            self._settle()
+            raise
+        self._changing = False
+        return result
+
+    def _store(self, batch: Batch) -> None:
+        layout = self._layout_for(batch.after.schema, batch.leaves)
+        for leaf in batch.leaves:
+            kind, columns = layout.schema.fields[leaf.path], layout.by_field[leaf.path]
+            encoding.append(kind, columns, leaf)
+            if Role.ENDS in columns:
+                columns[Role.ENDS].append(np.array([encoding.row_count(columns)], np.int64))
+        own = layout.by_field[None]
+        own[Role.BATCHES].append(np.array([batch.after.num_samples], np.int64))
+        if batch.index is not None:
+            own[Role.INDEX].append(batch.index)
+        self._accept(batch.after, layout)
+        if time.monotonic() >= self._checkpoint_due:
+            self._checkpoint_due = math.inf
+            self.pool.run_after_blocks(functools.partial(self._commit, self._state, time.monotonic()))
+
+    def _layout_for(self, schema: Schema, leaves: list[Leaf]) -> Layout:
+        before, old = self._state.tally, self._state.layout
+        if schema is old.schema:
+            return old
+        layout = self._builder.extended(old, schema, leaves)
+        for path, kind in schema.fields.items():
+            encoding.catch_up(kind, layout.by_field[path], before, blank=path in old.schema.fields)
+        return layout
+
+    def _accept(self, tally: Tally, layout: Layout) -> None:
+        notes = self._notes.get(tally.num_batches) if self._notes else None
+        self._state = _State(tally, layout, [column.rows for column in layout.columns], notes)
+        if notes:
+            del self._notes[tally.num_batches]
+        if self.pool.spilled:
+            for column in layout.columns:
+                column.accepted_rows = column.rows
+            self.pool.proceed()
+
+    # Writing a new part a column at a time. The counts are true only at the end, so commit only then.
+
+    def begin_columns(self, final: Tally, blanks: list[Leaf]) -> None:
+        """Make the columns. `blanks` are leaves of no rows, which give the fields their options."""
+        self._change(lambda: self._accept(final, self._layout_for(final.schema, blanks)))
+
+    def write_rows(self, leaf: Leaf) -> None:
+        layout = self._state.layout
+        self._fill(encoding.append, layout.schema.fields[leaf.path], layout.by_field[leaf.path], leaf)
+
+    def write_integers(self, path: str | None, role: Role, values: np.ndarray) -> None:
+        """Add to the part's index or batch ends, or to the batch ends of the field at `path`."""
+        self._fill(self._state.layout.by_field[path][role].append, values)
+
+    def _fill(self, append: Callable[..., None], *args: Any) -> None:
+        self._change(append, *args)
+        self._change(self._accept, self.tally, self._state.layout)
+
+    # Committing and ending
+
+    def flush(self, *, close: bool = False, last: bool = False) -> None:
+        """`close` marks the part as finished. `last`: no commit will follow."""
+        self._settle()
+        self._run(functools.partial(self._commit, None, time.monotonic(), close=close, last=close or last))
+
+    def close(self, *, finished: bool) -> None:
+        """If this raises, and the writer has not ended, nothing is lost and it can be called again."""
+        if self.temporary:
+            self._workers.drain()
+            self._settle()
+            self.amend(closed=finished)
+        else:
+            self.flush(close=finished, last=True)
+        self.end()
+
+    def end(self) -> None:
+        """Let go of the threads and the lock, and of the rows too if they are all committed."""
+        self._workers.drain()
+        self._roll_back()
+        release = not self.temporary and self.committed_batches == self.tally.num_batches
+        try:
+            self.ended = True  # first: after Ctrl-C, an append to released columns would ruin their shards
+            for column in self._state.layout.columns:
+                column.end(release=release)
+            self.pool.stop(self._state.layout.columns)
+        finally:
+            self.unlock()
+
+    def write_out(self) -> None:
+        """Commit a temporary cache that has ended, so that other processes can read it."""
+        if self.committed_batches != self.tally.num_batches:
+            try:
+                self._changing = True  # the pool has let go of the blocks, and a rollback finds them again
+                self.flush()
+            finally:
+                self.end()
+
+    def _commit(self, state: _State | None, began: float, *, close: bool = False, last: bool = False) -> None:
+        state = state or self._state
+        columns = list(zip(state.layout.columns, state.rows, strict=True))
+        self._committer.publish_data(columns)
+        for column in state.layout.columns if last else ():
+            column.discard_spares()
+        commit = self._describe(state)
+        if self.found and commit.num_batches == self.found.num_batches:
+            commit = self._without_batches(self.found, commit, close)
+        try:
+            self._committer.record(dataclasses.replace(commit, closed=close or commit.closed))
+        finally:
+            if self.committed_batches == state.tally.num_batches:
+                for column, rows in columns:
+                    column.committed(rows)
+        if close:
+            self.amend(closed=True, num_batches=commit.num_batches, expected_samples=commit.expected_samples)
+        now = time.monotonic()
+        self._checkpoint_due = now + max(self._checkpoint_s, 10 * (now - began))
+
+    def _without_batches(self, found: Commit, commit: Commit, close: bool) -> Commit:
+        """A writer's arguments take effect with its first batch, or when it closes the part."""
+        if not close:
+            return dataclasses.replace(found, generation=commit.generation)
+        if self._claim.finished:
+            return dataclasses.replace(commit, expected_samples=found.expected_samples)
+        return commit
+
+    def _describe(self, state: _State) -> Commit:
+        base, tally = self._base, state.tally
+        closed = base.closed and (self.temporary or base.num_batches == tally.num_batches)
+        base = dataclasses.replace(
+            base, closed=closed, num_samples=tally.num_samples, num_batches=tally.num_batches
+        )
+        if state.notes:
+            base = dataclasses.replace(base, provenance=(base.provenance or {}) | state.notes)
+        return state.layout.describe(base, state.rows)
+
+    def _run(self, job: Callable[[], None]) -> None:
+        """Write every full block, run `job` on a worker, and wait for all of it."""
+        self._workers.drain()  # a checkpoint may be under way
+        self._settle()
+        self._changing = True
+        self.pool.run_after_blocks(job)
+        self._workers.drain()
+        self._changing = self._behind = False
+        self._settle()
+
+    def _settle(self) -> None:
+        """Bring the columns back to the last whole batch, and raise any failure."""
+        if self._changing or self._workers.failure:
+            self._workers.drain()
+            self._roll_back()
+            failure, self._workers.failure = self._workers.failure, None
+            if failure:
+                raise self._failed(failure) from failure
+
+    def _roll_back(self) -> None:
+        state = self._state
+        for column in set(self._builder.latest) - set(state.layout.columns):
+            column.truncate(0)
+        for column, rows in zip(state.layout.columns, state.rows, strict=True):
+            column.truncate(rows)
+        self.pool.rebuild(state.layout.columns)
+        self._checkpoint_due = min(self._checkpoint_due, time.monotonic() + self._checkpoint_s)
+        self._changing = False
+
+    def _failed(self, failure: BaseException) -> WriteError:
+        last = self._committer.last
+        safe = f"{last.num_samples:,} samples in {last.num_batches:,} batches are" if last else "Nothing is"
+        advice = (
+            "The rows accepted since are kept: free some space or mend the fault, call flush(), and go on."
+        )
+        if isinstance(failure, SyncError):
+            advice = "A failed sync or rename ends the writer: reopen the cache with mode='a'."
+        advice = f"{safe} committed on disk. {advice}"
+        if isinstance(failure, LostError):
+            advice = "That ends the writer. Whatever is at the path now was left alone."
+        message = f"cannot write to {self.folder.root}: {failure}. {advice}"
+        error = WriteError(getattr(failure, "errno", None), message)
+        self._behind = True
+        if isinstance(failure, SyncError):
+            self.fatal = WriteError(*error.args)
+            self.end()
+        return error
+
+    def unlock(self) -> None:
+        if self._claim.lock:
+            self._claim.lock.release()
+
+
+@contextlib.contextmanager
+def _opening(folder: Folder) -> Iterator[None]:
+    try:
+        yield
+    except SpillCacheError:
+        raise
+    except OSError as error:
+        message = f"cannot write to {folder.root}: {error}. Anything that was committed there is as it was."
+        raise WriteError(error.errno, message) from error
+
+
+def _warn_if_memory_backed(root: str) -> None:
+    if machine.memory_backed(root):
+        warnings.warn(
+            f"spilling to {root}, which is in memory (tmpfs), frees no RAM. "
+            "Give a path or tmp_dir on a disk.",
+            stacklevel=2,
+        )

@@ -1,0 +1,390 @@
+"""`CacheView`."""
+
+import copy
+import functools
+import math
+import numbers
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from spillcache._base import checks, dtypes
+from spillcache._base.extras import require
+from spillcache._base.progress import bar
+from spillcache._base.selections import as_array, cuts
+from spillcache._cache import saving
+from spillcache._lazy.array import operands
+from spillcache._lazy.array.lazy_array import LazyArray
+from spillcache._lazy.array.output import NUMPY, Output
+from spillcache._lazy.array.ragged_array import RaggedArray
+from spillcache._lazy.graph.keys import rows_of
+from spillcache._lazy.graph.source import Source
+from spillcache._lazy.passes import iteration, tiling
+from spillcache._lazy.ragged.source import Ragged
+from spillcache._store.files.store import Location
+from spillcache._store.format import tree
+from spillcache._store.format.names import Key, Keys
+from spillcache._store.format.record import Scope
+from spillcache._store.format.tree import Tree
+from spillcache._view import display
+from spillcache._view.exports import arrow, files, frames
+from spillcache._view.fields import tables
+from spillcache._view.fields.table import Table
+from spillcache._view.sequences import Batches, Samples
+from spillcache._view.summaries import describing, metrics
+from spillcache._view.training.collate import Collate
+
+if TYPE_CHECKING:
+    from spillcache._view.training.loader import Loader
+
+
+class _Fields(Mapping[str, Any]):
+    """Every field by its path. A lazy array is made when it is first asked for."""
+
+    def __init__(self, table: Table, output: Output) -> None:
+        self._table, self._output = table, output
+        self._made: dict[str, LazyArray | RaggedArray] = {}
+
+    def __len__(self) -> int:
+        return len(self._table.types)
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._table.types)
+
+    def __repr__(self) -> str:
+        return repr(dict(self))
+
+    def __getitem__(self, path: str) -> LazyArray | RaggedArray:
+        if path not in self._made:
+            source, kind = self._table.source(path), self._table.types[path]
+            ragged = isinstance(source, Ragged) or kind.optional or kind.dtype == "str_list"
+            self._made[path] = (RaggedArray if ragged else LazyArray)(source, self._output)
+        return self._made[path]
+
+
+class _Branch(Mapping[Key, Any]):
+    """A mapping of the tree, with lazy arrays for its fields."""
+
+    def __init__(self, fields: _Fields, node: dict[Key, Tree], keys: Keys) -> None:
+        self._fields, self._node, self._keys = fields, node, keys
+
+    def __len__(self) -> int:
+        return len(self._node)
+
+    def __iter__(self) -> Iterator[Key]:
+        return iter(self._node)
+
+    def __repr__(self) -> str:
+        return repr(dict(self))
+
+    # Comparing the fields would compare lazy arrays, which have no truth value.
+    __eq__, __hash__ = object.__eq__, object.__hash__
+
+    def __getitem__(self, key: Key) -> Any:
+        if not isinstance(key, str | numbers.Integral):
+            raise KeyError(
+                f"a view's keys are field paths, got {key!r:.100}. For some samples, use view.take(rows)."
+            )
+        if key in self._node:
+            return self._value(self._node[key], (*self._keys, key))
+        if found := _descend(self._node, str(key), self._keys):
+            return self._value(*found)
+        hint = " For one sample, use view.samples[i]." if isinstance(key, numbers.Integral) else ""
+        known = [path for _, path in tree.leaves(self._node)]
+        raise KeyError(f"there is no {key!r} here. The fields are: {checks.listed(known)}.{hint}")
+
+    def _value(self, node: Tree, keys: Keys) -> Any:
+        if isinstance(node, dict):
+            return _Branch(self._fields, node, keys)
+        if isinstance(node, tuple):
+            return tuple(self._value(child, (*keys, at)) for at, child in enumerate(node))
+        return None if node is None else self._fields[node]
+
+
+def _descend(node: Tree, path: str, keys: Keys) -> tuple[Tree, Keys] | None:
+    """The node at a path, in which keys may hold slashes of their own."""
+    for key, child in tree.children(node):
+        if path == str(key):
+            return child, (*keys, key)
+        if path.startswith(f"{key}/") and (found := _descend(child, path[len(f"{key}/") :], (*keys, key))):
+            return found
+    return None
+
+
+class CacheView(_Branch):
+    """A read-only mapping of lazy fields, nested as they were appended.
+
+        view["logits"][:32]
+        view["hidden_states/3"].mean(axis=0)
+        view.samples[7]
+
+    A view never changes, is safe across threads and `fork`, and pickles small. Get one from `open`,
+    `predict`, `merge` or `SpillCache.view`.
+    """
+
+    def __init__(self, table: Table, output: Output = NUMPY) -> None:
+        self._table, self._snapshot, self._output = table, table.subset.snapshot, output
+        whole = table.tree
+        top: Iterable[tuple[Key, Tree]] = [(tree.BARE[0], whole)]
+        if not isinstance(whole, str):
+            top = (
+                (str(key) if isinstance(whole, tuple) else key, node) for key, node in tree.children(whole)
+            )
+        super().__init__(
+            _Fields(table, output), {key: node for key, node in top if any(tree.leaves(node))}, ()
+        )
+        self._samples: Samples | None = None
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return CacheView, (self._table, self._output)
+
+    def __repr__(self) -> str:
+        return display.text(display.of_table(self._table))
+
+    def _repr_html_(self) -> str:
+        return display.html(display.of_table(self._table))
+
+    @property
+    def fields(self) -> Mapping[str, Any]:
+        """Every field, by its path."""
+        return self._fields
+
+    @property
+    def num_samples(self) -> int:
+        return self._table.num_samples
+
+    @property
+    def num_batches(self) -> int:
+        return self._snapshot.num_batches
+
+    @property
+    def attrs(self) -> dict[str, Any]:
+        return copy.deepcopy(self._snapshot.attrs)
+
+    @property
+    def complete(self) -> bool:
+        """Whether the cache was finished when this view was made."""
+        return self._snapshot.shortfall() is None
+
+    @functools.cached_property
+    def _index(self) -> np.ndarray | None:
+        index = self._table.index
+        return None if index is None else np.broadcast_to(as_array(index), len(index))
+
+    @property
+    def index(self) -> np.ndarray | None:
+        """Each sample's position in the data set, read-only, or `None` if no index was given."""
+        return self._index
+
+    @property
+    def samples(self) -> Sequence[Any]:
+        """One tree for each sample, of the per-sample fields. It is a map-style data set for `DataLoader`."""
+        if self._samples is None:
+            self._samples = Samples(self._table, self._output)
+        return self._samples
+
+    @property
+    def collate(self) -> Callable[[Sequence[Any]], Any]:
+        """A `collate_fn` for `samples`. It pads ragged fields with zeros, and adds `<key>_mask` for each."""
+        return Collate(self._table, self._output.device)
+
+    @property
+    def batches(self) -> Sequence[Any]:
+        """The batches as appended, in written order, with repeated samples."""
+        if not self._table.has_batches:
+            raise ValueError(
+                "this view has no batches: take() or merge() has moved its samples, or it has fields that "
+                "were not appended. Use iter_batches()."
+            )
+        return Batches(self._table, self._output)
+
+    def take(self, rows: Any) -> "CacheView":
+        """A lazy view of the per-sample fields, at the samples that a slice, positions or a mask choose."""
+        chosen = rows_of(operands.key(rows, self._table.origin), self.num_samples)
+        if isinstance(chosen, int):
+            raise TypeError(
+                f"take needs a slice, positions or a mask, got {rows!r}. For one sample, use samples[i]."
+            )
+        return CacheView(self._table.take(chosen), self._output)
+
+    def loc(self, indices: Any) -> "CacheView":
+        """`take`, by position in the data set. It lines up views that hold different samples."""
+        return CacheView(
+            self._table.take(tables.located(self._table, operands.plain(operands.key(indices)))), self._output
+        )
+
+    def select(self, keys: Iterable[str]) -> "CacheView":
+        """A view of the fields that these paths or glob patterns match."""
+        return CacheView(self._table.select(self._table.matching(keys, per_sample=False)), self._output)
+
+    def assign(self, fields: Mapping[str, Any]) -> "CacheView":
+        """A view with these fields added or replaced. Nothing is computed or stored.
+
+        Each is a lazy or ragged array, an ndarray or a list, with a row for each sample, or a dict of those.
+        """
+        return CacheView(self._table.with_fields(operands.fields(self._table, fields)), self._output)
+
+    def explode(self, keys: Iterable[str]) -> "CacheView":
+        """A view with one sample for each token of these fields, whose lengths must agree.
+
+        The other per-sample fields repeat. `_sample` is each token's position in this view, and `_position`
+        its place in that sample.
+        """
+        return CacheView(tables.exploded(self._table, self._table.matching(keys)), self._output)
+
+    def save(
+        self,
+        dest: Location,
+        *,
+        budget_gb: float | str = 1.0,
+        compression: str = "fast",
+        storage_options: Mapping[str, Any] | None = None,
+        progress: bool = True,
+    ) -> "CacheView":
+        """Write this view as a new cache, in a folder or at a URL, and return that one's view.
+
+        It keeps the view's order and its `index`. `progress` shows a bar on a terminal.
+        """
+        with bar("saving", progress) as report:
+            saved = saving.save([self._table], dest, budget_gb, compression, storage_options, report)
+        return CacheView(saved, self._output)
+
+    def torch(self, device: Any = None) -> "CacheView":
+        """The same view, reading tensors."""
+        return CacheView(self._table, Output(True, device))
+
+    def iter_batches(
+        self,
+        size: int,
+        *,
+        keys: Iterable[str] | None = None,
+        shuffle: bool = False,
+        seed: int | None = None,
+        drop_last: bool = False,
+    ) -> Iterator[Any]:
+        """Trees of `size` samples, read ahead. Ragged fields and strings come as lists.
+
+        `keys` are paths or glob patterns. A shuffled pass gives each sample once: it mixes randomly
+        chosen chunks, in windows that fit the budget.
+        """
+        paths = self._table.matching(keys)
+        if not paths and self.num_batches:
+            raise ValueError(
+                f"there are no per-sample fields to iterate over. "
+                f"Use batches for {checks.listed(self.fields)}."
+            )
+        shown = tree.prune(self._table.sample_tree, set(paths), nones=keys is None)
+        found = iteration.batches(list(map(self._table.source, paths)), size, shuffle, seed, drop_last)
+        values = (dict(zip(paths, map(self._output.rows, blocks), strict=True)) for blocks in found)
+        return (tree.build(shown, batch.__getitem__) for batch in values)
+
+    def loader(
+        self,
+        batch_size: int,
+        *,
+        keys: Iterable[str] | None = None,
+        shuffle: bool = False,
+        seed: int = 0,
+        drop_last: bool = False,
+        rank: int = 0,
+        world_size: int = 1,
+    ) -> "Loader":
+        """A torch `IterableDataset` of this rank's batches, padded as `collate` pads.
+
+            loader = view.loader(256, shuffle=True)
+            for epoch in range(10):
+                loader.set_epoch(epoch)
+                for batch in loader: ...
+
+        Each sample comes once an epoch over all ranks, and every rank has `len(loader)` batches.
+        """
+        from spillcache._view.training.loader import Loader  # which imports torch
+
+        table = self._table if keys is None else self._table.select(self._table.matching(keys))
+        return Loader(table, self._output.device, batch_size, shuffle, seed, drop_last, rank, world_size)
+
+    def compute(self, metric: Any, *paths: Any) -> Any:
+        """Stream fields, as tensors, through `metric.update(...)`, and return `metric.compute()`.
+
+        Each is a path or a lazy array. A branch, such as detections, comes as a list of dicts. Ragged rows
+        come as a list, or one at a time if the metric needs tensors.
+        """
+        arguments = [self[path] if isinstance(path, str) else path for path in paths]
+        metrics.update(metric, arguments, Output(True, self._output.device))
+        return metric.compute()
+
+    def batch_mean(self, path: str, weights: str | None = None) -> float:
+        """The mean of a per-batch value, weighted by batch size, or by the per-batch field `weights`."""
+        sources = [self._per_batch(name) for name in (path, weights) if name is not None]
+        total = weight = 0.0
+        for batches in cuts(range(self.num_batches)):
+            values, *given = tiling.load_rows(sources, batches)
+            if given:
+                shares = given[0]
+            else:
+                shares = (
+                    self._snapshot.batch_sizes(batches)
+                    if self._snapshot.num_stored
+                    else np.ones(len(batches))
+                )
+            counted = np.array(
+                [v is not None and bool(share) for v, share in zip(values, shares, strict=True)]
+            )
+            shares = shares[counted].astype(np.float64)
+            total += float(values[counted].astype(np.float64) @ shares)
+            weight += float(shares.sum())
+        return total / weight if weight else math.nan
+
+    def to_pandas(self, keys: Iterable[str] | None = None) -> Any:
+        """A DataFrame of the fields that have one number or string for each sample."""
+        return frames.data_frame(self._table, keys)
+
+    def describe(self, keys: Iterable[str] | None = None, *, progress: bool = True) -> describing.Summary:
+        """Each field's range, mean, spread, NaNs and histogram, in one pass. It prints as a table."""
+        return describing.describe(self._table, keys, progress)
+
+    def to_arrow(self, keys: Iterable[str] | None = None) -> Any:
+        """A `pyarrow.RecordBatchReader` that streams the per-sample fields, in this view's order."""
+        return arrow.reader(self._table, self._table.matching(keys))
+
+    def __arrow_c_stream__(self, requested_schema: Any = None) -> Any:
+        return self.to_arrow().__arrow_c_stream__(requested_schema)
+
+    def export(
+        self,
+        dest: Location,
+        keys: Iterable[str] | None = None,
+        *,
+        overwrite: bool = False,
+        progress: bool = True,
+    ) -> None:
+        """Stream the per-sample fields into a `.parquet` file, or one field into a `.npy` file."""
+        files.export(self._table, dest, keys, overwrite, progress)
+
+    def as_zarr(self) -> Any:
+        """A read-only `zarr.Group` over this view, as it reads. Nothing is copied."""
+        from spillcache._view.exports import zarr_store  # zarr is slow to import
+
+        return zarr_store.group(self._table)
+
+    def to_xarray(self) -> Any:
+        """A lazy `xarray.Dataset`, with the index as its `sample` coordinate."""
+        require("xarray", "xarray")
+        from spillcache._view.exports.dataset import dataset
+
+        return dataset(self._table)
+
+    def _per_batch(self, path: str) -> Source:
+        source, kind = self._table.source(path), self._table.types[path]
+        if kind.scope != Scope.BATCH or kind.dtype in dtypes.TEXT:
+            raise ValueError(
+                f"batch_mean needs one number for each batch, and field {path!r} is not that. "
+                f"For numbers with a row for each sample, use view[{path!r}].mean()."
+            )
+        return source
+
+
+def table_of(view: CacheView) -> Table:
+    """For the layers above, which work on what a view shows."""
+    return view._table

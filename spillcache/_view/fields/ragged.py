@@ -1,0 +1,152 @@
+"""A ragged field as a source. Its rows are runs of one flat sequence, so any part of them reads directly."""
+
+import functools
+import math
+import weakref
+from collections.abc import Hashable, Sequence
+from typing import Any
+
+import numpy as np
+
+from spillcache._base import dtypes, machine
+from spillcache._base.ragged import RaggedBlock, block_of, row_sizes
+from spillcache._base.recent import Recent
+from spillcache._base.selections import (
+    Box,
+    Selection,
+    Shape,
+    compact,
+    compose,
+    expand_runs,
+    hashable,
+    shape_of,
+    unbroken,
+)
+from spillcache._lazy.graph.boxes import RUN_OVERHEAD_NBYTES, box_runs, planning_nbytes
+from spillcache._lazy.graph.source import Request, Source
+from spillcache._lazy.ragged.rectangular import Joined
+from spillcache._lazy.ragged.source import Layout, Ragged, RowShape
+from spillcache._store.read.fields import FieldReader
+from spillcache._store.read.snapshot import Subset
+from spillcache._view.fields.stored import FieldSource
+
+_PAGE_ROWS = 1024
+_row_shapes: weakref.WeakKeyDictionary[FieldReader, RowShape] = weakref.WeakKeyDictionary()
+
+
+class RaggedSource(FieldSource, Ragged):
+    quick_rows = True
+
+    def __init__(self, subset: Subset, path: str, as_written: bool) -> None:
+        super().__init__(subset, path, as_written)
+        kind = self.field.type
+        self._located: Recent[Hashable, tuple[np.ndarray, np.ndarray]] = Recent(16 * _PAGE_ROWS)
+        self.row_dtype, self.optional = dtypes.as_read(self.field.dtype_name), kind.optional
+        self.row_ndim = 1 if kind.row_ndim is None else kind.row_ndim
+
+    @functools.cached_property
+    def row_shape(self) -> RowShape:
+        """That of all stored rows, so that a line of analysis gives the same types for any choice of them."""
+        if self.row_ndim < 2:
+            return (None,) * self.row_ndim
+        if self.field not in _row_shapes:
+            _row_shapes[self.field] = RaggedSource(self.subset, self.field.path, True).bounds.row_shape
+        return _row_shapes[self.field]
+
+    @property
+    def joined(self) -> Source:
+        return _Joined(self)
+
+    def locate(self, rows: Selection) -> tuple[np.ndarray, np.ndarray]:
+        """Where the rows start in the flat sequence, and their shapes. A pass looks up a page at once."""
+        stored = compose(self.order.rows, rows)
+        wanted, part = stored, slice(None)
+        if unbroken(stored) and 1 < len(stored) < _PAGE_ROWS:
+            first, last = (
+                stored[0] // _PAGE_ROWS * _PAGE_ROWS,
+                -(-(stored[-1] + 1) // _PAGE_ROWS) * _PAGE_ROWS,
+            )
+            wanted, part = (
+                range(first, min(last, self.field.rows)),
+                slice(stored[0] - first, stored[-1] + 1 - first),
+            )
+        if (found := self._located.get(key := hashable(wanted))) is None:
+            self._located.put(key, found := self.field.locate(wanted), max(len(wanted), _PAGE_ROWS))
+        return found[0][part], found[1][part]
+
+    def runs(self, starts: np.ndarray, lengths: np.ndarray) -> np.ndarray:
+        """These runs of the flat sequence, end to end."""
+        return self.field.take_runs(starts, lengths).view(self.row_dtype)
+
+    def row(self, position: int) -> Any:
+        starts, shapes = self.locate(range(position, position + 1))
+        if shapes[0, 0] < 0:
+            return None
+        sizes = row_sizes(shapes)
+        machine.require_memory(sizes[0] * self.row_dtype.itemsize, "loading this row")
+        return self.runs(starts, sizes).reshape(shapes[0, : self.row_ndim])[()]
+
+    def layout_from(self, rows: Selection, layouts: list[Layout]) -> Layout:
+        shapes = self.locate(rows)[1]
+        return Layout(shapes, row_sizes(shapes) * self.row_dtype.itemsize)
+
+    def compute(self, box: Box, inputs: list[RaggedBlock]) -> RaggedBlock:
+        starts, shapes = self.locate(box[0])
+        return block_of(self.runs(starts, row_sizes(shapes)), shapes)
+
+    def row_from(self, rows: Selection, operands: list[Source | None]) -> Source | None:
+        (start,), (shape,) = (array.tolist() for array in self.locate(rows))
+        return None if shape[0] < 0 else _Row(self, start, (1, *shape[: self.row_ndim]))
+
+
+class _Row(Source):
+    direct = True
+
+    def __init__(self, rows: RaggedSource, start: int, shape: Shape) -> None:
+        self.shape, self.dtype, self.budget = shape, rows.row_dtype, rows.budget
+        self._rows, self._start = rows, start
+
+    def work_nbytes(self, box: Box, given: float) -> float:
+        return planning_nbytes(self.shape, box)
+
+    def compute(self, box: Box, inputs: list[np.ndarray]) -> np.ndarray:
+        return _read_boxes(self._rows, np.array([self._start]), self.shape, box)[0, ...]
+
+
+class _Joined(Joined):
+    direct = fresh = True
+    _ragged: RaggedSource
+
+    def needs(self, box: Box) -> Sequence[Request]:
+        return ()
+
+    @property
+    def identity(self) -> Hashable:
+        return "joined", self._ragged.identity
+
+    def work_nbytes(self, box: Box, given: float) -> float:
+        nbytes = RUN_OVERHEAD_NBYTES * self._offsets.lookups(box[0])
+        return (
+            nbytes
+            if self._whole_tokens(box)
+            else nbytes + len(box[0]) * planning_nbytes(self.shape[1:], box[1:])
+        )
+
+    def compute(self, box: Box, inputs: list[RaggedBlock]) -> np.ndarray:
+        rows, firsts, counts = self._offsets.runs(box[0])
+        size = math.prod(self.shape[1:])
+        starts = self._ragged.locate(compact(rows))[0] + firsts * size
+        if self._whole_tokens(box):
+            return self._ragged.runs(starts, counts * size).reshape(shape_of(box))
+        starts = np.repeat(starts, counts) + expand_runs(np.zeros_like(counts), counts) * size
+        return _read_boxes(self._ragged, starts, self.shape[1:], box[1:])
+
+    def _whole_tokens(self, box: Box) -> bool:
+        return all(map(unbroken, box[1:])) and shape_of(box[1:]) == self.shape[1:]
+
+
+def _read_boxes(rows: RaggedSource, starts: np.ndarray, shape: Shape, box: Box) -> np.ndarray:
+    """The same box of each of several arrays of one shape, which begin at `starts`."""
+    sources, length = box_runs(shape, box)
+    sources = np.add.outer(starts, sources).ravel()
+    return rows.runs(sources, np.full(len(sources), length)).reshape(len(starts), *shape_of(box))

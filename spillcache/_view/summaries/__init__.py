@@ -1,0 +1,1 @@
+"""What the values of a view come to: `describe`, `compare` and metrics."""

@@ -1,0 +1,150 @@
+"""`describe`: what each field's values come to."""
+
+import itertools
+import math
+from dataclasses import dataclass, replace
+from fractions import Fraction
+from typing import Any
+
+import numpy as np
+
+from spillcache._base import progress
+from spillcache._base.printing import Bars, Row, counted
+from spillcache._base.ragged import RaggedBlock
+from spillcache._base.selections import Shape
+from spillcache._lazy.graph.source import Source
+from spillcache._lazy.ragged.operations import dtype_of
+from spillcache._view.fields.table import Table
+from spillcache._view.summaries import scanning
+from spillcache._view.summaries.histogram import Histogram, finest
+from spillcache._view.summaries.reports import Entry, Report, listed, number
+
+
+@dataclass(frozen=True, eq=False)
+class Statistics(Entry):
+    """`count` is of all values, and `missing` of rows. From `min` to `std`, only finite values count."""
+
+    count: int
+    min: float | None
+    max: float | None
+    mean: float | None
+    std: float | None
+    nan: int
+    inf: int
+    missing: int
+    histogram: tuple[np.ndarray, np.ndarray]
+    of: str  # "values"; "lengths" for strings; "magnitudes" for complex numbers
+
+    def __eq__(self, other: object) -> bool:
+        if not isinstance(other, Statistics):
+            return NotImplemented
+        figures = all(self[name] == other[name] for name in self if name != "histogram")
+        return figures and all(map(np.array_equal, self.histogram, other.histogram))
+
+
+class Summary(Report[Statistics]):
+    """The `Statistics` of each field, by its path."""
+
+    _HEADINGS = ("field", "count", "min", "mean", "std", "max", "nan", "inf", "missing", "histogram")
+
+    def __init__(self, entries: dict[str, Statistics], num_samples: int) -> None:
+        super().__init__(entries)
+        self._num_samples = num_samples
+
+    def _facts(self) -> list[str]:
+        return [counted(self._num_samples, "sample", "samples"), counted(len(self), "field", "fields")]
+
+    def _cells(self, entry: Statistics) -> Row:
+        figures = (entry.count, entry.min, entry.mean, entry.std, entry.max)
+        flaws = (entry.nan or None, entry.inf or None, entry.missing or None)
+        return *map(number, figures + flaws), Bars(entry.histogram[0].tolist())
+
+    def _notes(self, paths: list[str]) -> list[str]:
+        kinds = {of: [path for path in paths if self[path].of == of] for of in ("lengths", "magnitudes")}
+        return [f"figures are of {of} for: {listed(found)}" for of, found in kinds.items() if found]
+
+
+def describe(table: Table, keys: Any, show_progress: bool) -> Summary:
+    sources = {path: table.source(path) for path in table.matching(keys, per_sample=False)}
+    with progress.bar("describing", show_progress) as report:
+        tallies = scanning.run(list(map(_Describing, sources.values())), report)
+    return Summary(
+        dict(zip(sources, map(_statistics, sources.values(), tallies), strict=True)), table.num_samples
+    )
+
+
+@dataclass(frozen=True)
+class _Tally:
+    finite: int = 0
+    nan: int = 0
+    inf: int = 0
+    missing: int = 0
+    low: float = math.inf
+    high: float = -math.inf
+    mean: Fraction = Fraction(0)  # a float could not tell large integers apart
+    std: float = 0
+    histogram: Histogram | None = None
+
+    def __add__(self, other: "_Tally") -> "_Tally":
+        flaws = self.nan + other.nan, self.inf + other.inf, self.missing + other.missing
+        if not (self.histogram and other.histogram):
+            return replace(self if self.histogram else other, nan=flaws[0], inf=flaws[1], missing=flaws[2])
+        finite, low, high = self.finite + other.finite, min(self.low, other.low), max(self.high, other.high)
+        ours, theirs = self.finite / finite, other.finite / finite
+        half = float((other.mean - self.mean) / 2)  # nothing here overflows, however large the values
+        std = math.hypot(ours**0.5 * self.std, theirs**0.5 * other.std, 2 * (ours * theirs) ** 0.5 * half)
+        histogram = self.histogram.merged(other.histogram, low, high)
+        return _Tally(finite, *flaws, low, high, self.mean + 2 * Fraction(theirs * half), std, histogram)
+
+
+class _Describing(scanning.Scan[_Tally]):
+    nothing = _Tally()
+
+    def texts(self, positions: np.ndarray, *rows: np.ndarray) -> _Tally:
+        present = [row for row in rows[0] if row is not None]
+        strings = itertools.chain.from_iterable(row if isinstance(row, list) else [row] for row in present)
+        return _tally(np.fromiter(map(len, strings), np.int64)) + _Tally(
+            missing=len(positions) - len(present)
+        )
+
+    def small_rows(self, positions: np.ndarray, *blocks: RaggedBlock) -> _Tally:
+        tally, missing = _tally(blocks[0].values), int(np.count_nonzero(blocks[0].shapes[:, 0] < 0))
+        return replace(tally, missing=missing) if missing else tally
+
+    def large_row(self, position: int, shapes: list[Shape | None], pieces: scanning.Pieces) -> _Tally:
+        if shapes[0] is None:
+            return _Tally(missing=1)
+        return sum((_tally(values.reshape(-1)) for (values,) in pieces), self.nothing)
+
+
+def _tally(values: np.ndarray) -> _Tally:
+    if not len(values):
+        return _Tally()
+    if values.dtype.kind in "bc":
+        values = values.view(np.uint8) if values.dtype == bool else np.abs(values.astype(np.complex128))
+    low, high = values.min().item(), values.max().item()
+    if not (math.isfinite(low) and math.isfinite(high)):
+        finite, nan = values[np.isfinite(values)], int(np.count_nonzero(np.isnan(values)))
+        return replace(_tally(finite), nan=nan, inf=len(values) - len(finite) - nan)
+    if values.dtype.kind == "f":
+        origin, unit = 0, math.ldexp(1, exponent := finest(low, high))
+        wide = values.astype(np.float64)
+        wide *= 1 / unit  # in units of a bin, squares neither overflow nor vanish
+        histogram = Histogram.of(wide, low / unit, exponent)
+    else:  # counted from the least, before a float can round them
+        origin, unit, exponent = low, 1, max(finest(low, high), 0)
+        wide = (values - low).view(f"u{values.itemsize}").astype(np.float64)
+        histogram = Histogram.of(values >> exponent, low >> exponent, exponent)
+    wide -= (mean := min(max(float(wide.mean()), (low - origin) / unit), (high - origin) / unit))
+    std = math.sqrt(np.einsum("i,i", wide, wide) / len(wide))
+    return _Tally(len(wide), 0, 0, 0, low, high, origin + Fraction(mean * unit), std * unit, histogram)
+
+
+def _statistics(source: Source, tally: _Tally) -> Statistics:
+    count, flaws = tally.finite + tally.nan + tally.inf, (tally.nan, tally.inf, tally.missing)
+    of = {"O": "lengths", "c": "magnitudes"}.get(dtype_of(source).kind, "values")
+    if not tally.histogram:
+        return Statistics(count, None, None, None, None, *flaws, (np.zeros(0, np.int64), np.zeros(1)), of)
+    return Statistics(
+        count, tally.low, tally.high, float(tally.mean), tally.std, *flaws, tally.histogram.shown(), of
+    )

@@ -1,0 +1,1 @@
+"""Batches for training: epochs, padding and the loader."""
