@@ -34,7 +34,7 @@ from spillcache._view.combine import concatenate, stack
 from spillcache._view.compare import compare
 from spillcache._view.open import open
 
-__version__ = "0.1.0"
+__version__ = "0.3.0"
 __all__ = [
     "BudgetWarning",
     "CacheExistsError",
