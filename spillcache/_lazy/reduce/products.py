@@ -8,7 +8,7 @@ import numpy as np
 
 from spillcache._base.selections import as_slice, cuts
 from spillcache._lazy.graph import alignment
-from spillcache._lazy.graph.source import Source, budget_of
+from spillcache._lazy.graph.source import Source, budget_of, localities_of
 from spillcache._lazy.nodes.expressions import cast, is_narrow, widened
 from spillcache._lazy.nodes.shaping import Moved, moved
 from spillcache._lazy.passes import tiling
@@ -73,8 +73,10 @@ def _zeros(sources: Sequence[Source], dtype: np.dtype, caller: str) -> np.ndarra
 def _blocks(sources: Sequence[Source], itemsize: int) -> Iterator[list[np.ndarray]]:
     """The same rows of each, as matrices, in stored order."""
     step = max(1, _BLOCK_NBYTES // (itemsize * max(math.prod(source.shape[1:]) for source in sources)))
-    heaviest = max((source.locality for source in sources), key=lambda locality: locality.row_nbytes)
-    for rows in heaviest.visit(range(sources[0].shape[0]), step):
+    shared = range(sources[0].shape[0])
+    # A locality is that of the stored rows, which in a transposed operand are not the shared axis.
+    localities = localities_of(source for source in sources if source.row_axis == 0)
+    for rows in localities[0].visit(shared, step) if localities else cuts(shared, step):
         yield [block.reshape(len(block), -1) for block in tiling.load_rows(sources, rows)]
 
 
