@@ -11,10 +11,12 @@ import numpy as np
 
 from spillcache._base.selections import as_slice, cuts, expand_runs
 from spillcache._store import kernel
+from spillcache._store.columns import widening
 from spillcache._store.columns.shard_reader import OpenShard
 from spillcache._store.files.local import OpenFile
 from spillcache._store.format import codec
 from spillcache._store.format.grid import Grid
+from spillcache._store.format.record import ColumnRecord
 
 Pieces = np.ndarray
 CHUNK, START, COUNT, AT = range(4)
@@ -53,47 +55,48 @@ def by_chunk(pieces: Pieces) -> list[tuple[int, Pieces]]:
     return groups
 
 
-def copy(source: np.ndarray, first: int, chunk_size: int, pieces: Pieces, out: np.ndarray) -> None:
-    """Copy pieces out of `source`, which is the chunks from `first` on, end to end."""
-    if len(pieces) > _FEW_RUNS:
-        chunks, starts, counts, at = pieces.T
-        starts = starts + (chunks - first) * chunk_size
-        if np.array_equal(np.diff(starts), counts[:-1]) and np.array_equal(np.diff(at), counts[:-1]):
-            out[at[0] : at[-1] + counts[-1]] = source[starts[0] : starts[-1] + counts[-1]]
-            return
-        if (count := counts.min()) == counts.max() < 16 * _SHORT_RUN:
-            runs, targets = _windows(source, count), _windows(out, count)
-            for part in map(as_slice, cuts(range(len(at)), _GATHER_SIZE // count)):
-                targets[at[part]] = runs[starts[part]]
-            return
-        if counts.mean() < _SHORT_RUN:
-            out[expand_runs(at, counts)] = source[expand_runs(starts, counts)]
-            return
-    for chunk, start, count, target in pieces.tolist():
-        start += (chunk - first) * chunk_size
-        out[target : target + count] = source[start : start + count]
-
-
-def _windows(flat: np.ndarray, size: int) -> np.ndarray:
-    """Every run of `size` elements, as a view."""
-    return np.ndarray((len(flat) - size + 1, size), flat.dtype, flat, strides=flat.strides * 2)
-
-
 class Decoder:
-    """Reads pieces of one column from its shards: with the kernel as far as it goes, then with numcodecs."""
+    """Puts pieces of one column in results, which have the stored dtype or a wider one."""
 
-    def __init__(self, grid: Grid, stored_as: codec.Codec | None) -> None:
+    def __init__(self, grid: Grid, column: ColumnRecord) -> None:
         self._grid = grid
-        self._compressed = stored_as is not None
-        self._compiled = codec.kernel_reads(stored_as, grid.dtype.itemsize)
+        self._dtype = column.dtype
+        self._compressed = column.codec is not None
+        self._compiled = codec.kernel_reads(column.codec, grid.dtype.itemsize)
         self._layout = (grid.chunk_size, grid.dtype.itemsize, self._compressed)
 
+    def copy(self, source: np.ndarray, first: int, pieces: Pieces, out: np.ndarray) -> None:
+        """Copy pieces out of `source`, which is the chunks from `first` on, end to end."""
+        chunk_size = self._grid.chunk_size
+        if len(pieces) > _FEW_RUNS:
+            chunks, starts, counts, at = pieces.T
+            starts = starts + (chunks - first) * chunk_size
+            if np.array_equal(np.diff(starts), counts[:-1]) and np.array_equal(np.diff(at), counts[:-1]):
+                self._put(out[at[0] : at[-1] + counts[-1]], source[starts[0] : starts[-1] + counts[-1]])
+                return
+            if (count := counts.min()) == counts.max() < 16 * _SHORT_RUN:
+                runs, targets = _windows(source, count), _windows(out, count)
+                for part in map(as_slice, cuts(range(len(at)), _GATHER_SIZE // count)):
+                    targets[at[part]] = widening.values(runs[starts[part]], self._dtype, out.dtype)
+                return
+            if counts.mean() < _SHORT_RUN:
+                gathered = source[expand_runs(starts, counts)]
+                out[expand_runs(at, counts)] = widening.values(gathered, self._dtype, out.dtype)
+                return
+        for chunk, start, count, target in pieces.tolist():
+            start += (chunk - first) * chunk_size
+            self._put(out[target : target + count], source[start : start + count])
+
+    def _put(self, out: np.ndarray, bits: np.ndarray) -> None:
+        out[...] = widening.values(bits, self._dtype, out.dtype)
+
     def decode(self, shard: OpenShard, jobs: Sequence[tuple[Pieces, np.ndarray]]) -> None:
-        """Put each job's pieces, of which it has at least one, in its result."""
+        """Read each job's pieces, of which it has at least one: by the kernel, and then by numcodecs."""
         left, file = [], shard.file
         fd = file.fd if self._compiled and isinstance(file, OpenFile) else None
         for pieces, out in jobs:
-            done = 0 if fd is None else kernel.read(self._layout, fd, shard.entries, pieces, out)
+            compiled = fd is not None and out.dtype == self._grid.dtype
+            done = kernel.read(self._layout, fd, shard.entries, pieces, out) if compiled else 0
             if done < len(pieces):
                 left += [(chunk, some, out) for chunk, some in by_chunk(pieces[done:])]
         if left:
@@ -104,11 +107,17 @@ class Decoder:
     def _decode_chunk(self, stored: bytes, pieces: Pieces, out: np.ndarray) -> None:
         grid = self._grid
         number, start, count, at = pieces[0].tolist()
-        if len(pieces) == 1:
+        straight = len(pieces) == 1 and out.dtype == grid.dtype
+        if straight:
             target = out[at : at + count]
         else:
             chunk = np.empty(grid.chunk_size, grid.dtype)
             target = chunk[start : (pieces[:, START] + pieces[:, COUNT]).max()]
         codec.decode(stored, self._compressed, grid.chunk_nbytes, target, start * grid.dtype.itemsize)
-        if len(pieces) > 1:
-            copy(chunk, number, grid.chunk_size, pieces, out)
+        if not straight:
+            self.copy(chunk, number, pieces, out)
+
+
+def _windows(flat: np.ndarray, size: int) -> np.ndarray:
+    """Every run of `size` elements, as a view."""
+    return np.ndarray((len(flat) - size + 1, size), flat.dtype, flat, strides=flat.strides * 2)

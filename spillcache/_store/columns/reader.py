@@ -62,7 +62,10 @@ def _weight(shard: OpenShard) -> int:
 
 
 class ColumnReader:
-    """The rows that one commit counts of a column. Any thread may read, and none takes a lock."""
+    """The rows that one commit counts of a column. Any thread may read, and none takes a lock.
+
+    A result has the stored dtype, or a wider one that holds each value: float32 for a narrow float.
+    """
 
     def __init__(
         self,
@@ -79,7 +82,7 @@ class ColumnReader:
         self._writer = writer
         self._number = next(_numbers)
         self._planner = Planner(self.grid, max(1, _TASK_NBYTES // self.grid.chunk_nbytes), files.store.remote)
-        self._decoder = pieces.Decoder(self.grid, column.codec)
+        self._decoder = pieces.Decoder(self.grid, column)
         self._last_chunk = -1
 
     @property
@@ -152,7 +155,7 @@ class ColumnReader:
         return chunk // self.grid.shard_chunks
 
     def _perform(self, copy: Copy) -> None:
-        target = np.empty(copy.picks[-1].stop, self.grid.dtype) if copy.picks else copy.out
+        target = np.empty(copy.picks[-1].stop, copy.out.dtype) if copy.picks else copy.out
         self._fill(copy.pieces, target, copy.used_up)
         for pick in copy.picks:
             copy.out[pick.put] = target[pick.start : pick.stop].reshape(pick.shape)[pick.take]
@@ -187,7 +190,7 @@ class ColumnReader:
             some = wanted[done : pieces.before(wanted, chunks.stop)]
             if block := writer.blocks.get(of_block.start):
                 data = block.data if grid.band_chunks == 1 else grid.extract(block.data, block.start, chunk)
-                pieces.copy(data, chunks.start, grid.chunk_size, some, out)
+                self._decoder.copy(data, chunks.start, some, out)
             if block is None or writer.blocks.get(of_block.start) is not block:  # evicted during the copy
                 missing.append(some)
             done += len(some)
@@ -214,7 +217,7 @@ class ColumnReader:
         again = first == self._last_chunk and wanted.item(0, COUNT) < grid.chunk_size
         chunk = kept.get((self._number, first))
         if chunk is not None and first == last:
-            pieces.copy(chunk, first, grid.chunk_size, wanted, out)
+            self._decoder.copy(chunk, first, wanted, out)
             return
         if again or chunk is not None:
             used_up = range(max(used_up.start, first + 1), min(used_up.stop, last + 1))
@@ -231,11 +234,11 @@ class ColumnReader:
                 fresh.append((number, some, chunk := np.empty(grid.chunk_size, grid.dtype)))
                 jobs.append((pieces.single(number, 0, grid.chunk_size), chunk))
             else:
-                pieces.copy(chunk, number, grid.chunk_size, some, out)
+                self._decoder.copy(chunk, number, some, out)
                 if some.item(-1, START) + some.item(-1, COUNT) == grid.chunk_size:  # a scan is done with it
                     kept.drop((self._number, number))
         if jobs:
             self._decoder.decode(shard, sorted(jobs, key=lambda job: job[0].item(0, CHUNK)))
         for number, some, chunk in fresh:
             kept.put((self._number, number), chunk, grid.chunk_nbytes + 256)
-            pieces.copy(chunk, number, grid.chunk_size, some, out)
+            self._decoder.copy(chunk, number, some, out)

@@ -76,7 +76,10 @@ def segments_of(readers: dict[Role, ColumnReader] | None, rows: int) -> list[Seg
 
 
 class FieldReader:
-    """One field over all parts. Its rows are numbered in stored order, repeats included."""
+    """One field over all parts. Its rows are numbered in stored order, repeats included.
+
+    A result has `stored_dtype`, or a wider dtype that holds each value: float32 for a narrow float.
+    """
 
     def __init__(
         self, path: str, kind: FieldType, parts: Sequence[Sequence[Segment]], context: ReadContext
@@ -123,10 +126,10 @@ class FieldReader:
         else:
             self.read_dense(range(first, first + len(out)), everything(out.shape[1:]), out, range(len(out)))
 
-    def dense_row(self, row: int) -> np.ndarray:
+    def dense_row(self, row: int, dtype: np.dtype | None = None) -> np.ndarray:
         number = bisect.bisect_right(self._edges, row) - 1
         column = self._values(number)
-        out = np.empty(column.grid.row_shape, self.stored_dtype)
+        out = np.empty(column.grid.row_shape, self.stored_dtype if dtype is None else dtype)
         column.read_row(row - self._edges[number], out)
         return out
 
@@ -147,15 +150,15 @@ class FieldReader:
     def implausible(self) -> Exception:
         return self.columns[-1].files.implausible()
 
-    def block(self, rows: Selection) -> RaggedBlock:
+    def block(self, rows: Selection, dtype: np.dtype | None = None) -> RaggedBlock:
         """These rows of a ragged field."""
         starts, shapes = self.locate(rows)
         sizes = row_sizes(shapes)
-        return RaggedBlock(self.take_runs(starts, sizes), edges_of(sizes), shapes)
+        return RaggedBlock(self.take_runs(starts, sizes, dtype), edges_of(sizes), shapes)
 
-    def take_runs(self, starts: np.ndarray, lengths: np.ndarray) -> np.ndarray:
+    def take_runs(self, starts: np.ndarray, lengths: np.ndarray, dtype: np.dtype | None = None) -> np.ndarray:
         """These runs of the flat sequence, each within one segment, end to end."""
-        out = np.empty(lengths.sum(), self.stored_dtype)
+        out = np.empty(lengths.sum(), self.stored_dtype if dtype is None else dtype)
         if not len(out):
             return out
         if not lengths.all():
