@@ -6,8 +6,11 @@ from typing import Any
 
 import numpy as np
 
+from spillcache._base.errors import BudgetWarning, warn
+from spillcache._base.order import Order
 from spillcache._base.selections import as_slice, cuts
 from spillcache._lazy.graph import alignment
+from spillcache._lazy.graph.locality import Locality, least_window
 from spillcache._lazy.graph.source import Source, budget_of, localities_of
 from spillcache._lazy.nodes.expressions import cast, is_narrow, widened
 from spillcache._lazy.nodes.shaping import Moved, moved
@@ -16,6 +19,8 @@ from spillcache._lazy.passes.tiling import TILE_NBYTES, Tiling, allowance
 
 _WIDE = 64  # with as many columns on both sides, the arithmetic outweighs the reading
 _BLOCK_NBYTES = 4 * TILE_NBYTES  # BLAS has threads of its own, and likes long blocks
+_CHUNK_NBYTES = 1 << 18  # the most, unless the writer asked for more
+_MAX_QUIET_PASSES = 4
 
 
 def contract(left: Source, right: Source, caller: str) -> Any:
@@ -26,7 +31,7 @@ def contract(left: Source, right: Source, caller: str) -> Any:
         )
     dtype = (np.empty((0, 0), left.dtype) @ np.empty((0, 0), right.dtype)).dtype
     sources = [moved(left, range(len(left.shape))[::-1]), right]
-    alignment.warn_if_misaligned(source.origin for source in sources)
+    alignment.warn_if_misaligned(source.origin for source in sources if source.row_axis == 0)
     # Given one array twice, BLAS does half the work.
     twice = (
         isinstance(left, Moved)
@@ -37,7 +42,8 @@ def contract(left: Source, right: Source, caller: str) -> Any:
     # Each block's product has the precision of its dtype, and their sum loses no more.
     wide = np.result_type(dtype, np.float64) if dtype.kind in "fc" or is_narrow(dtype) else dtype
     total = _zeros(sources, wide, caller)
-    if min(total.shape) < _WIDE and total.nbytes <= allowance(budget_of(sources)):
+    narrow = min(total.shape) < _WIDE and total.nbytes <= allowance(budget_of(sources))
+    if narrow and not any(map(_crosswise, sources)):
         rows = range(right.shape[0])
         for product in Tiling(sources, (rows,)).map(lambda _, a, b: a.T @ b) if rows and total.size else ():
             total += product.reshape(total.shape)
@@ -71,13 +77,40 @@ def _zeros(sources: Sequence[Source], dtype: np.dtype, caller: str) -> np.ndarra
 
 
 def _blocks(sources: Sequence[Source], itemsize: int) -> Iterator[list[np.ndarray]]:
-    """The same rows of each, as matrices, in stored order."""
-    step = max(1, _BLOCK_NBYTES // (itemsize * max(math.prod(source.shape[1:]) for source in sources)))
-    shared = range(sources[0].shape[0])
+    """The same places along the shared axis of each source, as matrices, in stored order."""
+    shared, widest = range(sources[0].shape[0]), max(math.prod(source.shape[1:]) for source in sources)
+    step = max(1, _BLOCK_NBYTES // (itemsize * widest))
+    most = max(step, budget_of(sources).nbytes // (3 * itemsize * widest))
     # A locality is that of the stored rows, which in a transposed operand are not the shared axis.
     localities = localities_of(source for source in sources if source.row_axis == 0)
-    for rows in localities[0].visit(shared, step) if localities else cuts(shared, step):
+    lead = localities[0] if localities else Locality(Order(shared))
+    if any(map(_crosswise, sources)):
+        step = most
+        _announce_passes(sources, math.ceil(len(shared) / step), lead.scattered)
+    if len(localities) > 1:  # only one of several orders can be followed
+        step = least_window(localities, lambda n: [next(lead.visit(shared, n))], len(shared), step, most)
+    for rows in lead.visit(shared, step):
         yield [block.reshape(len(block), -1) for block in tiling.load_rows(sources, rows)]
+
+
+def _crosswise(source: Source) -> bool:
+    """Whether each block of the shared axis takes a part of every stored row."""
+    return source.row_axis != 0 and bool(source.localities)
+
+
+def _announce_passes(sources: Sequence[Source], blocks: int, scattered: bool) -> None:
+    read = size = 0.0
+    for source in sources:
+        locality = source.locality
+        chunks = 1 if scattered else max(1, locality.row_nbytes / _CHUNK_NBYTES)  # in a stored row
+        size += (nbytes := locality.row_nbytes * locality.stored_rows)
+        read += nbytes * (1 + (blocks - 1) / chunks if _crosswise(source) else 1)
+    if read > _MAX_QUIET_PASSES * size:
+        warn(
+            f"this product goes across the stored rows, which takes about {read / size:.0f} passes over the "
+            "data. Raise budget_gb. If each row is an observation, np.cov needs rowvar=False.",
+            BudgetWarning,
+        )
 
 
 def _add_product(total: np.ndarray, a: np.ndarray, b: np.ndarray) -> None:

@@ -5,6 +5,7 @@ import itertools
 import numpy as np
 import pytest
 
+import spillcache
 from tests.lazy.caches import in_ram, noise, store
 
 
@@ -39,3 +40,22 @@ def test_a_covariance_covers_every_observation(tmp_path, shape, rowvar):
         for function, count in itertools.product([np.cov, np.corrcoef], [1, 2]):
             ours, theirs = (function(*[m, values**2][:count], rowvar=rowvar) for m in (a, values))
             np.testing.assert_allclose(ours, theirs, atol=1e-10, err_msg=name)
+
+
+def test_a_product_across_the_stored_rows_takes_a_few_passes_or_warns(path, reads):
+    values = noise(150, 50_000)
+    a = store(path, {"x": values}, 150)["x"]
+    for call in [np.cov, lambda m: np.dot(m, values[:2].T), lambda m: np.dot(values[:2], m.T)]:
+        reads.clear()
+        np.testing.assert_allclose(call(a), call(values), atol=0.05)
+        assert reads.nbytes < 4 * values.nbytes
+    with pytest.warns(spillcache.BudgetWarning, match="about 6 passes.*rowvar=False"):
+        covariance = np.cov(spillcache.open(path, budget_gb=0.002)["x"])
+    np.testing.assert_allclose(covariance, np.cov(values), atol=1e-12)
+
+
+def test_only_the_shared_axis_has_to_be_of_the_same_samples(tmp_path):
+    left, right = noise(3, 4), noise(4, 3)
+    a = store(tmp_path / "a", {"x": left}, index=np.array([1, 5, 9]))["x"]
+    b = store(tmp_path / "b", {"x": right}, index=np.arange(4))["x"]
+    np.testing.assert_allclose(np.dot(a, b), left @ right, atol=1e-6)
