@@ -96,7 +96,7 @@ def nan_moment(
     inner = (
         Mean(axes, wide)
         if function is np.nanmean
-        else Spread(axes, wide, ddof or correction, function is np.nanstd)
+        else Spread(axes, wide, ddof or correction, function is np.nanstd, a.dtype.kind not in "biu")
     )
     return _reduced(a, Adapted(inner, True), result, keepdims, where)
 

@@ -124,9 +124,12 @@ class Spread(Mean):
 
     work_nbytes = 16
 
-    def __init__(self, axes: tuple[int, ...], dtype: np.dtype, ddof: float, root: bool) -> None:
+    def __init__(
+        self, axes: tuple[int, ...], dtype: np.dtype, ddof: float, root: bool, nan: bool = False
+    ) -> None:
+        """With no degrees of freedom, `var` is infinite. `nan` makes it NaN, as `nanvar` is."""
         super().__init__(axes, dtype)
-        self._ddof, self._root = ddof, root
+        self._ddof, self._root, self._nan = ddof, root, nan
 
     def summarise(self, block: np.ndarray, tile: Box, where: Any) -> Summary:
         total, count = super().summarise(block, tile, where)
@@ -139,7 +142,8 @@ class Spread(Mean):
         return a[0] + delta * share, count, a[2] + b[2] + _squared(delta) * (a[1] * share)
 
     def finish(self, summary: Summary) -> Summary:
-        variance = summary[2] / np.maximum(summary[1] - self._ddof, 0)
+        freedom = np.maximum(summary[1] - self._ddof, 0)
+        variance = (np.where(freedom, summary[2], 0) if self._nan else summary[2]) / freedom
         return (np.sqrt(variance) if self._root else variance,)
 
 

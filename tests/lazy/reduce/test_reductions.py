@@ -1,6 +1,7 @@
 """Streamed reductions, `topk` and `histogram` agree with NumPy on the whole array."""
 
 import functools
+import itertools
 
 import numpy as np
 import pytest
@@ -250,3 +251,14 @@ def test_histogram_equals_numpys(values, bins, limits):
 def test_histogram_of_every_layout(arrays):
     lazy, values = arrays
     assert_same_histogram(lazy.histogram(9), np.histogram(values.astype(np.float32), 9))
+
+
+@pytest.mark.parametrize("function", [np.nanvar, np.nanstd, np.var, np.std])
+@pytest.mark.parametrize(
+    "values", [[[1, 2, np.nan], [np.nan] * 3, [1, 2, 4]], [[1, 2, 4]], [[1j, 2, np.nan]]]
+)
+def test_a_spread_without_degrees_of_freedom_is_numpys(function, values):
+    lazy = lazily(np.array(values))
+    for axis, ddof in itertools.product([None, 0, 1], [0, 1, 2, 2.5, 3, 9]):
+        ours, theirs = (functools.partial(function, a, axis, ddof=ddof) for a in (lazy, np.array(values)))
+        assert_like_numpy(ours, theirs, assert_close)
