@@ -14,9 +14,9 @@ from spillcache._cache.errors import passing_through
 from spillcache._lazy.graph.evaluation import Memo
 from spillcache._lazy.graph.locality import Locality, passes_over
 from spillcache._lazy.graph.source import Source, localities_of
+from spillcache._lazy.operations import ndim_of
 from spillcache._lazy.passes import iteration, tiling
 from spillcache._lazy.ragged.objects import shapes_of
-from spillcache._lazy.ragged.operations import ndim_of
 from spillcache._lazy.ragged.source import Ragged
 from spillcache._store.format import names
 from spillcache._store.format.names import Keys

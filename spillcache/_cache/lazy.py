@@ -16,7 +16,7 @@ from spillcache._base.selections import Box, Selection, cuts, fitted
 from spillcache._batch import lists
 from spillcache._batch.arrays import UnsuitableError, dtype_name
 from spillcache._batch.leaves import Stream
-from spillcache._lazy.array.array import Array
+from spillcache._lazy.array.arrays import Array
 from spillcache._lazy.graph.evaluation import evaluate
 from spillcache._lazy.graph.source import Request, Source
 from spillcache._lazy.passes import iteration

@@ -6,11 +6,11 @@ from typing import Any
 from numpy.lib.array_utils import normalize_axis_index
 
 from spillcache._base import checks
+from spillcache._lazy import operations
 from spillcache._lazy.array import operands
-from spillcache._lazy.array.array import Array
+from spillcache._lazy.array.arrays import Array
 from spillcache._lazy.array.output import NUMPY, Output, wrap
 from spillcache._lazy.graph.source import Source
-from spillcache._lazy.ragged import operations
 from spillcache._lazy.ragged.source import Ragged
 from spillcache._view.cache_view import CacheView, table_of
 from spillcache._view.fields import tables

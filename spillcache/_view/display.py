@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 from spillcache._base import printing
 from spillcache._base.printing import counted, printable
 from spillcache._lazy.graph.source import Source
-from spillcache._lazy.ragged.operations import dtype_of, ndim_of, shape_of_any
+from spillcache._lazy.operations import dtype_of, ndim_of, shape_of_any
 from spillcache._store.format.record import Scope
 from spillcache._view.fields.stored import FieldSource
 from spillcache._view.fields.table import Table

@@ -12,7 +12,7 @@ from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
 from spillcache._base import checks, dtypes
 from spillcache._base.selections import Shape
 from spillcache._lazy.array import exports, functions, operands, protocols
-from spillcache._lazy.array.array import Array, require_c_order
+from spillcache._lazy.array.arrays import Array, require_c_order
 from spillcache._lazy.array.output import Output
 from spillcache._lazy.array.reducing import Axes
 from spillcache._lazy.graph import alignment

@@ -11,9 +11,9 @@ from spillcache._batch.arrays import as_numpy
 from spillcache._lazy.graph.alignment import Origin, warn_if_misaligned
 from spillcache._lazy.graph.source import Source
 from spillcache._lazy.nodes.expressions import Constant
+from spillcache._lazy.operations import dtype_of
 from spillcache._lazy.passes import tiling
 from spillcache._lazy.ragged.objects import from_list
-from spillcache._lazy.ragged.operations import dtype_of
 from spillcache._lazy.ragged.source import Ragged
 from spillcache._store.format import names
 from spillcache._store.format.names import Keys

@@ -10,17 +10,17 @@ import numpy as np
 
 from spillcache._base import machine
 from spillcache._base.selections import everything
+from spillcache._lazy import operations
 from spillcache._lazy.array import operands
 from spillcache._lazy.graph.source import Source
 from spillcache._lazy.nodes.expressions import is_narrow
 from spillcache._lazy.numpy import along, arranging, calls, counting, summaries
 from spillcache._lazy.passes import tiling
-from spillcache._lazy.ragged import operations
 from spillcache._lazy.ragged.source import Ragged
 from spillcache._lazy.reduce import reductions
 
 if TYPE_CHECKING:
-    from spillcache._lazy.array.array import Array
+    from spillcache._lazy.array.arrays import Array
 
 # NumPy functions that are not ufuncs, but are elementwise with this many positional arguments.
 _ELEMENTWISE: dict[Any, tuple[int, ...]] = {

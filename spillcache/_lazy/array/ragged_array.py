@@ -10,12 +10,12 @@ import numpy as np
 from spillcache._base import checks
 from spillcache._base.master import Master
 from spillcache._base.selections import as_key
+from spillcache._lazy import operations
 from spillcache._lazy.array import operands, protocols
-from spillcache._lazy.array.array import Array
+from spillcache._lazy.array.arrays import Array
 from spillcache._lazy.array.lazy_array import LazyArray
 from spillcache._lazy.graph import keys
 from spillcache._lazy.passes import tiling
-from spillcache._lazy.ragged import operations
 from spillcache._lazy.ragged.rectangular import padded
 from spillcache._lazy.ragged.source import Ragged, RowObjects
 from spillcache._view.fields.stored import FieldSource

@@ -6,13 +6,13 @@ from typing import Any
 import numpy as np
 
 from spillcache._base.selections import Shape
+from spillcache._lazy import operations
 from spillcache._lazy.array import operands
 from spillcache._lazy.array.output import NUMPY, Output, wrap
 from spillcache._lazy.graph.source import Source
 from spillcache._lazy.nodes.expressions import widened
+from spillcache._lazy.operations import dtype_of, ndim_of, shape_of_any
 from spillcache._lazy.passes import tiling
-from spillcache._lazy.ragged import operations
-from spillcache._lazy.ragged.operations import dtype_of, ndim_of, shape_of_any
 from spillcache._lazy.ragged.source import Ragged
 from spillcache._lazy.reduce.reducers import Reducer
 from spillcache._lazy.reduce.reductions import collect, reducer_for, top_reducer

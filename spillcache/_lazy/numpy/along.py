@@ -10,18 +10,18 @@ import numpy as np
 from numpy.lib.array_utils import normalize_axis_index
 
 from spillcache._base.selections import Shape, as_slice, cuts, replaced
+from spillcache._lazy import operations
 from spillcache._lazy.array import operands
 from spillcache._lazy.graph import alignment
 from spillcache._lazy.graph.source import Source
+from spillcache._lazy.nodes import lanes
 from spillcache._lazy.nodes.expressions import cast, is_narrow
+from spillcache._lazy.nodes.lanes import Along, Kernel
 from spillcache._lazy.nodes.shaping import moved
 from spillcache._lazy.numpy import calls
-from spillcache._lazy.passes import lanes
-from spillcache._lazy.passes.lanes import Along, Kernel
-from spillcache._lazy.ragged import operations
+from spillcache._lazy.operations import dtype_of, ndim_of
 from spillcache._lazy.ragged.agreement import require_same_rows
 from spillcache._lazy.ragged.lanes import RowsAlong, needs_whole_rows
-from spillcache._lazy.ragged.operations import dtype_of, ndim_of
 from spillcache._lazy.ragged.rows import as_ragged
 from spillcache._lazy.ragged.rowwise import Emptied
 from spillcache._lazy.ragged.source import Ragged

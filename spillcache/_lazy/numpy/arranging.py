@@ -9,14 +9,15 @@ import numpy as np
 from numpy.lib.array_utils import normalize_axis_index
 
 from spillcache._base.selections import replaced
+from spillcache._lazy import operations
 from spillcache._lazy.array import operands
 from spillcache._lazy.graph import alignment
 from spillcache._lazy.graph.source import Source, budget_of
+from spillcache._lazy.nodes import lanes
 from spillcache._lazy.nodes.shaping import moved, reshaped
 from spillcache._lazy.numpy import along, calls
-from spillcache._lazy.passes import indexing, lanes
-from spillcache._lazy.ragged import operations
-from spillcache._lazy.ragged.operations import ndim_of
+from spillcache._lazy.operations import ndim_of
+from spillcache._lazy.passes import indexing
 from spillcache._lazy.ragged.source import Ragged
 from spillcache._lazy.reduce.products import contract
 

@@ -9,12 +9,12 @@ import numpy as np
 from numpy.lib.array_utils import normalize_axis_tuple
 
 from spillcache._base.selections import Shape
+from spillcache._lazy import operations
 from spillcache._lazy.array import operands
 from spillcache._lazy.array.output import NUMPY, wrap
 from spillcache._lazy.graph.source import Source
+from spillcache._lazy.nodes.lanes import probed
 from spillcache._lazy.passes import tiling
-from spillcache._lazy.passes.lanes import probed
-from spillcache._lazy.ragged import operations
 from spillcache._lazy.ragged.source import Ragged
 
 Handlers = dict[Any, Callable[..., Any]]

@@ -7,6 +7,7 @@ import numpy as np
 from numpy.lib.array_utils import normalize_axis_index
 
 from spillcache._base.selections import Box, as_array, everything, outer_key, replaced, run_edges
+from spillcache._lazy import operations
 from spillcache._lazy.array import operands
 from spillcache._lazy.graph import alignment
 from spillcache._lazy.graph.source import Source
@@ -14,7 +15,6 @@ from spillcache._lazy.nodes import selecting
 from spillcache._lazy.nodes.expressions import Elementwise, cast, is_narrow, widened
 from spillcache._lazy.numpy import calls, summaries
 from spillcache._lazy.passes import tiling
-from spillcache._lazy.ragged import operations
 from spillcache._lazy.ragged.source import Ragged
 from spillcache._lazy.reduce import reductions
 from spillcache._lazy.reduce.reducers import Fold

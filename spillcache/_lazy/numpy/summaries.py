@@ -7,16 +7,16 @@ from typing import Any
 
 import numpy as np
 
+from spillcache._lazy import operations
 from spillcache._lazy.array import operands
 from spillcache._lazy.array.output import NUMPY, wrap
 from spillcache._lazy.graph import alignment
 from spillcache._lazy.graph.source import budget_of
 from spillcache._lazy.nodes.expressions import is_narrow
+from spillcache._lazy.nodes.lanes import probed
 from spillcache._lazy.nodes.selecting import Concatenated
 from spillcache._lazy.nodes.shaping import moved
 from spillcache._lazy.numpy import calls
-from spillcache._lazy.passes.lanes import probed
-from spillcache._lazy.ragged import operations
 from spillcache._lazy.ragged.source import Ragged
 from spillcache._lazy.reduce import products
 from spillcache._lazy.reduce.reducers import Adapted, Fold, Mean, NanPosition, Reducer, Spread

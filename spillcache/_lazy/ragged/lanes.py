@@ -9,7 +9,7 @@ from spillcache._base.selections import Box, Selection, Shape, everything, outer
 from spillcache._lazy.graph.evaluation import Memo
 from spillcache._lazy.graph.source import Source
 from spillcache._lazy.nodes.expressions import Constant
-from spillcache._lazy.passes.lanes import Along, Kernel, working_itemsize
+from spillcache._lazy.nodes.lanes import Along, Kernel, working_itemsize
 from spillcache._lazy.passes.tiling import load_all
 from spillcache._lazy.ragged.rowwise import RowWise
 from spillcache._lazy.ragged.source import Ragged, RowShape

@@ -10,10 +10,10 @@ import numpy as np
 from spillcache._base.extras import require
 from spillcache._base.ragged import row_sizes
 from spillcache._base.selections import Selection, edges_of, everything
+from spillcache._lazy import operations
 from spillcache._lazy.graph.source import Source, budget_of
 from spillcache._lazy.nodes.expressions import is_narrow
 from spillcache._lazy.passes import iteration, tiling
-from spillcache._lazy.ragged import operations
 from spillcache._lazy.ragged.source import Ragged
 from spillcache._store.format import names
 from spillcache._view.exports.columns import is_text

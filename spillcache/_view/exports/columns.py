@@ -4,9 +4,9 @@ import numpy as np
 
 from spillcache._base import dtypes
 from spillcache._base.selections import Shape, tile_shape
+from spillcache._lazy import operations
 from spillcache._lazy.graph.source import Source
 from spillcache._lazy.passes import tiling
-from spillcache._lazy.ragged import operations
 from spillcache._lazy.ragged.source import Ragged
 from spillcache._store.format.record import Scope
 from spillcache._view.fields.table import Table

@@ -10,8 +10,8 @@ from spillcache._base.extras import require
 from spillcache._base.selections import as_array, everything
 from spillcache._lazy.graph.source import Source
 from spillcache._lazy.nodes.expressions import is_narrow
+from spillcache._lazy.operations import dtype_of
 from spillcache._lazy.passes import tiling
-from spillcache._lazy.ragged.operations import dtype_of
 from spillcache._lazy.ragged.source import Ragged
 from spillcache._view.fields.table import Table
 

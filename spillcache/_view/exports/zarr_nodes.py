@@ -11,10 +11,10 @@ import numpy as np
 from spillcache._base import dtypes
 from spillcache._base.ragged import row_sizes
 from spillcache._base.selections import Box, Shape, as_array, as_key, compose, cuts, edges_of
+from spillcache._lazy import operations
 from spillcache._lazy.graph.source import Source
 from spillcache._lazy.nodes.expressions import Elementwise
 from spillcache._lazy.passes import tiling
-from spillcache._lazy.ragged import operations
 from spillcache._lazy.ragged.source import Ragged
 from spillcache._store.format import metadata, names
 from spillcache._store.format.metadata import Document

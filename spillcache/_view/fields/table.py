@@ -11,9 +11,9 @@ from spillcache._base import checks, dtypes
 from spillcache._base.budget import Budget
 from spillcache._base.selections import Selection, compose
 from spillcache._batch import options
+from spillcache._lazy import operations
 from spillcache._lazy.graph.alignment import Origin
 from spillcache._lazy.graph.source import Source, walk
-from spillcache._lazy.ragged import operations
 from spillcache._store.format import names, tree
 from spillcache._store.format.record import FieldType, Scope
 from spillcache._store.format.tree import Tree

@@ -8,6 +8,7 @@ import numpy as np
 
 from spillcache._base import checks, dtypes
 from spillcache._base.selections import Box, Selection, as_array, ascending, compact
+from spillcache._lazy import operations
 from spillcache._lazy.graph import alignment
 from spillcache._lazy.graph.boxes import RUN_OVERHEAD_NBYTES
 from spillcache._lazy.graph.offsets import Offsets
@@ -15,7 +16,6 @@ from spillcache._lazy.graph.source import Source, walk
 from spillcache._lazy.nodes.expressions import Constant
 from spillcache._lazy.nodes.selecting import Repeated
 from spillcache._lazy.passes import tiling
-from spillcache._lazy.ragged import operations
 from spillcache._lazy.ragged.agreement import require_same_rows
 from spillcache._lazy.ragged.rows import RepeatedRows, as_ragged
 from spillcache._lazy.ragged.rowwise import Emptied

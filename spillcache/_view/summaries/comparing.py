@@ -12,7 +12,7 @@ from spillcache._base import checks, progress
 from spillcache._base.printing import Row, counted, printable
 from spillcache._base.selections import Selection, as_array, compact, compose
 from spillcache._batch import options
-from spillcache._lazy.ragged import operations
+from spillcache._lazy import operations
 from spillcache._store.format import field_types
 from spillcache._view.exports.columns import is_text
 from spillcache._view.fields.table import Table

@@ -13,7 +13,7 @@ from spillcache._base.printing import Bars, Row, counted
 from spillcache._base.ragged import RaggedBlock
 from spillcache._base.selections import Shape
 from spillcache._lazy.graph.source import Source
-from spillcache._lazy.ragged.operations import dtype_of
+from spillcache._lazy.operations import dtype_of
 from spillcache._view.fields.table import Table
 from spillcache._view.summaries import scanning
 from spillcache._view.summaries.histogram import Histogram, finest

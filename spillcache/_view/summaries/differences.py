@@ -9,7 +9,7 @@ from spillcache._base import dtypes
 from spillcache._base.ragged import RaggedBlock
 from spillcache._base.selections import Shape, edges_of
 from spillcache._lazy.graph.source import Source
-from spillcache._lazy.ragged.operations import dtype_of, ndim_of
+from spillcache._lazy.operations import dtype_of, ndim_of
 from spillcache._view.summaries import scanning
 
 WORST = 10

@@ -7,7 +7,7 @@ import numpy as np
 
 from spillcache._lazy.graph.source import Source
 from spillcache._lazy.nodes.expressions import is_narrow
-from spillcache._lazy.ragged.operations import converted, dtype_of, elementwise, ndim_of, reduced
+from spillcache._lazy.operations import converted, dtype_of, elementwise, ndim_of, reduced
 from spillcache._lazy.ragged.source import Ragged
 from spillcache._lazy.reduce.reductions import reducer_for
 

@@ -11,14 +11,14 @@ from numpy.lib.array_utils import normalize_axis_tuple
 
 from spillcache._base.master import Master
 from spillcache._base.selections import as_key
+from spillcache._lazy import operations, softmax
 from spillcache._lazy.array import functions, operands, protocols
 from spillcache._lazy.array.output import Output, wrap
 from spillcache._lazy.array.reducing import Axes, Lazy, Reductions
 from spillcache._lazy.graph.source import Source, walk
 from spillcache._lazy.nodes.expressions import is_narrow
+from spillcache._lazy.operations import dtype_of, ndim_of
 from spillcache._lazy.passes import indexing, iteration
-from spillcache._lazy.ragged import operations, softmax
-from spillcache._lazy.ragged.operations import dtype_of, ndim_of
 from spillcache._lazy.ragged.source import Ragged
 from spillcache._view import display
 from spillcache._view.exports import arrow
