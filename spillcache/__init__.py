@@ -25,8 +25,7 @@ from spillcache._cache.added import add_fields, drop_fields
 from spillcache._cache.cache import SpillCache, remove
 from spillcache._cache.merge import merge
 from spillcache._cache.verify import verify
-from spillcache._lazy.array.lazy_array import LazyArray
-from spillcache._lazy.array.ragged_array import RaggedArray
+from spillcache._lazy.array.arrays import LazyArray, RaggedArray
 from spillcache._predict.capture import capture
 from spillcache._predict.predict import predict
 from spillcache._view.cache_view import CacheView

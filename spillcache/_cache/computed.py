@@ -14,7 +14,6 @@ from spillcache._cache.errors import passing_through
 from spillcache._lazy.graph.evaluation import Memo
 from spillcache._lazy.graph.locality import Locality, passes_over
 from spillcache._lazy.graph.source import Source, localities_of
-from spillcache._lazy.operations import ndim_of
 from spillcache._lazy.passes import iteration, tiling
 from spillcache._lazy.ragged.objects import shapes_of
 from spillcache._lazy.ragged.source import Ragged
@@ -39,7 +38,7 @@ class Computed(NamedTuple):
     def of(cls, source: Source, kind: FieldType, keys: Keys) -> "Computed":
         """`kind` says what text it has, if any. Numbers are stored as the source gives them."""
         kind = dataclasses.replace(kind, keys=keys)
-        _check_limits(keys, ndim_of(source) - 1)
+        _check_limits(keys, source.ndim - 1)
         if isinstance(source, Ragged):
             dtype, ndim, shape, optional = source.row_dtype.name, source.row_ndim, None, source.optional
         elif source.dtype != object:

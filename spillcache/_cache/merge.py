@@ -8,8 +8,7 @@ import numpy as np
 
 from spillcache._base.progress import Report
 from spillcache._cache import saving
-from spillcache._lazy.array.lazy_array import LazyArray
-from spillcache._lazy.array.ragged_array import RaggedArray
+from spillcache._lazy.array.arrays import LazyArray, RaggedArray
 from spillcache._store.files.store import Location, is_url
 from spillcache._view.cache_view import CacheView, table_of
 from spillcache._view.open import open as open_cache

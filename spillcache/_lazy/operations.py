@@ -29,22 +29,9 @@ from spillcache._lazy.ragged.rowwise import (
     RowsReduced,
     RowsSliced,
 )
-from spillcache._lazy.ragged.source import Ragged, RowShape
+from spillcache._lazy.ragged.source import Ragged
 from spillcache._lazy.reduce.reducers import Dot, Reducer
 from spillcache._lazy.reduce.reductions import Reduced, mask_for
-
-
-def shape_of_any(source: Source) -> RowShape:
-    """With `None` for the axes that vary."""
-    return (*source.shape, *source.row_shape) if isinstance(source, Ragged) else source.shape
-
-
-def ndim_of(source: Source) -> int:
-    return 1 + source.row_ndim if isinstance(source, Ragged) else len(source.shape)
-
-
-def dtype_of(source: Source) -> np.dtype:
-    return source.row_dtype if isinstance(source, Ragged) else source.dtype
 
 
 def settled(ragged: Ragged) -> Source:
@@ -71,7 +58,7 @@ def elementwise(function: Callable[..., Any], operands: Sequence[Any]) -> Source
 
 def _beside(ragged: Ragged, source: Source) -> Ragged | np.ndarray:
     """As in NumPy, axes line up from the last. So `source` has the samples only if it has every axis."""
-    ndim, wanted = ndim_of(source), ndim_of(ragged)
+    ndim, wanted = source.ndim, ragged.ndim
     if ndim == wanted and (isinstance(source, Ragged) or source.shape[0] != 1 or ragged.shape[0] == 1):
         return as_ragged(source)
     if ndim > wanted or isinstance(source, Ragged):
@@ -119,7 +106,7 @@ def subscripted(source: Source, key: Any) -> Source:
 
 def reduced(source: Source, reducer: Reducer, keepdims: bool, where: Source | None = None) -> list[Source]:
     """The reducer's results, over axes other than the samples."""
-    if is_narrow(dtype_of(source)):
+    if is_narrow(source.row_dtype):
         source = converted(source, np.float32)
     outputs = range(len(reducer.dtypes))
     if not isinstance(source, Ragged):
@@ -165,8 +152,8 @@ def _broadcast_block(number: int, *blocks: np.ndarray) -> np.ndarray:
 
 
 def _masked(source: Ragged, where: Source | None) -> list[Ragged]:
-    if where and dtype_of(where).kind != "b":
-        raise ValueError(f"where must be booleans, got {dtype_of(where)}")
+    if where and where.row_dtype.kind != "b":
+        raise ValueError(f"where must be booleans, got {where.row_dtype}")
     return list(map(as_ragged, broadcast(source, where))) if where else [source]
 
 
@@ -181,7 +168,7 @@ def joined(source: Source) -> Source:
 
 def raveled(source: Source) -> Source:
     if isinstance(source, Ragged):
-        return joined(RowsFlattened(source, range(1, ndim_of(source))) if source.row_ndim > 1 else source)
+        return joined(RowsFlattened(source, range(1, source.ndim)) if source.row_ndim > 1 else source)
     return reshaped(source, (math.prod(source.shape),))
 
 
@@ -195,7 +182,7 @@ def regrouped(like: Source, values: Source) -> Source:
     count = like.offsets.total if isinstance(like, Ragged) else math.prod(like.shape[:2])
     if isinstance(values, Ragged) or values.shape[0] != count:
         raise ValueError(
-            f"regroup needs {count:,} rows, as many as joined has, and got shape {shape_of_any(values)}"
+            f"regroup needs {count:,} rows, as many as joined has, and got shape {values.full_shape}"
         )
     if isinstance(like, Ragged) and values.dtype == object:
         raise TypeError("regroup needs numbers, got strings or other objects")
@@ -209,7 +196,7 @@ def regrouped(like: Source, values: Source) -> Source:
 
 def times(source: Source, matrix: np.ndarray) -> Source:
     """`source @ matrix`, for a matrix or a vector."""
-    shape, dtype = shape_of_any(source), dtype_of(source)
+    shape, dtype = source.full_shape, source.row_dtype
     if matrix.ndim not in (1, 2) or shape[-1] != len(matrix):
         raise ValueError(
             f"matmul needs a matrix with a row for each position of the last axis, "
@@ -222,7 +209,7 @@ def times(source: Source, matrix: np.ndarray) -> Source:
 
 
 def concatenated(sources: Sequence[Source], axis: int) -> Source:
-    if len(counts := set(map(ndim_of, sources))) > 1:
+    if len(counts := {source.ndim for source in sources}) > 1:
         raise ValueError(f"all the arrays must have the same number of axes, got {sorted(counts)}")
     axis = normalize_axis_index(axis, counts.pop())
     if axis != sources[0].row_axis and (problem := alignment.mismatch(source.origin for source in sources)):

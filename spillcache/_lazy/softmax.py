@@ -7,7 +7,7 @@ import numpy as np
 
 from spillcache._lazy.graph.source import Source
 from spillcache._lazy.nodes.expressions import is_narrow
-from spillcache._lazy.operations import converted, dtype_of, elementwise, ndim_of, reduced
+from spillcache._lazy.operations import converted, elementwise, reduced
 from spillcache._lazy.ragged.source import Ragged
 from spillcache._lazy.reduce.reductions import reducer_for
 
@@ -30,7 +30,7 @@ def logsumexp(source: Source, axis: Any) -> Source:
 
 def _terms(source: Source, axis: Any) -> tuple[Source, Source, Source, Source]:
     """The largest value, the values less that, their exponentials, and the sum of those."""
-    dtype = dtype_of(source)
+    dtype = source.row_dtype
     if is_narrow(dtype) or dtype.kind in "biu":
         dtype = np.dtype(np.float32 if is_narrow(dtype) else np.float64)
         source = converted(source, dtype)
@@ -38,7 +38,7 @@ def _terms(source: Source, axis: Any) -> tuple[Source, Source, Source, Source]:
         raise TypeError(f"softmax and its kin need real numbers, got {dtype}")
 
     def along(values: Source, name: str, **options: Any) -> Source:
-        reducer = reducer_for(dtype, (1,) * ndim_of(values), name, axis, False, **options)
+        reducer = reducer_for(dtype, (1,) * values.ndim, name, axis, False, **options)
         if isinstance(values, Ragged) and 0 in reducer.axes:
             raise ValueError("softmax and its kin cannot go along the samples of a ragged array. Use joined.")
         reducer.dtypes = [dtype]

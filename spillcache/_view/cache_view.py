@@ -15,9 +15,8 @@ from spillcache._base.progress import bar
 from spillcache._base.selections import as_array, cuts
 from spillcache._cache import saving
 from spillcache._lazy.array import operands
-from spillcache._lazy.array.lazy_array import LazyArray
+from spillcache._lazy.array.arrays import LazyArray, RaggedArray
 from spillcache._lazy.array.output import NUMPY, Output
-from spillcache._lazy.array.ragged_array import RaggedArray
 from spillcache._lazy.graph.keys import rows_of
 from spillcache._lazy.graph.source import Source
 from spillcache._lazy.passes import iteration, tiling

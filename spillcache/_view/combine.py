@@ -8,8 +8,8 @@ from numpy.lib.array_utils import normalize_axis_index
 from spillcache._base import checks
 from spillcache._lazy import operations
 from spillcache._lazy.array import operands
-from spillcache._lazy.array.arrays import Array
-from spillcache._lazy.array.output import NUMPY, Output, wrap
+from spillcache._lazy.array.arrays import Array, wrap
+from spillcache._lazy.array.output import NUMPY, Output
 from spillcache._lazy.graph.source import Source
 from spillcache._lazy.ragged.source import Ragged
 from spillcache._view.cache_view import CacheView, table_of
@@ -22,7 +22,7 @@ def stack(arrays: Iterable[Any], axis: int = 0) -> Any:
     ensemble = spillcache.stack([run["logits"] for run in runs], axis=1).lazy.mean(axis=1)
     """
     sources, output = _sources(_listed("stack", arrays))
-    axis = normalize_axis_index(axis, operations.ndim_of(sources[0]) + 1)
+    axis = normalize_axis_index(axis, sources[0].ndim + 1)
     ragged = [source for source in sources if isinstance(source, Ragged)]
     if ragged and not axis:
         raise ValueError("ragged arrays keep their samples on axis 0, so stack them with axis=1 or later")

@@ -7,7 +7,6 @@ from typing import Any, NamedTuple
 from spillcache._base import printing
 from spillcache._base.printing import counted, printable
 from spillcache._lazy.graph.source import Source
-from spillcache._lazy.operations import dtype_of, ndim_of, shape_of_any
 from spillcache._store.format.record import Scope
 from spillcache._view.fields.stored import FieldSource
 from spillcache._view.fields.table import Table
@@ -55,12 +54,12 @@ def of_source(source: Source, kind: str) -> Description:
 def _facts(source: Source) -> dict[str, Any]:
     """What is known of an array. An axis that varies is `None`, as is a size that is not known yet."""
     try:
-        shape = list(shape_of_any(source))
+        shape = list(source.full_shape)
     except OSError:  # to tell which axes vary takes reading the rows' shapes, and a description never fails
-        shape = [source.shape[0], *[None] * (ndim_of(source) - 1)]
+        shape = [source.shape[0], *[None] * (source.ndim - 1)]
     if not isinstance(source, FieldSource):
         nbytes = None if source.dtype == object else math.prod(source.shape) * source.dtype.itemsize
-        return {"path": "", "dtype": dtype_of(source).name, "shape": shape, "nbytes": nbytes}
+        return {"path": "", "dtype": source.row_dtype.name, "shape": shape, "nbytes": nbytes}
     field, rows = source.field, source.shape[0]
     return {
         "path": field.path,

@@ -1,30 +1,36 @@
-"""What `LazyArray` and `RaggedArray` share, so that one line of analysis serves both."""
+"""`LazyArray` and `RaggedArray`, and what they share so that one line of analysis serves both."""
 
 import functools
+import itertools
 import math
+import numbers
 import operator
+import sys
 from collections.abc import Callable, Iterator
-from typing import TYPE_CHECKING, Any, Self
+from typing import TYPE_CHECKING, Any, NoReturn, Self
 
 import numpy as np
-from numpy.lib.array_utils import normalize_axis_tuple
+from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
 
+from spillcache._base import checks, dtypes
 from spillcache._base.master import Master
-from spillcache._base.selections import as_key
+from spillcache._base.selections import Shape, as_key
 from spillcache._lazy import operations, softmax
-from spillcache._lazy.array import functions, operands, protocols
-from spillcache._lazy.array.output import Output, wrap
+from spillcache._lazy.array import exports, functions, operands, protocols
+from spillcache._lazy.array.output import Output
 from spillcache._lazy.array.reducing import Axes, Lazy, Reductions
+from spillcache._lazy.graph import alignment, keys
 from spillcache._lazy.graph.source import Source, walk
-from spillcache._lazy.nodes.expressions import is_narrow
-from spillcache._lazy.operations import dtype_of, ndim_of
-from spillcache._lazy.passes import indexing, iteration
-from spillcache._lazy.ragged.source import Ragged
+from spillcache._lazy.nodes.expressions import cast, is_narrow
+from spillcache._lazy.nodes.shaping import moved, reshaped
+from spillcache._lazy.passes import indexing, iteration, tiling
+from spillcache._lazy.ragged.rectangular import padded
+from spillcache._lazy.ragged.source import Ragged, RowObjects
 from spillcache._view import display
 from spillcache._view.exports import arrow
+from spillcache._view.fields.stored import FieldSource
 
-if TYPE_CHECKING:
-    from spillcache._lazy.array.lazy_array import LazyArray
+_MAX_LOADED_MASK = 1 << 20  # loading a short mask of rows first lets the read skip chunks
 
 _Operator = Callable[["Array", Any], Any]
 
@@ -69,16 +75,16 @@ class Array(Reductions):
     @property
     def dtype(self) -> np.dtype:
         """NumPy's dtype, also after `torch()`. Strings are `object`."""
-        return dtype_of(self._source)
+        return self._source.row_dtype
 
     @property
     def ndim(self) -> int:
-        return ndim_of(self._source)
+        return self._source.ndim
 
     @property
     def lazy(self) -> Lazy:
         """Indexing and reductions that stay lazy, as in `a.lazy[:, 1:]` and `a.lazy.argmax(axis=1)`."""
-        return Lazy(self._source, self._output)
+        return Lazy(self)
 
     def torch(self, device: Any = None) -> Self:
         """The same array, giving tensors when indexed or iterated. Reductions still give NumPy's results."""
@@ -166,7 +172,7 @@ class Array(Reductions):
         Results of differing shapes, or `None`, need `ragged=True`. `fn` is called as `map` calls it.
         """
         sources = [self._source, *(operands.rows(other, self._source.budget) for other in others)]
-        return functions.map_rows(fn, sources, self._output, ragged)
+        return functions.map_rows(fn, sources, self._output, ragged, self._wrap)
 
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **options: Any) -> Any:
         return protocols.call_ufunc(self, ufunc, method, inputs, options)
@@ -214,6 +220,256 @@ class Array(Reductions):
     def _numbers(self, member: str) -> Source:
         """The source, for a member that needs rows of numbers."""
         return self._source
+
+
+class LazyArray(Array):
+    """A field, or an expression over fields, that is read only when it is indexed or reduced.
+
+        logits[10_000:10_032]                              # reads only those chunks
+        (logits.lazy.argmax(axis=1) == label).mean()       # streams, within the view's budget
+        logits.map(nll, label).mean()
+
+    Operators, ufuncs and the methods that change the shape or dtype are lazy. An ndarray operand is not
+    copied, so leave it unchanged until the result has been read. Floats are summed in float64.
+    """
+
+    @property
+    def shape(self) -> Shape:
+        return self._source.shape
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def nbytes(self) -> int:
+        return self.size * self.dtype.itemsize
+
+    def __bool__(self) -> bool:
+        raise ValueError("the truth value of a LazyArray is ambiguous. Use .any() or .all().")
+
+    if not TYPE_CHECKING:
+
+        def __getattr__(self, name: str) -> NoReturn:
+            of_ndarray = hasattr(np.ndarray, name) and not name.startswith("_")
+            hint = f". Load it first, as in a[:].{name}, or stream it with a.map(...)" if of_ndarray else ""
+            raise AttributeError(f"a LazyArray has no {name!r}{hint}")
+
+    # Reading
+
+    def __getitem__(self, key: Any) -> Any:
+        lazy_mask = isinstance(key, LazyArray) and key.dtype == bool and key.shape == self.shape
+        if lazy_mask and (self.ndim > 1 or len(self) > _MAX_LOADED_MASK):
+            alignment.warn_if_misaligned([self._source.origin, key._source.origin])
+            return self._output(indexing.read_masked(self._source, key._source))
+        return self._output(indexing.read(self._source, operands.key(key, self._source.origin)))
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
+        if copy is False:
+            raise ValueError("a LazyArray cannot become an ndarray without a copy")
+        source = self._source
+        if dtype is not None and np.dtype(dtype) != self.dtype and np.dtype(dtype).itemsize:
+            source = cast(source, dtype)
+        return protocols.load_for_caller(source)
+
+    def tolist(self) -> Any:
+        return self.__array__().tolist()
+
+    def __dlpack__(self, **options: Any) -> Any:
+        values = self.__array__()
+        # NumPy cannot export bfloat16 or float8.
+        return (Output(True)(values) if self.dtype.name in dtypes.AS_BITS else values).__dlpack__(**options)
+
+    def __dlpack_device__(self) -> tuple[int, int]:
+        return np.empty(0).__dlpack_device__()
+
+    def __arrow_array__(self, type: Any = None) -> Any:
+        values = self.__array__(np.float32 if self.dtype.name in dtypes.AS_BITS else None)
+        pyarrow = sys.modules["pyarrow"]  # which is what calls this
+        array = pyarrow.array(values.reshape(-1), type if self.ndim == 1 else None)
+        for length in reversed(self.shape[1:]):
+            array = pyarrow.FixedSizeListArray.from_arrays(array, length)
+        return array if type is None else array.cast(type)
+
+    def iter_batches(
+        self, size: int, *, shuffle: bool = False, seed: int | None = None, drop_last: bool = False
+    ) -> Iterator[Any]:
+        """Arrays of `size` rows, read ahead. A shuffle mixes randomly chosen chunks within the budget."""
+        return (
+            self._output(block)
+            for (block,) in iteration.batches([self._source], size, shuffle, seed, drop_last)
+        )
+
+    def to_dask(self, dtype: Any = None) -> Any:
+        """A Dask array, whose blocks fit the view's budget and can be read by other processes.
+
+        Without `dtype`, bfloat16 and float8 become float32, since Dask would add in them.
+        """
+        if dtype is None:
+            dtype = np.float32 if self.dtype.name in dtypes.AS_BITS else self.dtype
+        return exports.dask_array(self._source if dtype == self.dtype else cast(self._source, dtype))
+
+    # What a RaggedArray has, so that one piece of code serves both
+
+    @property
+    def shapes(self) -> np.ndarray:
+        """Each row's shape."""
+        return np.broadcast_to(np.array(self.shape[1:], np.int64), (len(self), self.ndim - 1))
+
+    def padded(self, value: Any, side: str = "right") -> "LazyArray":
+        """This array, whose rows need no padding."""
+        checks.one_of("side", side, ("right", "left"))
+        return self
+
+    # Shapes
+
+    def reshape(self, *shape: Any, order: str = "C") -> "LazyArray":
+        """It keeps the rows, or merges or splits them, as in `reshape(-1, vocabulary)`."""
+        require_c_order(order)
+        # NumPy itself checks the shape, on an array that takes no memory.
+        new = np.broadcast_to(False, self.shape).reshape(*shape).shape
+        if not new or (self.size and new[0] % len(self) and len(self) % new[0]):
+            raise ValueError(
+                f"a reshape from {self.shape} to {new} cannot be lazy, since it neither keeps, merges nor "
+                f"splits the rows. Load the array first, as in a[:].reshape{new}."
+            )
+        return LazyArray(reshaped(self._source, new), self._output)
+
+    def transpose(self, *axes: Any) -> "LazyArray":
+        given = axes[0] if len(axes) == 1 and not isinstance(axes[0], numbers.Integral) else axes or None
+        picks = range(self.ndim)[::-1] if given is None else normalize_axis_tuple(given, self.ndim)
+        if len(picks) != self.ndim:
+            raise ValueError(f"axes don't match array: it has {self.ndim}, got {given}")
+        return LazyArray(moved(self._source, picks), self._output)
+
+    @property
+    def T(self) -> "LazyArray":  # noqa: N802
+        return self.transpose()
+
+    def swapaxes(self, axis1: int, axis2: int) -> "LazyArray":
+        a, b = (normalize_axis_index(axis, self.ndim) for axis in (axis1, axis2))
+        return self.transpose([{a: b, b: a}.get(axis, axis) for axis in range(self.ndim)])
+
+    def squeeze(self, axis: Axes = None) -> Any:
+        """The value itself, if no axis is left."""
+        if not (shape := np.broadcast_to(False, self.shape).squeeze(axis).shape):
+            return self[(0,) * self.ndim]
+        return LazyArray(reshaped(self._source, shape), self._output)
+
+    def map(self, fn: Callable[..., Any], *others: Any, block_rows: int | None = None) -> Any:
+        """A lazy array of `fn` applied to matching blocks of rows of this array and of `others`.
+
+        `fn` keeps the row count, and may change the dtype and the other axes. If it gives a tuple or a dict,
+        so does `map`. It is called now on the first row, to learn all that, and later on blocks of at most
+        `block_rows` in any order, from several threads. After `torch()` it is given tensors.
+        """
+        sources = [self._source, *map(operands.array, others)]
+        return functions.map_blocks(fn, sources, self._output, block_rows, self._wrap)
+
+
+class RaggedArray(Array):
+    """A field whose rows each have a shape of their own. A row of an optional field may be `None`.
+
+        tokens[3]            # one array
+        tokens[3, :, 90]     # reads only that part of it
+        tokens[:8]           # a list
+        tokens.mean(axis=1)  # one vector for each sample
+
+    Axis 0 is the samples, and axis 1 each row's first axis.
+    """
+
+    __hash__ = object.__hash__
+
+    def __bool__(self) -> bool:
+        if self._source.inputs and self.dtype == bool:
+            raise ValueError("the truth value of a RaggedArray is ambiguous. Use .any() or .all().")
+        return len(self) > 0
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
+        """Without this, NumPy would load every row before it found that they differ."""
+        raise TypeError(
+            f"{self._name} is ragged, so it is not one array. Use its .padded(value) or "
+            ".joined, .map_rows(fn), or [:] for a list of its rows."
+        )
+
+    if not TYPE_CHECKING:
+
+        def __getattr__(self, name: str) -> NoReturn:
+            of_dense = hasattr(LazyArray, name) and not name.startswith("_")
+            hint = f". Use its .joined.{name} or .padded(value).{name}, or .map_rows(fn)" if of_dense else ""
+            raise AttributeError(f"a RaggedArray has no {name!r}{hint}")
+
+    def __getitem__(self, key: Any) -> Any:
+        source = self._source
+        if isinstance(key, RaggedArray):  # as for a dense array, the elements that a mask chooses
+            if key.dtype != bool:
+                raise IndexError(f"a ragged array as an index must hold booleans, got {key.dtype}")
+            values, mask = (self._wrap(each).ravel() for each in operations.broadcast(source, key._source))
+            return values[mask]
+        key = operands.key(key, source.origin)
+        first, *inner = key if isinstance(key, tuple) and key else (key,)
+        if first is ...:
+            first, inner = slice(None), [..., *inner]
+        rows = keys.rows_of(first, len(self))
+        if isinstance(rows, int) and source.quick_rows and not inner:
+            return self._output(source.row(rows))
+        if inner:
+            if not isinstance(source, Ragged) or not source.row_ndim:
+                raise IndexError(f"too many indices: each row of {self._name} is a single value")
+            source = RowObjects(source, tuple(inner))
+        found = self._output.rows(
+            tiling.load(source, (range(rows, rows + 1) if isinstance(rows, int) else rows,))
+        )
+        return found[0] if isinstance(rows, int) else found
+
+    def tolist(self) -> list[Any]:
+        rows = protocols.load_for_caller(self._source)
+        return [row.tolist() if isinstance(row, np.ndarray | np.generic) else row for row in rows]
+
+    @property
+    def shapes(self) -> np.ndarray:
+        """Each row's shape, and -1s for a row that is `None`. A single number counts as shape (1,)."""
+        return self._shapes.copy()
+
+    @functools.cached_property
+    def _shapes(self) -> Master:
+        source = self._numbers("shapes")
+        shapes = np.empty((len(self), max(source.row_ndim, 1)), np.int64)
+        for rows, page in source.shape_pages():
+            shapes[as_key(rows)] = page
+        return Master(shapes)
+
+    def reshape(self, *shape: Any) -> LazyArray:
+        """All rows as one array, as in `reshape(-1, vocabulary)`. Only axes that never vary can be kept."""
+        source = self._numbers("reshape")
+        first, *rest = np.atleast_1d(shape[0] if len(shape) == 1 else shape).tolist() or [None]
+        fixed = list(itertools.takewhile(lambda length: length is not None, source.row_shape[::-1]))
+        if first != -1 or min(rest, default=1) < 1 or math.prod(filter(None, fixed)) % math.prod(rest):
+            raise ValueError(
+                f"{self._name} has shape {source.full_shape}, so a reshape must merge the axes "
+                f"that vary into a first one of -1, got {(first, *rest)}. Use padded(value) or map_rows."
+            )
+        tokens = None not in source.row_shape[1:] and tuple(rest) == source.row_shape[1:]
+        return self.joined if tokens else self.ravel().reshape(-1, *rest)
+
+    def padded(self, value: Any, side: str = "right") -> LazyArray:
+        """The rows padded with `value` to the largest on every axis, on the "right" or the "left"."""
+        checks.one_of("side", side, ("right", "left"))
+        return LazyArray(padded(self._numbers("padded"), value, side), self._output)
+
+    @property
+    def _name(self) -> str:
+        return f"field {self._source.field.path!r}" if isinstance(self._source, FieldSource) else "this array"
+
+    def _numbers(self, member: str) -> Ragged:
+        if not isinstance(self._source, Ragged):
+            raise TypeError(f"{member} needs rows of numbers, and {self._name} holds strings")
+        return self._source
+
+
+def wrap(source: Source, output: Output) -> Any:
+    """The public array for a source."""
+    return (RaggedArray if isinstance(source, Ragged) else LazyArray)(source, output)
 
 
 def _one_result(function: Callable[..., Any], output: int, *blocks: Any) -> Any:

@@ -9,28 +9,36 @@ import numpy as np
 
 from spillcache._base import checks, dtypes
 from spillcache._lazy.array import operands
-from spillcache._lazy.array.output import Output, wrap
+from spillcache._lazy.array.output import Output
 from spillcache._lazy.graph import alignment
 from spillcache._lazy.graph.source import Source
 from spillcache._lazy.nodes.mapping import mapped
 from spillcache._lazy.passes import tiling
 from spillcache._lazy.ragged.objects import FromObjects
 
+Wrap = Callable[[Source], object]  # makes a public array
+
 
 def map_blocks(
-    function: Callable[..., Any], sources: Sequence[Source], output: Output, block_rows: int | None
+    function: Callable[..., Any],
+    sources: Sequence[Source],
+    output: Output,
+    block_rows: int | None,
+    wrap: Wrap,
 ) -> Any:
     block_rows = None if block_rows is None else checks.integer("block_rows", block_rows, least=1)
     alignment.warn_if_misaligned(source.origin for source in sources)
     call = _OnBlocks(function, output)
-    return call.arrays(mapped(call, sources, block_rows))
+    return call.arrays(mapped(call, sources, block_rows), wrap)
 
 
-def map_rows(function: Callable[..., Any], sources: Sequence[Source], output: Output, ragged: bool) -> Any:
+def map_rows(
+    function: Callable[..., Any], sources: Sequence[Source], output: Output, ragged: bool, wrap: Wrap
+) -> Any:
     alignment.warn_if_misaligned(source.origin for source in sources)
     call = (_OnRaggedRows if ragged else _OnRows)(function, output)
     results = mapped(call, sources)
-    return call.arrays(call.ragged(results) if isinstance(call, _OnRaggedRows) else results)
+    return call.arrays(call.ragged(results) if isinstance(call, _OnRaggedRows) else results, wrap)
 
 
 class _OnBlocks:
@@ -45,10 +53,10 @@ class _OnBlocks:
         with self._as_when_mapped():
             return list(map(operands.plain, self._results(blocks)))
 
-    def arrays(self, sources: Sequence[Source]) -> Any:
+    def arrays(self, sources: Sequence[Source], wrap: Wrap) -> Any:
         """The results as lazy arrays, in the form that the function gives its own."""
         kind, names = self._form or (None, [])
-        found = [wrap(source, self._output) for source in sources]
+        found = list(map(wrap, sources))
         return dict(zip(names, found, strict=True)) if kind is dict else tuple(found) if kind else found[0]
 
     def _results(self, values: Iterable[Any]) -> list[Any]:

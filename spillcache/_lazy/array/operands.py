@@ -11,7 +11,6 @@ from spillcache._batch.arrays import as_numpy
 from spillcache._lazy.graph.alignment import Origin, warn_if_misaligned
 from spillcache._lazy.graph.source import Source
 from spillcache._lazy.nodes.expressions import Constant
-from spillcache._lazy.operations import dtype_of
 from spillcache._lazy.passes import tiling
 from spillcache._lazy.ragged.objects import from_list
 from spillcache._lazy.ragged.source import Ragged
@@ -87,7 +86,7 @@ def rows(value: Any, budget: Budget) -> Source:
     source = (
         from_list(found, budget) if None in shapes or len(shapes) > 1 else Constant(np.array(found), budget)
     )
-    if (dtype := dtype_of(source)).kind in "fc" and (rounded := _rounded(value)):
+    if (dtype := source.row_dtype).kind in "fc" and (rounded := _rounded(value)):
         raise ValueError(
             f"together these numbers make {dtype}, which would round {rounded}. "
             "Give them a dtype, as in np.array(values, np.uint64)."

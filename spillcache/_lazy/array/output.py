@@ -6,8 +6,6 @@ from typing import Any
 import numpy as np
 
 from spillcache._base import dtypes
-from spillcache._lazy.graph.source import Source
-from spillcache._lazy.ragged.source import Ragged
 
 
 @dataclass(frozen=True)
@@ -36,11 +34,3 @@ class Output:
 
 
 NUMPY = Output()
-
-
-def wrap(source: Source, output: Output) -> Any:
-    """The public array for a source."""
-    from spillcache._lazy.array.lazy_array import LazyArray  # whose methods are what call this
-    from spillcache._lazy.array.ragged_array import RaggedArray
-
-    return (RaggedArray if isinstance(source, Ragged) else LazyArray)(source, output)

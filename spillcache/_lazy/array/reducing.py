@@ -8,10 +8,9 @@ import numpy as np
 from spillcache._base.selections import Shape
 from spillcache._lazy import operations
 from spillcache._lazy.array import operands
-from spillcache._lazy.array.output import NUMPY, Output, wrap
+from spillcache._lazy.array.output import NUMPY, Output
 from spillcache._lazy.graph.source import Source
 from spillcache._lazy.nodes.expressions import widened
-from spillcache._lazy.operations import dtype_of, ndim_of, shape_of_any
 from spillcache._lazy.passes import tiling
 from spillcache._lazy.ragged.source import Ragged
 from spillcache._lazy.reduce.reducers import Reducer
@@ -26,6 +25,10 @@ class Reductions:
     def __init__(self, source: Source, output: Output = NUMPY) -> None:
         self._source = source
         self._output = output
+
+    def _wrap(self, source: Source) -> Any:
+        """The public array for a source."""
+        raise NotImplementedError
 
     def sum(
         self,
@@ -118,7 +121,7 @@ class Reductions:
 
         NaN counts as the largest. Equal values come in no set order.
         """
-        reducer = top_reducer(dtype_of(self._source), shape_of_any(self._source), k, axis, largest)
+        reducer = top_reducer(self._source.row_dtype, self._source.full_shape, k, axis, largest)
         values, positions = self._results("topk", reducer, True, None)
         return values, positions
 
@@ -126,10 +129,10 @@ class Reductions:
         source, mask = self._source, None if where is True else operands.array(where)
         if isinstance(source, Ragged) and source.row_ndim and axis is None and name in ("argmin", "argmax"):
             result = Reductions(operations.raveled(source))._reduce(name, 0, None, False, True)
-            result = result.reshape((1,) * ndim_of(source) * keepdims)[()]
+            result = result.reshape((1,) * source.ndim * keepdims)[()]
         else:
-            shape = tuple(length or 1 for length in shape_of_any(source))
-            reducer = reducer_for(dtype_of(source), shape, name, axis, mask is not None, **options)
+            shape = tuple(length or 1 for length in source.full_shape)
+            reducer = reducer_for(source.row_dtype, shape, name, axis, mask is not None, **options)
             (result,) = self._results(name, reducer, keepdims, mask)
         if out is None:
             return result
@@ -145,14 +148,14 @@ class Reductions:
         if isinstance(source, Ragged) and 0 not in reducer.axes:
             results = operations.reduced(source, reducer, keepdims, where)
             if isinstance(results[0], Ragged):
-                return [wrap(result, self._output) for result in results]
+                return [self._wrap(result) for result in results]
             self._announce(name, reducer, results[0].shape)
             return tiling.load_rows(results, range(source.shape[0]))
         if isinstance(source, Ragged) and reducer.finds and source.row_ndim:
             raise ValueError(
                 f"{name} cannot go along the samples of a ragged array. Use joined, or padded(value)."
             )
-        shape = reducer.result_shape(tuple(length or 0 for length in shape_of_any(source)))
+        shape = reducer.result_shape(tuple(length or 0 for length in source.full_shape))
         shape = tuple(length for at, length in enumerate(shape) if keepdims or at not in reducer.axes)
         dense, reducer.axes, mask = operations.over_samples(source, reducer.axes, where)
         self._announce(name, reducer, reducer.result_shape(dense.shape))
@@ -175,13 +178,18 @@ class Lazy(Reductions):
     a.lazy.argmax(axis=1)
     """
 
+    def __init__(self, array: Reductions) -> None:
+        super().__init__(array._source, array._output)
+        self._array = array
+
+    def _wrap(self, source: Source) -> Any:
+        return self._array._wrap(source)
+
     def __repr__(self) -> str:
-        return f"{wrap(self._source, self._output)!r}.lazy"
+        return f"{self._array!r}.lazy"
 
     def __getitem__(self, key: Any) -> Any:
-        return wrap(
-            operations.subscripted(self._source, operands.key(key, self._source.origin)), self._output
-        )
+        return self._wrap(operations.subscripted(self._source, operands.key(key, self._source.origin)))
 
     __iter__ = None  # or Python would make one out of `__getitem__`
 
@@ -192,13 +200,13 @@ class Lazy(Reductions):
 
     def _results(self, name: str, reducer: Reducer, keepdims: bool, where: Source | None) -> list[Any]:
         source = self._source
-        if (0 in reducer.axes and source.row_axis == 0) or len(reducer.axes) == ndim_of(source):
+        if (0 in reducer.axes and source.row_axis == 0) or len(reducer.axes) == source.ndim:
             raise self._over_rows(name)
-        if any(shape_of_any(source)[axis] == 0 for axis in reducer.axes):
-            empty = np.empty([int(axis not in reducer.axes) for axis in range(ndim_of(source))])
+        if any(source.full_shape[axis] == 0 for axis in reducer.axes):
+            empty = np.empty([int(axis not in reducer.axes) for axis in range(source.ndim)])
             with np.errstate(all="ignore"):
                 reducer.of_block(0, empty)  # the likes of `max` raise now, and not when they are read
-        return [wrap(result, self._output) for result in operations.reduced(source, reducer, keepdims, where)]
+        return [self._wrap(result) for result in operations.reduced(source, reducer, keepdims, where)]
 
     def _over_rows(self, name: str) -> ValueError:
         return ValueError(

@@ -1,5 +1,6 @@
 """`Source`, a node of the lazy graph."""
 
+import functools
 import math
 from collections.abc import Hashable, Iterable, Sequence
 from typing import Any, NamedTuple, Self
@@ -11,6 +12,8 @@ from spillcache._base.order import Order
 from spillcache._base.selections import Box, Shape, shape_of
 from spillcache._lazy.graph.alignment import Origin
 from spillcache._lazy.graph.locality import Locality
+
+RowShape = tuple[int | None, ...]  # `None` for an axis that varies
 
 _OBJECT_NBYTES = 64
 _UNSET = Budget(VIEW_NBYTES, 1)
@@ -30,6 +33,7 @@ class Source:
 
     shape: Shape
     dtype: np.dtype
+    optional = False  # rows may be missing
     budget = _UNSET
     inputs: Sequence["Source"] = ()
     localities: Sequence[Locality] = ()  # along `row_axis`, of the stored fields beneath: heaviest first
@@ -56,6 +60,28 @@ class Source:
     def identity(self) -> Hashable:
         """Equal for sources that are known to give the same values."""
         return id(self)
+
+    # `shape` and `dtype` are those of what `compute` gives. These describe the values, also of ragged rows.
+
+    @functools.cached_property
+    def row_dtype(self) -> np.dtype:
+        return self.dtype
+
+    @functools.cached_property
+    def row_ndim(self) -> int:
+        return len(self.shape) - 1
+
+    @functools.cached_property
+    def row_shape(self) -> RowShape:
+        return self.shape[1:]
+
+    @property
+    def ndim(self) -> int:
+        return 1 + self.row_ndim
+
+    @property
+    def full_shape(self) -> RowShape:
+        return self.shape[0], *self.row_shape
 
     @property
     def axes(self) -> tuple[int, ...]:

@@ -19,7 +19,6 @@ from spillcache._lazy.nodes.expressions import cast, is_narrow
 from spillcache._lazy.nodes.lanes import Along, Kernel
 from spillcache._lazy.nodes.shaping import moved
 from spillcache._lazy.numpy import calls
-from spillcache._lazy.operations import dtype_of, ndim_of
 from spillcache._lazy.ragged.agreement import require_same_rows
 from spillcache._lazy.ragged.lanes import RowsAlong, needs_whole_rows
 from spillcache._lazy.ragged.rows import as_ragged
@@ -84,23 +83,23 @@ def along(function: Any, array: Any, /, keepdims: bool = False, **options: Any) 
     options = {name: value for name, value in options.items() if name not in tiled}
     if axis is None and function in _FLATTENING and not tiled:
         source, axis = calls.flat(array), 0
-    ndim = ndim_of(source)
+    ndim = source.ndim
     axes = calls.axes_of(axis, ndim)
     if (
         not axes
         or (not reduces and (axis is None or (function is np.gradient and len(axes) > 1)))
-        or any(ndim_of(other) != ndim for other in tiled.values())
+        or any(other.ndim != ndim for other in tiled.values())
         or any(np.ndim(value) for name, value in options.items() if name not in _SAME_FOR_ALL)
         or any(0 in each.shape and not isinstance(each, Ragged) for each in (source, *tiled.values()))
     ):
         return NotImplemented
     options = {name: operands.loaded(value) for name, value in options.items()}
-    shape = operations.shape_of_any(source)
+    shape = source.full_shape
     if isinstance(source, Ragged) and 0 in axes:
         if function not in _QUANTILES:
             return NotImplemented
         source, axis, _ = operations.over_samples(source, axes, None)
-    kernel = Kernel(_Call(function, axis, list(tiled), options), calls.axes_of(axis, ndim_of(source)))
+    kernel = Kernel(_Call(function, axis, list(tiled), options), calls.axes_of(axis, source.ndim))
     if function in _QUANTILES and _better_ranked(source, kernel.axes, options):
         result = _ranked(function, source, kernel.axes, options)
     else:
@@ -142,8 +141,8 @@ def run(kernel: Kernel, sources: Sequence[Source], reduces: bool = False) -> Any
     """A kernel's result: an ndarray, or a source if it is still ragged."""
     alignment.warn_if_misaligned(s.origin for s in sources if s.row_axis == sources[0].row_axis)
     whole_rows = isinstance(sources[0], Ragged) and needs_whole_rows(kernel, reduces)
-    axes = range(1, ndim_of(sources[0])) if whole_rows else kernel.axes
-    nbytes = sum(lanes.lane_nbytes(_largest(s), dtype_of(s), list(axes)) for s in sources)
+    axes = range(1, sources[0].ndim) if whole_rows else kernel.axes
+    nbytes = sum(lanes.lane_nbytes(_largest(s), s.row_dtype, list(axes)) for s in sources)
     lanes.announce_lane(sources[0].budget, nbytes, calls.caller.get())
     if not any(isinstance(source, Ragged) for source in sources):
         dense = Along(kernel, sources)
@@ -165,7 +164,7 @@ def _largest(source: Source) -> Shape:
 def _still_ragged(source: Source, dropped: Sequence[int], options: dict[str, Any]) -> Any:
     if np.ndim(options.get("q", 0)):
         raise ValueError("a result that is ragged keeps its samples on axis 0, so ask for one q at a time")
-    key = tuple(0 if axis in dropped else slice(None) for axis in range(ndim_of(source)))
+    key = tuple(0 if axis in dropped else slice(None) for axis in range(source.ndim))
     return calls.result_of(operations.subscripted(source, key))
 
 

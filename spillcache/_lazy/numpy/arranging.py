@@ -16,7 +16,6 @@ from spillcache._lazy.graph.source import Source, budget_of
 from spillcache._lazy.nodes import lanes
 from spillcache._lazy.nodes.shaping import moved, reshaped
 from spillcache._lazy.numpy import along, calls
-from spillcache._lazy.operations import ndim_of
 from spillcache._lazy.passes import indexing
 from spillcache._lazy.ragged.source import Ragged
 from spillcache._lazy.reduce.products import contract
@@ -73,7 +72,7 @@ def take(function: Any, a: Any, /, indices: Any, axis: int | None = None, mode: 
     if not operands.source_of(a):
         return NotImplemented
     source = calls.flat(a) if axis is None else operands.array(a)
-    axis, positions = normalize_axis_index(axis or 0, ndim_of(source)), np.asarray(indices)
+    axis, positions = normalize_axis_index(axis or 0, source.ndim), np.asarray(indices)
     if isinstance(source, Ragged) or positions.dtype.kind not in "biu" or not source.shape[axis]:
         return NotImplemented
     positions, count = positions.astype(np.intp), source.shape[axis]
@@ -95,7 +94,7 @@ def take_along_rows(function: Any, arr: Any, /, indices: Any, axis: int = -1) ->
     if (
         axis is None
         or isinstance(source, Ragged)
-        or normalize_axis_index(axis, ndim_of(source)) != source.row_axis
+        or normalize_axis_index(axis, source.ndim) != source.row_axis
     ):
         return NotImplemented
     if np.ndim(indices) != len(source.shape):
@@ -108,8 +107,8 @@ def take_along_rows(function: Any, arr: Any, /, indices: Any, axis: int = -1) ->
 
 def flip(function: Any, m: Any, /, axis: Any = None) -> Any:
     source = operands.array(m)
-    axes = {np.flipud: (0,), np.fliplr: (1,)}.get(function) or calls.axes_of(axis, ndim_of(source))
-    key = tuple(slice(None, None, -1 if at in axes else None) for at in range(ndim_of(source)))
+    axes = {np.flipud: (0,), np.fliplr: (1,)}.get(function) or calls.axes_of(axis, source.ndim)
+    key = tuple(slice(None, None, -1 if at in axes else None) for at in range(source.ndim))
     calls.result_dtype(function, source)
     return calls.result_of(operations.subscripted(source, key))
 

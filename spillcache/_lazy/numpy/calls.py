@@ -11,7 +11,6 @@ from numpy.lib.array_utils import normalize_axis_tuple
 from spillcache._base.selections import Shape
 from spillcache._lazy import operations
 from spillcache._lazy.array import operands
-from spillcache._lazy.array.output import NUMPY, wrap
 from spillcache._lazy.graph.source import Source
 from spillcache._lazy.nodes.lanes import probed
 from spillcache._lazy.passes import tiling
@@ -22,9 +21,15 @@ Handlers = dict[Any, Callable[..., Any]]
 caller: contextvars.ContextVar[str] = contextvars.ContextVar("caller", default="")
 
 
+def wrap(source: Source) -> Any:
+    from spillcache._lazy.array import arrays, output
+
+    return arrays.wrap(source, output.NUMPY)
+
+
 def lazy(value: Any) -> Any:
     """A lazy array of anything, that gives NumPy's types."""
-    return wrap(operands.array(value), NUMPY)
+    return wrap(operands.array(value))
 
 
 def flat(value: Any) -> Source:
@@ -43,7 +48,7 @@ def axes_of(axis: Any, ndim: int) -> tuple[int, ...]:
 
 def result_dtype(function: Callable[..., Any], source: Source, *args: Any, **options: Any) -> np.dtype:
     """NumPy itself checks the arguments, on a small array like this one."""
-    stand_in = np.ones((1,) * operations.ndim_of(source), operations.dtype_of(source))
+    stand_in = np.ones((1,) * source.ndim, source.row_dtype)
     return probed(lambda values: function(values, *args, **options), stand_in).dtype
 
 
@@ -56,7 +61,7 @@ def announce(source: Source, shape: Shape, dtype: Any) -> None:
 def result_of(source: Source) -> Any:
     """An ndarray. What is still ragged stays lazy."""
     if isinstance(source, Ragged):
-        return wrap(source, NUMPY)
+        return wrap(source)
     announce(source, source.shape, source.dtype)
     return tiling.load_all(source)
 

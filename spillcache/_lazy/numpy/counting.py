@@ -32,7 +32,7 @@ def _of_tiles(function: Callable[..., Any], *sources: Source) -> Iterator[Any]:
 
 
 def _values(source: Source) -> Source:
-    return operations.over_samples(source, range(operations.ndim_of(source)), None)[0]
+    return operations.over_samples(source, range(source.ndim), None)[0]
 
 
 def _extremes(source: Source) -> tuple[Any, Any]:

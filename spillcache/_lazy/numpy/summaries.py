@@ -7,9 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from spillcache._lazy import operations
 from spillcache._lazy.array import operands
-from spillcache._lazy.array.output import NUMPY, wrap
 from spillcache._lazy.graph import alignment
 from spillcache._lazy.graph.source import budget_of
 from spillcache._lazy.nodes.expressions import is_narrow
@@ -106,7 +104,7 @@ def nan_position(function: Any, a: Any, /, axis: int | None = None, keepdims: bo
     result = calls.result_dtype(function, a._source, axis=axis)
     if axis is None and isinstance(a._source, Ragged) and a.ndim > 1:
         return nan_position(function, a.ravel(), 0).reshape((1,) * a.ndim * keepdims)[()]
-    shape = tuple(length or 1 for length in operations.shape_of_any(a._source))
+    shape = tuple(length or 1 for length in a._source.full_shape)
     return _reduced(
         a, NanPosition(calls.axes_of(axis, a.ndim), function.__name__[3:], shape), result, keepdims
     )
@@ -152,7 +150,7 @@ def average(
     keepdims: bool = False,
 ) -> Any:
     a = calls.lazy(a)
-    axes, shape = calls.axes_of(axis, a.ndim), operations.shape_of_any(a._source)
+    axes, shape = calls.axes_of(axis, a.ndim), a._source.full_shape
     if 0 in shape and None not in shape:
         return NotImplemented
     if weights is None:
@@ -163,7 +161,7 @@ def average(
     weights = calls.lazy(weights)
     stand_ins = (np.ones(1, each.dtype) for each in (a, weights))
     dtype = probed(lambda values, w: function(values, weights=w), *stand_ins).dtype
-    given = operations.shape_of_any(weights._source)
+    given = weights._source.full_shape
     if given != shape and (None not in shape + given or len(given) != len(shape)):
         if len(axes) != 1 or axis is None or given != (shape[axes[0]],):
             return NotImplemented
@@ -207,7 +205,7 @@ def array_equal(function: Any, a1: Any, /, a2: Any, equal_nan: bool = False) -> 
     if not all(isinstance(each, list | tuple) or np.ndim(each) for each in (a1, a2)):
         return False
     budget = budget_of(filter(None, map(operands.source_of, (a1, a2))))
-    a, b = (wrap(operands.rows(each, budget), NUMPY) for each in (a1, a2))  # a list's rows may differ
+    a, b = (calls.wrap(operands.rows(each, budget)) for each in (a1, a2))  # a list's rows may differ
     if a.ndim != b.ndim or len(a) != len(b):
         return False
     if any(isinstance(each._source, Ragged) for each in (a, b)):

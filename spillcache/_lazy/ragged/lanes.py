@@ -7,12 +7,12 @@ import numpy as np
 
 from spillcache._base.selections import Box, Selection, Shape, everything, outer_key
 from spillcache._lazy.graph.evaluation import Memo
-from spillcache._lazy.graph.source import Source
+from spillcache._lazy.graph.source import RowShape, Source
 from spillcache._lazy.nodes.expressions import Constant
 from spillcache._lazy.nodes.lanes import Along, Kernel, working_itemsize
 from spillcache._lazy.passes.tiling import load_all
 from spillcache._lazy.ragged.rowwise import RowWise
-from spillcache._lazy.ragged.source import Ragged, RowShape
+from spillcache._lazy.ragged.source import Ragged
 
 
 def needs_whole_rows(kernel: Kernel, reduces: bool) -> bool:

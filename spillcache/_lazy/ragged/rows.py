@@ -25,11 +25,11 @@ from spillcache._lazy.graph import alignment
 from spillcache._lazy.graph.evaluation import footprint
 from spillcache._lazy.graph.locality import Locality, end_to_end
 from spillcache._lazy.graph.offsets import Offsets, UnevenOffsets
-from spillcache._lazy.graph.source import Request, Source
+from spillcache._lazy.graph.source import Request, RowShape, Source
 from spillcache._lazy.nodes.expressions import cast
 from spillcache._lazy.nodes.selecting import taken
 from spillcache._lazy.nodes.shaping import reshaped
-from spillcache._lazy.ragged.source import Layout, Ragged, RowObjects, RowShape
+from spillcache._lazy.ragged.source import Layout, Ragged, RowObjects
 
 _TRIAL_ROWS = 256
 _POSITION_NBYTES = 8

@@ -15,11 +15,11 @@ import numpy as np
 
 from spillcache._base.ragged import RaggedBlock, alike, row_sizes, take_runs
 from spillcache._base.selections import Box, Selection, Shape, edges_of, replaced
-from spillcache._lazy.graph.source import Request, Source
+from spillcache._lazy.graph.source import Request, RowShape, Source
 from spillcache._lazy.nodes.expressions import Constant, Elementwise
 from spillcache._lazy.nodes.selecting import Concatenated, indexed
 from spillcache._lazy.nodes.shaping import moved, reshaped, squeezed
-from spillcache._lazy.ragged.source import Layout, Ragged, RowShape
+from spillcache._lazy.ragged.source import Layout, Ragged
 from spillcache._lazy.reduce.reducers import Reducer
 from spillcache._lazy.reduce.reductions import Reduced, mask_for
 

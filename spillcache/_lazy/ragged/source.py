@@ -23,12 +23,10 @@ from spillcache._base.selections import (
 from spillcache._lazy.graph.boxes import RUN_OVERHEAD_NBYTES
 from spillcache._lazy.graph.evaluation import Memo, evaluate
 from spillcache._lazy.graph.offsets import UnevenOffsets
-from spillcache._lazy.graph.source import Request, Source
+from spillcache._lazy.graph.source import Request, RowShape, Source
 from spillcache._lazy.nodes.shaping import squeezed
 from spillcache._lazy.passes import indexing, tiling
 from spillcache._lazy.passes.tiling import LEAST_TILE_NBYTES, allowance, limit
-
-RowShape = tuple[int | None, ...]  # `None` for an axis that varies
 
 _RECENT_LAYOUTS = 16
 _OBJECT_NBYTES = 160
@@ -68,7 +66,6 @@ class Ragged(Source):
     fresh = False
     row_dtype: np.dtype
     row_ndim: int
-    optional = False  # rows may be missing
 
     def operands(self, rows: Selection) -> Sequence[Request]:
         """The rows of other ragged sources that these are made from."""

@@ -47,7 +47,7 @@ def chunked_array(source: Source) -> Any:
 
 class _Column:
     def __init__(self, pa: Any, path: str, source: Source, dtype_name: str | None) -> None:
-        if is_narrow(operations.dtype_of(source)):  # Arrow has float16, but DuckDB does not
+        if is_narrow(source.row_dtype):  # Arrow has float16, but DuckDB does not
             source = operations.converted(source, np.float32)
         self.path, self.source, self._pa, self._dtype_name = path, source, pa, dtype_name
         self.type = self.convert(np.empty((0, *source.shape[1:]), source.dtype)).type

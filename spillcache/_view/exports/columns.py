@@ -15,12 +15,12 @@ _OBJECT_NBYTES = 64
 
 
 def is_text(source: Source) -> bool:
-    return operations.dtype_of(source).kind == "O"
+    return source.row_dtype.kind == "O"
 
 
 def portable(source: Source) -> Source:
     """With float32, which holds them exactly, for the floats that NumPy itself lacks."""
-    lacking = operations.dtype_of(source).name in dtypes.AS_BITS
+    lacking = source.row_dtype.name in dtypes.AS_BITS
     return operations.converted(source, np.float32) if lacking else source
 
 

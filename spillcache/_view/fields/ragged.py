@@ -23,9 +23,9 @@ from spillcache._base.selections import (
     unbroken,
 )
 from spillcache._lazy.graph.boxes import RUN_OVERHEAD_NBYTES, box_runs, planning_nbytes
-from spillcache._lazy.graph.source import Request, Source
+from spillcache._lazy.graph.source import Request, RowShape, Source
 from spillcache._lazy.ragged.rectangular import Joined
-from spillcache._lazy.ragged.source import Layout, Ragged, RowShape
+from spillcache._lazy.ragged.source import Layout, Ragged
 from spillcache._store.read.fields import FieldReader
 from spillcache._store.read.snapshot import Subset
 from spillcache._view.fields.stored import FieldSource

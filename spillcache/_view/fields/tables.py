@@ -63,7 +63,7 @@ def located(table: Table, indices: np.ndarray) -> Selection:
 def exploded(table: Table, paths: Sequence[str]) -> Table:
     """One sample for each token of the fields at `paths`. The other fields repeat."""
     sources = {path: table.source(path) for path in paths}
-    flat = [path for path, source in sources.items() if operations.ndim_of(source) < 2]
+    flat = [path for path, source in sources.items() if source.ndim < 2]
     if flat or not paths:
         raise ValueError(
             f"explode needs fields with a row of tokens for each sample, got {checks.listed(flat)}"
@@ -149,7 +149,7 @@ class _Places(Source):
 
 
 def type_of(keys: Keys, source: Source) -> FieldType:
-    dtype, shape, optional = operations.dtype_of(source), source.shape[1:], False
+    dtype, shape, optional = source.row_dtype, source.shape[1:], False
     if isinstance(source, Ragged):
         name, ndim, row_shape, optional = dtype.name, source.row_ndim, None, source.optional
     elif dtype.kind == "O" and not shape:

@@ -12,7 +12,6 @@ from spillcache._base import checks, progress
 from spillcache._base.printing import Row, counted, printable
 from spillcache._base.selections import Selection, as_array, compact, compose
 from spillcache._batch import options
-from spillcache._lazy import operations
 from spillcache._store.format import field_types
 from spillcache._view.exports.columns import is_text
 from spillcache._view.fields.table import Table
@@ -184,7 +183,7 @@ def _mismatch(a: Table, b: Table, path: str) -> str | None:
         return f"only {'a' if path in a.per_sample else 'b'} has a row for each sample"
     if path not in a.per_sample and sources[0].shape[0] != sources[1].shape[0]:
         return f"a has {sources[0].shape[0]:,} rows, and b has {sources[1].shape[0]:,}"
-    if len(set(map(operations.ndim_of, sources))) > 1 or (
+    if len({source.ndim for source in sources}) > 1 or (
         any(map(is_text, sources)) and ours.dtype != theirs.dtype
     ):
         return f"a has {field_types.describe(ours)}, and b has {field_types.describe(theirs)}"

@@ -13,7 +13,6 @@ from spillcache._base.printing import Bars, Row, counted
 from spillcache._base.ragged import RaggedBlock
 from spillcache._base.selections import Shape
 from spillcache._lazy.graph.source import Source
-from spillcache._lazy.operations import dtype_of
 from spillcache._view.fields.table import Table
 from spillcache._view.summaries import scanning
 from spillcache._view.summaries.histogram import Histogram, finest
@@ -142,7 +141,7 @@ def _tally(values: np.ndarray) -> _Tally:
 
 def _statistics(source: Source, tally: _Tally) -> Statistics:
     count, flaws = tally.finite + tally.nan + tally.inf, (tally.nan, tally.inf, tally.missing)
-    of = {"O": "lengths", "c": "magnitudes"}.get(dtype_of(source).kind, "values")
+    of = {"O": "lengths", "c": "magnitudes"}.get(source.row_dtype.kind, "values")
     if not tally.histogram:
         return Statistics(count, None, None, None, None, *flaws, (np.zeros(0, np.int64), np.zeros(1)), of)
     return Statistics(

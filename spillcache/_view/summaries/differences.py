@@ -9,7 +9,6 @@ from spillcache._base import dtypes
 from spillcache._base.ragged import RaggedBlock
 from spillcache._base.selections import Shape, edges_of
 from spillcache._lazy.graph.source import Source
-from spillcache._lazy.operations import dtype_of, ndim_of
 from spillcache._view.summaries import scanning
 
 WORST = 10
@@ -44,7 +43,7 @@ class Differences(scanning.Scan[Tally]):
     def __init__(self, a: Source, b: Source, rtol: float, atol: float) -> None:
         super().__init__(a, b)
         self._rtol, self._atol = rtol, atol
-        self.has_argmax = ndim_of(a) > 1 and {dtype_of(a).name, dtype_of(b).name} <= set(dtypes.FLOATS)
+        self.has_argmax = a.ndim > 1 and {a.row_dtype.name, b.row_dtype.name} <= set(dtypes.FLOATS)
 
     def texts(self, positions: np.ndarray, *rows: np.ndarray) -> Tally:
         return _ranked(positions[rows[0] != rows[1]], math.inf)
