@@ -20,6 +20,13 @@ FLOATS = ("float16", "float32", "float64", *AS_BITS)
 NUMBERS = ("bool", *INTEGERS, *FLOATS, "complex64", "complex128")
 
 
+def name_of(dtype: object) -> str:
+    """The name of a dtype of NumPy's or of torch's, or of a scalar type. A name stays as it is."""
+    if isinstance(dtype, np.dtype) or (isinstance(dtype, type) and issubclass(dtype, np.generic)):
+        return np.dtype(dtype).name
+    return str(dtype).removeprefix("torch.")
+
+
 @functools.cache
 def stored(name: str) -> np.dtype:
     """The dtype of the bits on disk."""

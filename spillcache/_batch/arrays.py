@@ -10,6 +10,7 @@ import numpy as np
 
 from spillcache._base import dtypes
 from spillcache._base.selections import tiles
+from spillcache._base.tensors import bits_of, is_tensor
 from spillcache._batch import cuda
 
 Array = Any  # an ndarray, or a tensor on any device
@@ -22,15 +23,6 @@ _defines: Callable[[Any, str], bool] = functools.lru_cache(256)(hasattr)
 
 class UnsuitableError(Exception):
     """A value that cannot be stored. The arguments: what was expected, what came, and optionally the fix."""
-
-
-def is_tensor(value: Any) -> bool:
-    torch = sys.modules.get("torch")
-    return torch is not None and isinstance(value, torch.Tensor)
-
-
-def is_array(value: Any) -> bool:
-    return hasattr(type(value), "__array__") and not isinstance(value, str | bytes)
 
 
 def is_lazy(value: Any) -> bool:
@@ -113,10 +105,10 @@ def is_nested(value: Any) -> bool:
 
 @functools.cache
 def dtype_name(dtype: Any) -> str:
-    name = dtype.name if isinstance(dtype, np.dtype) else str(dtype).removeprefix("torch.")
+    name = dtypes.name_of(dtype)
     if name not in dtypes.NUMBERS:
         raise UnsuitableError("a bool, integer, float or complex dtype that Zarr can hold", f"dtype {dtype}")
-    return str(name)
+    return name
 
 
 def pieces(array: Array, dtype: str) -> Iterable[Array]:
@@ -125,7 +117,7 @@ def pieces(array: Array, dtype: str) -> Iterable[Array]:
         if isinstance(array, np.ndarray):
             return (exported(array, dtype),)
         if array.is_cpu and not (array.is_conj() or array.is_neg() or cuda.driver.owns(array)):
-            return (_host_bits(array, dtype),)
+            return (bits_of(array, dtype),)
     if math.prod(array.shape) <= (most := piece_size(array)):
         return map(exported, [array], [dtype])  # lazily, or a batch would hold every field's copy at once
     return (exported(array[key], dtype) for key in tiles(tuple(array.shape), most))
@@ -142,7 +134,7 @@ def exported(array: Array, dtype: str) -> Array:
         return array.view(dtypes.stored(dtype)) if dtype in dtypes.AS_BITS else array
     if found != dtype:
         array = array.to(getattr(sys.modules["torch"], dtype))
-    return array.resolve_conj().resolve_neg() if cuda.driver.owns(array) else _host_bits(array, dtype)
+    return array.resolve_conj().resolve_neg() if cuda.driver.owns(array) else bits_of(array, dtype)
 
 
 def _check_range(array: Array, dtype: str) -> None:
@@ -160,14 +152,7 @@ def _check_range(array: Array, dtype: str) -> None:
 
 def bits(tensor: Array) -> np.ndarray:
     """A tensor on the host, in the dtype that it is stored as. This waits for its device."""
-    return _host_bits(cuda.driver.fetch(tensor) if on_gpu(tensor) else tensor, dtype_name(tensor.dtype))
-
-
-def _host_bits(tensor: Array, dtype: str) -> np.ndarray:
-    if stand_in := dtypes.AS_BITS.get(dtype):
-        tensor = tensor.resolve_neg().view(getattr(sys.modules["torch"], stand_in))
-    array: np.ndarray = tensor.numpy(force=True)
-    return array
+    return bits_of(cuda.driver.fetch(tensor) if on_gpu(tensor) else tensor, dtype_name(tensor.dtype))
 
 
 def on_host(value: Any) -> np.ndarray:
@@ -204,7 +189,3 @@ def gathered(array: Array, positions: np.ndarray, step: int) -> Iterator[Array]:
 def signed(nbytes: int) -> Any:
     """A torch dtype of that width to move bits in, since few kernels are implemented for every dtype."""
     return getattr(sys.modules["torch"], f"int{8 * nbytes}" if nbytes <= 8 else "complex128")
-
-
-def as_numpy(value: Any) -> np.ndarray:
-    return on_host(value) if is_tensor(value) else np.asarray(value)

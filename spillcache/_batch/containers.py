@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from spillcache._base.tensors import is_array, is_tensor
 from spillcache._batch import arrays, structure
 from spillcache._batch.arrays import UnsuitableError
 from spillcache._batch.options import Rows
@@ -20,7 +21,7 @@ def contents(value: Any) -> Mapping[Any, Any] | None:
     """The members of a mapping, dataclass, named tuple or table. `None` for anything else."""
     if type(value) is dict:
         return value
-    if type(value) in (list, tuple, Rows) or isinstance(value, np.ndarray) or arrays.is_tensor(value):
+    if type(value) in (list, tuple, Rows) or isinstance(value, np.ndarray) or is_tensor(value):
         return None
     tensordict = sys.modules.get("tensordict")
     if tensordict and tensordict.is_tensor_collection(value):
@@ -29,7 +30,7 @@ def contents(value: Any) -> Mapping[Any, Any] | None:
         declared = dataclasses.fields(value) if dataclasses.is_dataclass(value) else ()  # of a tensorclass
         held = _of_tensordict(getattr(value, "_tensordict", value), tensordict)
         return {field.name: None for field in declared} | held
-    if hasattr(type(value), "columns") and arrays.is_array(value):
+    if hasattr(type(value), "columns") and is_array(value):
         return _of_table(value)
     found = structure.members(value)
     if found is None:
@@ -54,7 +55,7 @@ def attachments(value: Any, members: Mapping[Any, Any]) -> dict[Any, Any]:
         if member is not None
         and name not in members
         and not str(name).startswith("_")
-        and (isinstance(member, _DATA) or arrays.is_array(member) or structure.members(member) is not None)
+        and (isinstance(member, _DATA) or is_array(member) or structure.members(member) is not None)
         and not (name == "data" and isinstance(value, UserDict))
         and not isinstance(getattr(type(value), str(name), None), functools.cached_property)
     }
@@ -65,15 +66,15 @@ def check_attributes(array: Any) -> None:
     extras = getattr(array, "__dict__", None)
     if (
         not extras
-        or not (isinstance(array, np.ndarray) or arrays.is_tensor(array))
+        or not (isinstance(array, np.ndarray) or is_tensor(array))
         or type(array).__module__ == "torch"
     ):
         return
     for name, extra in extras.items():
-        if name.startswith("_") or not (arrays.is_array(extra) and np.ndim(extra)):
+        if name.startswith("_") or not (is_array(extra) and np.ndim(extra)):
             continue
         # A wrapper may keep the very tensor that it stands for.
-        if not (arrays.is_tensor(extra) and arrays.is_tensor(array) and extra.data_ptr() == array.data_ptr()):
+        if not (is_tensor(extra) and is_tensor(array) and extra.data_ptr() == array.data_ptr()):
             got = f"a {type(array).__name__} that also holds .{name}"
             raise UnsuitableError("one array", got, "Pass a dict of the two as plain arrays")
 

@@ -6,9 +6,9 @@ from typing import Any
 
 import numpy as np
 
+from spillcache._base import globs
 from spillcache._base.checks import listed
 from spillcache._base.errors import SchemaError
-from spillcache._batch import options
 from spillcache._batch.fast_path import FastPath
 from spillcache._batch.leaves import Context, Stream
 from spillcache._batch.options import Rules
@@ -78,15 +78,15 @@ class Flattener:
         unsettled = [names.field_path(keys) for keys in walk.empties]
         for pattern in rules.keys or ():
             may_come = rules.at((pattern,)).field.optional or any(pattern.startswith(p) for p in unsettled)
-            if not (may_come or any(options.selects(pattern, path) for path in (*walk.leaves, *walk.nones))):
+            if not (may_come or any(globs.selects(pattern, path) for path in (*walk.leaves, *walk.nones))):
                 raise SchemaError(
                     f"batch 0: expected keys= entry {pattern!r} to match a field, got no match. "
                     f"The paths in this batch are: {listed([*walk.leaves, *walk.passed_over], 100)}."
                 )
         seen = [*walk.leaves, *walk.nones, *walk.passed_over]
         for path, field in rules.fields.items():
-            matched = any(options.selects(path, other) or path.startswith(f"{other}/") for other in seen)
-            if not (matched or field.optional or options.is_glob(path)):
+            matched = any(globs.selects(path, other) or path.startswith(f"{other}/") for other in seen)
+            if not (matched or field.optional or globs.is_glob(path)):
                 warnings.warn(
                     f"fields[{path!r}] matches nothing. The paths in batch 0 are: {listed(seen)}.",
                     stacklevel=5,

@@ -9,6 +9,7 @@ import numpy as np
 
 from spillcache._base import dtypes
 from spillcache._base.selections import Shape
+from spillcache._base.tensors import is_array
 from spillcache._batch import arrays, containers, lists, runs
 from spillcache._batch.arrays import Array, UnsuitableError
 from spillcache._batch.options import Rows, Rule
@@ -249,7 +250,7 @@ class LeafMaker:
         if arrays.is_lazy_block(value):
             self.lazy = True
             return value
-        if not (arrays.is_array(value) or isinstance(value, list | tuple) or lists.is_number(type(value))):
+        if not (is_array(value) or isinstance(value, list | tuple) or lists.is_number(type(value))):
             raise UnsuitableError("a tensor, an array, numbers or strings", f"a {type(value).__name__}")
         array = lists.as_array(value) if isinstance(value, list | tuple) else arrays.checked(value)
         containers.check_attributes(value)

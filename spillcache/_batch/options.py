@@ -1,19 +1,15 @@
 """What a caller can say about a batch: `Field`, `Rows`, and which paths to keep."""
 
-import fnmatch
-import re
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, replace
 from typing import Any
 
-import numpy as np
-
 from spillcache._base import checks, dtypes
+from spillcache._base.globs import matches, may_match_below, patterns
 from spillcache._store.format import codec, names
 from spillcache._store.format.names import Keys
 
 _CASTS = ("float16", "bfloat16", "float32", *dtypes.INTEGERS)
-_WILDCARD = re.compile(r"[*?[]")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -46,7 +42,9 @@ class Field:
 
     def __post_init__(self) -> None:
         if self.dtype is not None:
-            object.__setattr__(self, "dtype", checks.one_of("Field's dtype", _name(self.dtype), _CASTS))
+            object.__setattr__(
+                self, "dtype", checks.one_of("Field's dtype", dtypes.name_of(self.dtype), _CASTS)
+            )
             dtypes.as_read(self.dtype)  # it may import, which Ctrl-C in an append must not cut short
         if self.topk is not None:
             object.__setattr__(self, "topk", checks.integer("Field's topk", self.topk, least=1))
@@ -63,11 +61,6 @@ class Field:
             object.__setattr__(self, "chunks", extents)
         if self.compression is not None:
             checks.one_of("Field's compression", self.compression, codec.COMPRESSIONS)
-
-
-def _name(dtype: Any) -> str:
-    scalar_type = isinstance(dtype, type) and issubclass(dtype, np.generic)
-    return np.dtype(dtype).name if scalar_type else str(dtype).removeprefix("torch.")
 
 
 _PLAIN = Field()
@@ -161,36 +154,5 @@ class Rules:
             named=path in self.fields,
             excluded=any(matches(pattern, path) for pattern in self.exclude),
             selected=keep or bool(parent and parent.selected),
-            leads_to_selected=any(_may_match_below(pattern, path) for pattern in self.keys or ()),
+            leads_to_selected=any(may_match_below(pattern, path) for pattern in self.keys or ()),
         )
-
-
-def matches(pattern: str, path: str) -> bool:
-    return pattern == path or fnmatch.fnmatchcase(path, pattern)
-
-
-def is_glob(pattern: str) -> bool:
-    return bool(_WILDCARD.search(pattern))
-
-
-def selects(pattern: str, path: str) -> bool:
-    """Whether the pattern matches the path, or one of its parents."""
-    return (
-        matches(pattern, path) or fnmatch.fnmatchcase(path, f"{pattern}/*") or path.startswith(f"{pattern}/")
-    )
-
-
-def _may_match_below(pattern: str, path: str) -> bool:
-    literal = _WILDCARD.split(pattern, maxsplit=1)[0]
-    return pattern.startswith(f"{path}/") or (literal != pattern and f"{path}/".startswith(literal))
-
-
-def patterns(name: str, value: Any) -> list[str]:
-    entries = [value] if isinstance(value, str | int) else value
-    if isinstance(entries, Iterable):
-        entries = list(entries)
-        if all(isinstance(entry, str | int) and not isinstance(entry, bool) for entry in entries):
-            return list(map(str, entries))
-    raise TypeError(
-        f"{name} must hold field paths or glob patterns, such as 'hidden_states/*', got {value!r}"
-    )

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from spillcache._base.selections import Shape
+from spillcache._base.tensors import is_array
 from spillcache._batch import arrays, lists
 from spillcache._batch.arrays import UnsuitableError
 from spillcache._batch.options import Rows
@@ -70,7 +71,7 @@ def are_rows(
     if all(isinstance(entry, list) for entry in present) and lists.text_dtype(lists.nesting(present)[1]):
         return len(entries) == batch_size or sizes != {batch_size}
     if batch_size is None:
-        if mappings or (len(sizes) > 1 and all(map(arrays.is_array, present))):
+        if mappings or (len(sizes) > 1 and all(map(is_array, present))):
             return True
     elif (len(entries) == batch_size) != (sizes == {batch_size}):
         return len(entries) == batch_size
@@ -93,7 +94,7 @@ def is_one_array(rows: Rows) -> bool:
     entries = rows.items
     if lists.all_numbers(kinds := set(map(type, entries))) or lists.text_dtype(kinds):
         return True
-    if not all(arrays.is_array(entry) or _holds_numbers(entry) for entry in entries):
+    if not all(is_array(entry) or _holds_numbers(entry) for entry in entries):
         return False
     shapes = {tuple(np.shape(entry)) for entry in entries}
     if rows.mask is not None:

@@ -11,6 +11,7 @@ import numpy as np
 
 from spillcache._base import dtypes
 from spillcache._base.selections import tiles
+from spillcache._base.tensors import is_array
 from spillcache._batch import arrays, runs
 from spillcache._batch.arrays import Array, UnsuitableError
 from spillcache._batch.options import Rows, Rule
@@ -65,7 +66,7 @@ def _scores(value: Any) -> Array:
     array = value if arrays.is_lazy(value) else arrays.checked(value)
     name = str(array.dtype).removeprefix("torch.")
     if name not in dtypes.FLOATS:
-        raise _NoScoresError("floats", name if arrays.is_array(value) else f"{name} from Python values")
+        raise _NoScoresError("floats", name if is_array(value) else f"{name} from Python values")
     if not array.ndim:
         raise _NoScoresError("an axis", "a single number")
     return array

@@ -12,6 +12,7 @@ import numpy as np
 from spillcache._base import dtypes
 from spillcache._base.errors import SchemaError
 from spillcache._base.selections import Shape
+from spillcache._base.tensors import is_array, is_tensor
 from spillcache._batch import arrays, containers, lists, runs, structure, topk
 from spillcache._batch.arrays import UnsuitableError
 from spillcache._batch.leaves import Context, LeafMaker
@@ -118,7 +119,7 @@ class Walk:
         if value is None:
             self.nones.append(rule.path)
             return None if rule.selected else _OMITTED
-        if isinstance(value, np.ndarray) or arrays.is_tensor(value):
+        if isinstance(value, np.ndarray) or is_tensor(value):
             if getattr(value, "is_nested", False):
                 return self._items(value.unbind(), keys, known, rule)
             if value.shape == (0,):
@@ -130,7 +131,7 @@ class Walk:
             return self._sequence(value, keys, known, rule)
         if isinstance(value, Rows):
             return self._rows(value, keys, known, rule)
-        if not arrays.is_array(value) and structure.is_key_value_cache(value):
+        if not is_array(value) and structure.is_key_value_cache(value):
             self.key_value_cache = rule.path if rule.selected else self.key_value_cache
             return _OMITTED
         return self._field(value, keys, rule)
@@ -203,7 +204,7 @@ class Walk:
             raise UnsuitableError(
                 "Rows of a list with one item for each sample", f"Rows of a {type(items).__name__}"
             )
-        if getattr(items, "ndim", 0) > 1 and arrays.is_array(items):
+        if getattr(items, "ndim", 0) > 1 and is_array(items):
             return self._field(rows, keys, rule)
         return self._items(items if isinstance(items, list | tuple) else list(items), keys, known, rule)
 

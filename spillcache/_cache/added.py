@@ -5,11 +5,10 @@ import functools
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Any
 
-from spillcache._base import checks, machine
+from spillcache._base import checks, globs, machine
 from spillcache._base import progress as bars
 from spillcache._base.budget import VIEW_NBYTES
 from spillcache._base.errors import IncompleteCacheError, SchemaError
-from spillcache._batch import options
 from spillcache._cache import filling
 from spillcache._cache.computed import Computed
 from spillcache._cache.errors import failing_to, passing_through
@@ -80,16 +79,16 @@ def drop_fields(path: Location, keys: str | Iterable[str]) -> CacheView:
 
     `keys` are paths or glob patterns. `"*"` drops whatever was added, also if it is damaged.
     """
-    folder, patterns = Folder(local_path(path)), options.patterns("keys", keys)
+    folder, patterns = Folder(local_path(path)), globs.patterns("keys", keys)
 
     def choose(added: list[str]) -> list[str]:
         for pattern in patterns:
-            if not any(options.selects(pattern, path) for path in added):
+            if not any(globs.selects(pattern, path) for path in added):
                 raise KeyError(
                     f"{pattern!r} matches no added field of {folder.root}. Those are: "
                     f"{checks.listed(added)}. For a copy without others, use view.select(keys).save(dest)."
                 )
-        return [path for path in added if any(options.selects(pattern, path) for pattern in patterns)]
+        return [path for path in added if any(globs.selects(pattern, path) for pattern in patterns)]
 
     with (
         failing_to(f"drop fields of {folder.root}", "It reads as before."),

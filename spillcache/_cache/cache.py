@@ -12,7 +12,7 @@ import numpy as np
 from spillcache._base import checks, machine
 from spillcache._base.budget import VIEW_NBYTES
 from spillcache._base.errors import SchemaError, StaleCacheError
-from spillcache._batch import arrays
+from spillcache._base.tensors import is_array
 from spillcache._batch.flatten import Flattener
 from spillcache._batch.index import as_indices
 from spillcache._batch.options import Field, Rules
@@ -185,9 +185,9 @@ class SpillCache:
 
         An array or a tensor gives an ndarray, and any other iterable a list.
         """
-        is_array = arrays.is_array(indices)
+        given_array = is_array(indices)
         wanted = as_indices(
-            indices if is_array or isinstance(indices, range) else list(indices), None, "pending"
+            indices if given_array or isinstance(indices, range) else list(indices), None, "pending"
         )
         found = self._session.as_found()
         if found and found.num_samples:
@@ -199,7 +199,7 @@ class SpillCache:
             wanted = wanted[
                 ~(np.isin(wanted, found.order.index) if found.unsorted else found.order.has(wanted))
             ]
-        return wanted if is_array else wanted.tolist()
+        return wanted if given_array else wanted.tolist()
 
     def view(self, budget_gb: float | str | None = None) -> CacheView:
         """All that was appended so far, RAM and disk joined. Later appends do not change it.

@@ -15,7 +15,7 @@ from torch.utils.data import BatchSampler, ConcatDataset, DistributedSampler, Su
 
 from spillcache._base.errors import SchemaError, index_refusal, is_about_index
 from spillcache._base.selections import edges_of
-from spillcache._batch import arrays
+from spillcache._base.tensors import as_numpy
 from spillcache._batch.index import as_indices
 from spillcache._predict import inputs, loaders
 from spillcache._predict.counting import IRREGULAR, Feed, Item
@@ -204,7 +204,7 @@ def _subsets(dataset: Any) -> Iterator[np.ndarray]:
         for inner in dataset.datasets:
             yield from _subsets(inner)
     elif isinstance(dataset, Subset):
-        if (indices := arrays.as_numpy(dataset.indices)).dtype.kind in "iu":
+        if (indices := as_numpy(dataset.indices)).dtype.kind in "iu":
             yield indices.astype("<i8").ravel().view(np.uint8)
         yield from _subsets(dataset.dataset)
 

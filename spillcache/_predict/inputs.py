@@ -7,13 +7,14 @@ from typing import Any
 import numpy as np
 
 from spillcache._base.checks import listed
-from spillcache._batch import arrays, structure
+from spillcache._base.tensors import is_array, is_tensor
+from spillcache._batch import structure
 from spillcache._predict.models import unwrapped
 
 
 def copied(value: Any) -> Any:
     """A copy that no later in-place operation can change."""
-    if arrays.is_tensor(value):
+    if is_tensor(value):
         return value.detach().clone()
     return value.copy() if isinstance(value, np.ndarray) else structure.rebuilt(value, copied)
 
@@ -25,7 +26,7 @@ def pick(batch: Any, key: Any, argument: str) -> Any:
         return members[key]
     if isinstance(batch, list | tuple) and isinstance(key, int) and -len(batch) <= key < len(batch):
         return batch[key]
-    if members is None and isinstance(key, str) and not arrays.is_array(batch) and hasattr(batch, key):
+    if members is None and isinstance(key, str) and not is_array(batch) and hasattr(batch, key):
         return getattr(batch, key)
     has = f"is a {type(batch).__name__}"
     if members is not None or isinstance(batch, list | tuple):
@@ -51,7 +52,7 @@ def caller(model: Any, inputs: Sequence[Any] | None) -> Callable[[Any, Any], Any
             return model(*chosen.values()) if isinstance(batch, list | tuple) else model(**chosen)
         if not isinstance(batch, Mapping):
             return model(batch[0] if isinstance(batch, list | tuple) else batch)
-        chosen = {key: v for key, v in batch.items() if key in named or (takes_any and arrays.is_tensor(v))}
+        chosen = {key: v for key, v in batch.items() if key in named or (takes_any and is_tensor(v))}
         if not chosen:
             raise ValueError(
                 f"the model takes {listed(sorted(named))}, and the batch has {listed(batch.keys())}. "

@@ -8,6 +8,7 @@ from typing import Any
 import google_crc32c
 import numpy as np
 
+from spillcache._base.tensors import is_tensor
 from spillcache._batch import arrays
 
 MODES = ("eval", "dropout", "keep")
@@ -91,9 +92,7 @@ def _state(module: Any, prefix: str) -> Iterator[tuple[str, Any]]:
     module._save_to_state_dict(own, prefix, True)
     for name, value in own.items():
         yield from (
-            (name, item)
-            for item in (value if isinstance(value, tuple) else [value])
-            if arrays.is_tensor(item)
+            (name, item) for item in (value if isinstance(value, tuple) else [value]) if is_tensor(item)
         )
     for name, child in module.named_children():
         yield from _state(child, f"{prefix}{name}.")

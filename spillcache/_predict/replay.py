@@ -18,6 +18,7 @@ from typing import Any
 import google_crc32c
 import numpy as np
 
+from spillcache._base.tensors import is_array, is_tensor
 from spillcache._batch import arrays, structure
 from spillcache._predict import samples
 from spillcache._store.format import names
@@ -140,7 +141,7 @@ def _named(path: str) -> str:
 
 def _values(value: Any, path: str, fold: bool, objects: int = 0) -> Iterator[tuple[str, Any]]:
     """The values of a batch, by path. With `fold`, like entries of a list share one, as samples do."""
-    if arrays.is_tensor(value) and value.is_nested:
+    if is_tensor(value) and value.is_nested:
         value = list(value.unbind())
     elif isinstance(value, np.ndarray) and value.dtype == object:
         value = value.tolist()
@@ -180,17 +181,17 @@ def _kind(value: Any, depth: int = 3) -> Any:
 
 def _is_data(value: Any) -> bool:
     plain = value is None or isinstance(value, _PLAIN)
-    return plain or arrays.is_array(value) or hasattr(type(value), "__array_interface__")
+    return plain or is_array(value) or hasattr(type(value), "__array_interface__")
 
 
 def _rows(value: Any, fetch: bool) -> np.ndarray | None:
     """Its bytes, with a row for each of its own. `None` if they cannot be read."""
     if not (_is_data(value) or isinstance(value, list | tuple)):
         return None
-    if arrays.is_tensor(value) and not (value.is_cpu or fetch):
+    if is_tensor(value) and not (value.is_cpu or fetch):
         return None
     try:
-        if arrays.is_tensor(value):
+        if is_tensor(value):
             value = arrays.on_host(value.to_dense())
         array = np.atleast_1d(np.asarray(value, object if isinstance(value, str | bytes) else None))
     except (arrays.UnsuitableError, TypeError, ValueError, RuntimeError):  # the model may still take it

@@ -6,7 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from spillcache._batch import arrays, structure
+from spillcache._base.tensors import is_array
+from spillcache._batch import structure
 
 
 def size_of(batch: Any) -> int | None:
@@ -36,7 +37,7 @@ def outline(batch: Any) -> list[int | None]:
 
 
 def _has_rows(value: Any) -> bool:
-    return arrays.is_array(value) and getattr(value, "ndim", 0) > 0
+    return is_array(value) and getattr(value, "ndim", 0) > 0
 
 
 def is_plain_list(value: Any) -> bool:
@@ -55,7 +56,7 @@ def _values(batch: Any) -> Iterator[Any]:
     if structure.children(batch) is not None and not is_plain_list(batch):
         for child in _children(batch):
             yield from _values(child)
-    elif _has_rows(batch) or not (batch is None or np.isscalar(batch) or arrays.is_array(batch)):
+    elif _has_rows(batch) or not (batch is None or np.isscalar(batch) or is_array(batch)):
         yield batch
 
 

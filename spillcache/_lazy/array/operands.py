@@ -7,7 +7,7 @@ import numpy as np
 
 from spillcache._base import checks
 from spillcache._base.budget import Budget
-from spillcache._batch.arrays import as_numpy
+from spillcache._base.tensors import as_numpy
 from spillcache._lazy.graph.alignment import Origin, warn_if_misaligned
 from spillcache._lazy.graph.source import Source
 from spillcache._lazy.nodes.expressions import Constant

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from spillcache._base.selections import Selection, Shape
-from spillcache._batch import arrays
+from spillcache._base.tensors import as_numpy, is_array
 
 _VALID = "only integers, slices (`:`), ellipsis (`...`), None and integer or boolean arrays are valid indices"
 
@@ -103,8 +103,8 @@ def position(value: int, length: int, axis: int = 0) -> int:
 def _item(item: Any) -> Any:
     if item is None or item is ... or isinstance(item, slice) or type(item) is int:
         return item
-    array = arrays.on_host(item) if arrays.is_tensor(item) else np.asarray(item)
-    if not array.size and not arrays.is_array(item):  # an empty list
+    array = as_numpy(item)
+    if not array.size and not is_array(item):  # an empty list
         return array.astype(np.int64)
     if array.dtype == bool or (array.dtype.kind in "iu" and array.ndim):
         return array

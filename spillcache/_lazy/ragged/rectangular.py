@@ -23,7 +23,7 @@ from spillcache._base.selections import (
     shifted,
     unbroken,
 )
-from spillcache._batch.arrays import as_numpy
+from spillcache._base.tensors import as_numpy
 from spillcache._lazy.graph.boxes import RUN_OVERHEAD_NBYTES
 from spillcache._lazy.graph.evaluation import evaluate
 from spillcache._lazy.graph.source import Request, Source

@@ -1,16 +1,14 @@
 """`Table`: what a view shows, as a source for each field."""
 
 import collections
-import glob
 import itertools
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from spillcache._base import checks, dtypes
+from spillcache._base import checks, dtypes, globs
 from spillcache._base.budget import Budget
 from spillcache._base.selections import Selection, compose
-from spillcache._batch import options
 from spillcache._lazy import operations
 from spillcache._lazy.graph.alignment import Origin
 from spillcache._lazy.graph.source import Source, walk
@@ -108,10 +106,10 @@ class Table:
         for path in paths:
             for parent in itertools.accumulate(path.split("/"), lambda a, b: f"{a}/{b}"):
                 below[parent].append(path)
-        for pattern in options.patterns("keys", keys):
-            plain = not glob.has_magic(pattern)
+        for pattern in globs.patterns("keys", keys):
+            plain = not globs.is_glob(pattern)
             if not (
-                found := below.get(pattern) if plain else [p for p in paths if options.selects(pattern, p)]
+                found := below.get(pattern) if plain else [p for p in paths if globs.selects(pattern, p)]
             ):
                 kind = "per-sample field" if per_sample else "field"
                 raise KeyError(f"{pattern!r} matches no {kind}. Those are: {checks.listed(paths)}.")

@@ -8,10 +8,9 @@ from typing import Any, NoReturn
 
 import numpy as np
 
-from spillcache._base import checks, progress
+from spillcache._base import checks, globs, progress
 from spillcache._base.printing import Row, counted, printable
 from spillcache._base.selections import Selection, as_array, compact, compose
-from spillcache._batch import options
 from spillcache._store.format import field_types
 from spillcache._view.exports.columns import is_text
 from spillcache._view.fields.table import Table
@@ -134,7 +133,7 @@ def _tolerance(name: str, value: Any) -> float:
 def _matching(a: Table, b: Table, keys: Any) -> list[dict[str, None]]:
     """The paths of each, in order. A pattern needs to match on one side only."""
     chosen = {*a.types, *b.types} if keys is None else set()
-    for pattern in () if keys is None else options.patterns("keys", keys):
+    for pattern in () if keys is None else globs.patterns("keys", keys):
         found = []
         for table in (a, b):
             with contextlib.suppress(KeyError):

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from spillcache._base import dtypes
-from spillcache._batch.arrays import as_numpy
+from spillcache._base.tensors import as_numpy
 from spillcache._lazy.array.output import Output
 from spillcache._lazy.ragged.source import Ragged
 from spillcache._store.format import tree
