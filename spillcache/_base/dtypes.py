@@ -27,6 +27,11 @@ def name_of(dtype: object) -> str:
     return str(dtype).removeprefix("torch.")
 
 
+def safe(name: str) -> str:
+    """A dtype that NumPy can compute in, and that holds every value of this one."""
+    return "float32" if name in AS_BITS else name
+
+
 @functools.cache
 def stored(name: str) -> np.dtype:
     """The dtype of the bits on disk."""

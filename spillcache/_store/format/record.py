@@ -77,6 +77,13 @@ class FieldType:
     row_shape: Shape | None  # None if it is ragged
     optional: bool = False
     stacked: bool = False  # each batch came as one array, though not all need have had one shape
+    read_dtype: str | None = None  # if it is other than `dtypes.safe(dtype)`
+    packed_topk: int = 0  # if set, each run of this many values is stored as one more: see `format.topk`
+
+    @property
+    def read_as(self) -> str:
+        """The dtype that NumPy is given. With no dtype yet it is float64, as for an empty list."""
+        return self.read_dtype or dtypes.safe(self.dtype or "float64")
 
     @property
     def shape_width(self) -> int:

@@ -10,7 +10,8 @@ import google_crc32c
 
 from spillcache._base import dtypes
 from spillcache._base.selections import Shape
-from spillcache._store.format import FormatError, codec, grid, names, tree
+from spillcache._store.format import FormatError, codec, grid, names, topk, tree
+from spillcache._store.format.names import Keys
 from spillcache._store.format.record import ColumnRecord, Commit, FieldRecord, FieldType, Origin, Role, Scope
 
 R = TypeVar("R")
@@ -67,6 +68,8 @@ def _field_json(field: FieldRecord) -> dict[str, Any]:
         "row_shape": kind.row_shape,
         "optional": kind.optional,
         "stacked": kind.stacked,
+        "read_dtype": kind.read_dtype,
+        "packed_topk": kind.packed_topk,
         "columns": {role: _column_json(column) for role, column in field.columns.items()},
     }
 
@@ -115,6 +118,7 @@ def _commit(data: dict[str, Any]) -> Commit:
     _expect(re.fullmatch("[0-9a-f]{32}", data["id"]), "id is not 32 hexadecimal digits")
     fields = _typed(data, "fields", list)
     _expect(len(fields) <= names.MAX_FIELDS, "there are too many fields")
+    paths = {tuple(_typed(field, "keys", list)) for field in fields}
     world_size = _count(data["world_size"], "world_size", 1, MAX_WORLD_SIZE)
     expected = data["expected_samples"]
     index = data["unsorted_index" if "unsorted_index" in data else "index"]
@@ -136,7 +140,7 @@ def _commit(data: dict[str, Any]) -> Commit:
         num_samples=_count(data["num_samples"], "num_samples"),
         num_batches=_count(data["num_batches"], "num_batches"),
         tree=tree.from_json(data["tree"]),
-        fields=tuple(map(_field, fields)),
+        fields=tuple(_field(field, paths) for field in fields),
         batches=None if data["batches"] is None else _column(data["batches"]),
         index=None if index is None else _column(index),
     )
@@ -144,10 +148,13 @@ def _commit(data: dict[str, Any]) -> Commit:
     return commit
 
 
-def _field(data: dict[str, Any]) -> FieldRecord:
+def _field(data: dict[str, Any], paths: Collection[Keys]) -> FieldRecord:
     keys = tuple(_typed(data, "keys", list))
     _expect(keys and all(type(key) in (str, int) for key in keys), "keys are not strings and integers")
     _expect(len(names.field_path(keys)) <= names.MAX_PATH_CHARS, "a path is too long")
+    read_dtype = (
+        data["read_dtype"] if "read_dtype" in data else _implied_read_dtype(keys, data["dtype"], paths)
+    )
     kind = FieldType(
         keys=keys,
         scope=Scope(_among(data["scope"], list(Scope))),
@@ -156,9 +163,29 @@ def _field(data: dict[str, Any]) -> FieldRecord:
         row_shape=None if data["row_shape"] is None else _shape(data["row_shape"], 0),
         optional=_typed(data, "optional", bool),
         stacked=_typed(data, "stacked", bool),
+        read_dtype=None if read_dtype is None else _among(read_dtype, _read_dtypes(data["dtype"])),
+        packed_topk=_count(data.get("packed_topk", 0), "packed_topk"),
     )
+    if kind.packed_topk:
+        width = kind.row_shape[-1:] if kind.row_shape is not None else (kind.packed_topk + 1,)
+        fits = kind.dtype in topk.DTYPES and kind.row_ndim and width == (kind.packed_topk + 1,)
+        _expect(fits and kind.read_as == "float32", "packed_topk does not suit its field")
     columns = _typed(data, "columns", dict)
     return FieldRecord(kind, {Role(_among(role, _FIELD_ROLES)): _column(columns[role]) for role in columns})
+
+
+def _read_dtypes(stored: str | None) -> Collection[str]:
+    """Those that a field of this dtype may be read as."""
+    return dtypes.INTEGERS if stored in dtypes.INTEGERS else ("float32",) if stored in topk.DTYPES else ()
+
+
+def _implied_read_dtype(keys: Keys, stored: str | None, paths: Collection[Keys]) -> str | None:
+    """Format 1 records no read types, but the parts of a top-k field are known by their names."""
+    if not all((*keys[:-1], part) in paths for part in topk.PARTS):
+        return None
+    if keys[-1] == "indices" and stored in dtypes.INTEGERS:
+        return "int64"
+    return "float32" if (keys[-1], stored) == ("values", "float16") else None
 
 
 def _column(data: dict[str, Any]) -> ColumnRecord:
