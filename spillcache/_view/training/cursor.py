@@ -16,7 +16,7 @@ import numpy as np
 import torch
 from torch.utils.data import get_worker_info
 
-from spillcache._view.training.epochs import Position
+from spillcache._lazy.passes.epochs import Position
 
 ANY_WORKERS = 0  # in a position from which any number of workers go on alike
 _MAX_WORKERS = 512  # with more, torch would copy the memory on several threads, which hangs after a fork

@@ -6,11 +6,11 @@ from typing import Any
 from torch.utils.data import IterableDataset, get_worker_info
 
 from spillcache._base import checks
+from spillcache._lazy.passes.epochs import Epochs, Position
 from spillcache._view.fields import fingerprint
 from spillcache._view.fields.table import Table
 from spillcache._view.training.collate import Collate
 from spillcache._view.training.cursor import ANY_WORKERS, Cursor
-from spillcache._view.training.epochs import Epochs, Position
 
 _MAX_COUNT = 2**62
 _MEANINGS = {
