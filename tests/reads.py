@@ -40,7 +40,7 @@ def reads(monkeypatch):
 
     def counting_kernel_read(*args):
         _, before = read_by_this_thread()
-        done = kernel._native.read(*args)
+        done = kernel._native.read(*args[:-1], 1)  # on this thread alone, whose bytes are counted
         sizes.append(read_by_this_thread()[0] - before)
         return done
 

@@ -30,6 +30,11 @@ def usable_cores(world_size: int = 1) -> int:
     return min(machine.cores(world_size), _MAX_USEFUL_CORES)
 
 
+def spare(width: int) -> int:
+    """How many threads the caller may use of its own: `width`, unless a pool keeps the cores busy."""
+    return 1 if _busy() else width
+
+
 def run_all(function: Callable[[T], object], items: Iterable[T], width: int) -> None:
     """Call `function` on every item, on up to `width` threads, of which the caller's is one."""
     remaining = iter(items)

@@ -62,7 +62,7 @@ class Decoder:
         self._grid = grid
         self._dtype = column.dtype
         self._compressed = column.codec is not None
-        self._compiled = codec.kernel_reads(column.codec, grid.dtype.itemsize)
+        self.compiled = codec.kernel_reads(column.codec, grid.dtype.itemsize)
         self._layout = (grid.chunk_size, grid.dtype.itemsize, self._compressed)
 
     def copy(self, source: np.ndarray, first: int, pieces: Pieces, out: np.ndarray) -> None:
@@ -88,15 +88,31 @@ class Decoder:
             self._put(out[target : target + count], source[start : start + count])
 
     def _put(self, out: np.ndarray, bits: np.ndarray) -> None:
-        out[...] = widening.values(bits, self._dtype, out.dtype)
+        if kernel.IN_USE and (number := self._widening(out)):
+            kernel.copy(out, bits, number)
+        else:
+            out[...] = widening.values(bits, self._dtype, out.dtype)
+
+    def _widening(self, out: np.ndarray) -> int | None:
+        """How the kernel would fill `out`, if it can."""
+        if out.dtype == self._grid.dtype:
+            return 0
+        return kernel.WIDENS.get(self._dtype) if out.dtype == np.float32 else None
+
+    def by_kernel(
+        self, shards: Sequence[OpenShard], pieces: Pieces, out: np.ndarray, threads: int = 1
+    ) -> int:
+        """Read pieces of these shards, and return how many from the first on the kernel could do."""
+        files = [(shard.file.fd, shard.entries) for shard in shards if isinstance(shard.file, OpenFile)]
+        if not self.compiled or len(files) < len(shards) or (number := self._widening(out)) is None:
+            return 0
+        return kernel.read(self._layout, files, pieces, out, number, threads)
 
     def decode(self, shard: OpenShard, jobs: Sequence[tuple[Pieces, np.ndarray]]) -> None:
         """Read each job's pieces, of which it has at least one: by the kernel, and then by numcodecs."""
-        left, file = [], shard.file
-        fd = file.fd if self._compiled and isinstance(file, OpenFile) else None
+        left = []
         for pieces, out in jobs:
-            compiled = fd is not None and out.dtype == self._grid.dtype
-            done = kernel.read(self._layout, fd, shard.entries, pieces, out) if compiled else 0
+            done = self.by_kernel([shard], pieces, out)
             if done < len(pieces):
                 left += [(chunk, some, out) for chunk, some in by_chunk(pieces[done:])]
         if left:

@@ -1,4 +1,4 @@
-"""Pure functions that turn a read into copies, each of a few chunks of one shard. A plan is plain data.
+"""Pure functions that turn a read into copies of pieces of chunks. A plan is plain data.
 
 Long runs of elements are decoded straight into the result. Anything else is decoded into a scratch array,
 for NumPy to pick from. Only where rows are cut into tiles and read in part is there a step for each chunk.
@@ -61,30 +61,35 @@ class Planner(NamedTuple):
     most_chunks: int  # in one copy
     consecutive: bool  # whether a copy's chunks must be, so that one request fetches them
 
-    def box(self, rows: Selection, inner: Box, out: np.ndarray, at: Selection) -> Iterator[Copy]:
-        """Copy ascending `rows`, and `inner` within each, to the rows `at` of `out`."""
-        grid, used_up = self.grid, ALL_CHUNKS
-        first, last = int(rows[0]), int(rows[-1])
-        if last - first < 2 * (len(rows) - 1):  # it takes more than every other row
-            used_up = chunks_within(grid, first, last + 1)
+    def straight(self, rows: Selection, inner: Box, out: np.ndarray, at: Selection) -> Copy | None:
+        """Ascending `rows`, and `inner` within each, to the rows `at` of `out`, if that needs no scratch."""
         pieces = self._straight(rows, inner, at) if out.flags.c_contiguous else None
-        if pieces is not None:
-            return self.copies(pieces, out.reshape(-1), used_up)
-        plan = self._from_rows if grid.band_chunks == 1 else self._from_tiles
+        return None if pieces is None else Copy(pieces, out.reshape(-1), (), self._used_up(rows))
+
+    def picked(self, rows: Selection, inner: Box, out: np.ndarray, at: Selection) -> Iterator[Copy]:
+        """The same through scratch arrays, already cut."""
+        plan, used_up = (
+            self._from_rows if self.grid.band_chunks == 1 else self._from_tiles,
+            self._used_up(rows),
+        )
         return (Copy(some, out, picks, used_up) for some, picks in plan(rows, inner, at))
 
-    def runs(
-        self, starts: np.ndarray, lengths: np.ndarray, out: np.ndarray, at: np.ndarray
-    ) -> Iterator[Copy]:
-        """Copy non-empty runs of consecutive positions to the offsets `at` of flat `out`."""
+    def runs(self, starts: np.ndarray, lengths: np.ndarray, out: np.ndarray, at: np.ndarray) -> Copy:
+        """Non-empty runs of consecutive positions, to the offsets `at` of flat `out`."""
         pieces, used_up = self._split(starts, lengths, at), ALL_CHUNKS
         if len(pieces) > 1:
             (first, start, _, _), (last, offset, count, _) = pieces[0].tolist(), pieces[-1].tolist()
             used_up = range(first + (start > 0), last + (offset + count == self.grid.chunk_size))
-        return self.copies(pieces, out, used_up)
+        return Copy(pieces, out, (), used_up)
 
-    def copies(self, pieces: Pieces, out: np.ndarray, used_up: range = ALL_CHUNKS) -> Iterator[Copy]:
+    def cut(self, pieces: Pieces, out: np.ndarray, used_up: range = ALL_CHUNKS) -> Iterator[Copy]:
+        """Copies of a few chunks of one shard each."""
         return (Copy(pieces[part], out, (), used_up) for part in self._parts(pieces[:, CHUNK]))
+
+    def _used_up(self, rows: Selection) -> range:
+        first, last = int(rows[0]), int(rows[-1])
+        dense = last - first < 2 * (len(rows) - 1)  # it takes more than every other row
+        return chunks_within(self.grid, first, last + 1) if dense else ALL_CHUNKS
 
     def _parts(self, chunks: np.ndarray) -> Iterator[slice]:
         """Cut ascending chunk numbers, which may repeat, into those of each copy."""

@@ -27,6 +27,10 @@ Task = Callable[[], None]
 
 # A thread takes this much at a time. In an object store, it is also the most that one request fetches.
 _TASK_NBYTES = 2 << 20
+_SMALL_NBYTES = 1 << 20  # too little for a second thread
+_MANY_CHUNKS = 32  # beside these, it costs little to read the chunk at a scan's edge a second time
+# One call of the kernel takes on no further shard past either. Ctrl-C waits for it, and it holds their files.
+_CALL_NBYTES, _CALL_SHARDS = 64 << 20, 16
 # One bound for all views, on both open files and the indices that go with them.
 _INDICES_NBYTES = 8 << 20
 _MAX_OPEN_SHARDS = 512  # `select` cannot take descriptors past 1,023
@@ -44,11 +48,15 @@ class ReadContext:
         self.number = next(_numbers)
         weakref.finalize(self, _close_shards, self.number)
 
+    def width(self, chunk_nbytes: int) -> int:
+        """How many threads may read chunks of this size at once."""
+        if chunk_nbytes <= _TASK_NBYTES:
+            return self.budget.threads
+        # Each thread holds a chunk twice: stored, and decoded.
+        return max(1, min(self.budget.threads, self.budget.nbytes // (4 * chunk_nbytes)))
+
     def run(self, tasks: Iterable[Task], chunk_nbytes: int) -> None:
-        width = self.budget.threads
-        if chunk_nbytes > _TASK_NBYTES:  # each thread holds a chunk twice: stored, and decoded
-            width = min(width, self.budget.nbytes // (4 * chunk_nbytes))
-        threads.run_all(operator.call, tasks, max(width, 1))
+        threads.run_all(operator.call, tasks, self.width(chunk_nbytes))
 
 
 def _close_shards(number: int) -> None:
@@ -90,11 +98,17 @@ class ColumnReader:
         return self._writer is None or self.rows <= self._writer.committed_rows
 
     def read(self, rows: Selection, inner: Box, out: np.ndarray, at: Selection) -> None:
-        self.run(self.plan(rows, inner, out, at))
+        self.run(self.begin(rows, inner, out, at))
 
-    def plan(self, rows: Selection, inner: Box, out: np.ndarray, at: Selection) -> Iterator[Task]:
-        """The tasks that copy ascending `rows`, and `inner` within each, to the rows `at` of `out`."""
-        return self._tasks(self._planner.box(rows, inner, out, at) if out.size else ())
+    def begin(self, rows: Selection, inner: Box, out: np.ndarray, at: Selection) -> Iterable[Task]:
+        """Start to copy ascending `rows`, and `inner` within each, to the rows `at` of `out`.
+
+        The kernel does what it can at once, on threads of its own. The tasks that are returned do the rest.
+        """
+        if not out.size:
+            return ()
+        copy = self._planner.straight(rows, inner, out, at)
+        return self._begin(copy) if copy else self._tasks(self._planner.picked(rows, inner, out, at))
 
     def read_row(self, row: int, out: np.ndarray) -> None:
         """One whole row. Planning it as any other read would take as long as reading it."""
@@ -108,12 +122,15 @@ class ColumnReader:
     def read_run(self, first: int, out: np.ndarray) -> None:
         """The same for consecutive rows, as many as contiguous `out` has."""
         grid, stop = self.grid, first + len(out)
-        one_shard = first // grid.shard_rows == (stop - 1) // grid.shard_rows
-        if grid.band_chunks > 1 or out.nbytes > _TASK_NBYTES or not one_shard:
+        if grid.band_chunks > 1:
             self.read(range(first, stop), everything(grid.row_shape), out, range(len(out)))
-        else:
-            used_up = chunks_within(grid, first, stop) if len(out) > 1 else ALL_CHUNKS
-            self._fill(consecutive_rows(grid, first, stop, 0), out.reshape(-1), used_up)
+            return
+        wanted = consecutive_rows(grid, first, stop, 0)
+        used_up = chunks_within(grid, first, stop) if len(out) > 1 else ALL_CHUNKS
+        if out.nbytes <= _SMALL_NBYTES and first // grid.shard_rows == (stop - 1) // grid.shard_rows:
+            self._fill(wanted, out.reshape(-1), used_up)
+        elif tasks := self._begin(Copy(wanted, out.reshape(-1), (), used_up)):
+            self.run(tasks)
 
     def take(self, rows: Selection) -> np.ndarray:
         """These ascending rows, whole."""
@@ -121,21 +138,48 @@ class ColumnReader:
         self.read(rows, everything(self.grid.row_shape), out, range(len(rows)))
         return out
 
-    def plan_runs(
+    def begin_runs(
         self, starts: np.ndarray, lengths: np.ndarray, out: np.ndarray, at: np.ndarray
-    ) -> Iterator[Task]:
-        """The tasks that copy non-empty runs of consecutive positions to the offsets `at` of flat `out`."""
-        return self._tasks(self._planner.runs(starts, lengths, out, at))
+    ) -> Iterable[Task]:
+        """Like `begin`, for non-empty runs of positions, bound for the offsets `at` of flat `out`."""
+        return self._begin(self._planner.runs(starts, lengths, out, at))
 
     def check(self, chunks: range) -> None:
         """Decode chunks of one shard, only to see that they can be."""
         if chunks:
             wanted = pieces.table(np.arange(chunks.start, chunks.stop), 0, self.grid.chunk_size, 0)
             ignored = np.empty(self.grid.chunk_size, self.grid.dtype)
-            self.run(self._tasks(self._planner.copies(wanted, ignored)))
+            self.run(self._tasks(self._planner.cut(wanted, ignored)))
 
     def run(self, tasks: Iterable[Task]) -> None:
         self._context.run(tasks, self.grid.chunk_nbytes)
+
+    def _begin(self, copy: Copy) -> Iterable[Task]:
+        wanted, out, _, used_up = copy
+        first, last = wanted.item(0, CHUNK), wanted.item(-1, CHUNK)
+        nothing_to_keep = last - first >= _MANY_CHUNKS or (
+            first < last and first in used_up and last in used_up
+        )
+        if nothing_to_keep and self._decoder.compiled and not self.files.store.remote and not self._live():
+            with contextlib.suppress(OSError, FormatError):  # a task will meet it again, and explain it
+                while done := self._by_kernel(wanted, out):
+                    if not len(wanted := wanted[done:]):
+                        return ()
+        return self._tasks(self._planner.cut(wanted, out, used_up))
+
+    def _by_kernel(self, wanted: Pieces, out: np.ndarray) -> int:
+        """Read the pieces of the first few shards in one call, and return how many are done."""
+        grid, shards, count = self.grid, list[OpenShard](), 0
+        while count < len(wanted) and count * grid.chunk_nbytes < _CALL_NBYTES and len(shards) < _CALL_SHARDS:
+            number = wanted.item(count, CHUNK) // grid.shard_chunks
+            shards.append(self._shard(number, None))
+            count = pieces.before(wanted, (number + 1) * grid.shard_chunks)
+        width = threads.spare(self._context.width(grid.chunk_nbytes))
+        return self._decoder.by_kernel(shards, wanted[:count], out, width)
+
+    def _live(self) -> ColumnWriter | None:
+        """The writer, if the published files do not hold all the rows."""
+        return self._writer if self._writer and self._writer.serves(self.rows) else None
 
     def _tasks(self, copies: Iterable[Copy]) -> Iterator[Task]:
         if self.files.store.remote:
@@ -163,7 +207,7 @@ class ColumnReader:
     def _fill(self, wanted: Pieces, out: np.ndarray, used_up: range = ALL_CHUNKS) -> None:
         """Put pieces of one shard in flat `out`."""
         number = self._shard_of(wanted)
-        writer = self._writer if self._writer and self._writer.serves(self.rows) else None
+        writer = self._live()
         if writer and not len(wanted := self._from_ram(writer, wanted, out)):
             return
         for last_try in (False, False, True):

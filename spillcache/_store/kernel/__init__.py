@@ -1,16 +1,17 @@
 """The optional compiled kernel: it encodes or reads many chunks in one call, without the GIL.
 
 It makes ordinary Blosc frames, so either side reads what the other wrote. It never reports a chunk as bad:
-it stops there, and leaves it to `_format/codec.py`, which reads it with numcodecs or says what is wrong.
+it stops there, and leaves it to `format/codec.py`, which reads it with numcodecs or says what is wrong.
 
-`module.c` checks the arguments, `chunks.h` has the two jobs, and each other header is one format.
+`module.c` checks the arguments, `reading.h` reads files, and each other header is one format or one CPU.
 """
 
 import os
 
-__all__ = ["IN_USE", "STATUS", "copy", "encode", "read"]
+__all__ = ["IN_USE", "STATUS", "WIDENS", "copy", "encode", "read"]
 
 SWITCH = "SPILLCACHE_NO_KERNEL"
+WIDENS = {"bfloat16": 1, "float16": 2}  # what it can give as float32, and the number that asks for that
 
 _absence = None
 if os.environ.get(SWITCH, "0") not in ("", "0"):

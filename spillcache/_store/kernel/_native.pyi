@@ -9,18 +9,22 @@ def encode(layout: tuple[int, int, bool], data: np.ndarray, edges: np.ndarray, o
 
 def read(
     layout: tuple[int, int, bool],
-    fd: int,
-    index: np.ndarray,
+    shards: list[tuple[int, np.ndarray]],
     pieces: np.ndarray,
     out: np.ndarray,
+    widening: int,
+    threads: int,
     /,
 ) -> int:
-    """Read, check and decode pieces of chunks into `out`, and return how many were done.
+    """Read, check and decode pieces of chunks into `out`, and return how many from the first on are done.
 
-    `index` has each chunk's offset and size in the file. A piece is four uint64: its chunk, modulo
-    `len(index)`; its first item there; how many; and where in `out` they go. It stops at the first chunk that
-    it cannot read, for whatever reason.
+    A piece is four uint64: its chunk, numbered as in the column; its first item there; how many; and where in
+    `out` they go. `shards` has a file descriptor and an index for each shard that the pieces come to, in
+    turn. `widening` is 0 or from `WIDENS`. It stops at the first chunk that it cannot read, for any reason.
     """
 
-def copy(to: np.ndarray, source: np.ndarray, /) -> None:
-    """Copy between contiguous arrays that do not overlap, going round the CPU's caches."""
+def copy(to: np.ndarray, source: np.ndarray, widening: int = 0, /) -> None:
+    """Copy between contiguous arrays that do not overlap. A plain copy goes round the CPU's caches."""
+
+def use_avx512(wanted: bool, /) -> bool:
+    """For tests: choose the instructions, and return whether they are AVX-512. They start as the best."""

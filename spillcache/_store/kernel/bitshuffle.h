@@ -3,22 +3,22 @@
 // It turns n items, where n is a multiple of 8, into one "plane" of n / 8 bytes for each bit of an item,
 // lowest first. The 8 planes of one byte of the item make a "stream".
 //
-// The work is done a "group" of 256 items at a time, which gives one vector of each plane:
-//   1. Sort the bytes, so that each vector holds the same byte of 32 items that lie 8 apart.
+// The work is done a "group" of items at a time, which gives one vector of each plane:
+//   1. Sort the bytes, so that each vector holds the same byte of items that lie 8 apart.
 //   2. For each byte of the item, transpose the 8 x 8 bits that 8 such vectors have at each position.
 #pragma once
 
 #include "common.h"
 
-enum { GROUP = 8 * VECTOR, MAX_ITEMSIZE = 4, HALF = VECTOR / 2 };
+enum { GROUP = 8 * VECTOR, MAX_ITEMSIZE = 4 };
 
 // In rows that are `step` apart, swaps the first's bits under `mask << step` with the second's under `mask`.
-INLINE void swap_bits(Vector rows[8], int step, char mask) {
+INLINE void swap_bits(Vector rows[8], int step, uint8_t mask) {
     UNROLLED for (int i = 0; i < 8; i++) {
         if (i & step) continue;
-        Vector differing = (_mm256_srli_epi64(rows[i], step) ^ rows[i + step]) & _mm256_set1_epi8(mask);
+        Vector differing = (rows[i] >> step ^ rows[i + step]) & every_byte(mask);
         rows[i + step] ^= differing;
-        rows[i] ^= _mm256_slli_epi64(differing, step);
+        rows[i] ^= differing << step;
     }
 }
 
@@ -29,28 +29,26 @@ INLINE void transpose_bits(Vector rows[8]) {
     swap_bits(rows, 1, 0x55);
 }
 
-// In each half of the vectors, byte j of rows[i] trades places with byte i of rows[j]. Interleaving rows
+// In each lane, byte j of rows[i] trades places with byte i of rows[j]. Interleaving rows
 // i and i + 8 rotates the 8 bits of (i, j) by one, so four rounds swap i and j.
-INLINE void transpose_bytes(Vector rows[HALF]) {
+INLINE void transpose_bytes(Vector rows[LANE]) {
     UNROLLED for (int round = 0; round < 4; round++) {
-        Vector mixed[HALF];
+        Vector mixed[LANE];
         UNROLLED for (int i = 0; i < 8; i++) {
-            mixed[2 * i] = _mm256_unpacklo_epi8(rows[i], rows[i + 8]);
-            mixed[2 * i + 1] = _mm256_unpackhi_epi8(rows[i], rows[i + 8]);
+            mixed[2 * i] = zip_low(rows[i], rows[i + 8]);
+            mixed[2 * i + 1] = zip_high(rows[i], rows[i + 8]);
         }
-        UNROLLED for (int i = 0; i < HALF; i++) rows[i] = mixed[i];
+        UNROLLED for (int i = 0; i < LANE; i++) rows[i] = mixed[i];
     }
 }
 
 // `planes` points at this group's place in the first plane.
 INLINE void shuffle_group(const uint8_t *items, size_t itemsize, uint8_t *planes, size_t plane_nbytes) {
     const size_t octet = 8 * itemsize;  // the bytes of 8 items, which give one byte of each plane
-    Vector sorted[8 * MAX_ITEMSIZE];    // sorted[k] gets byte k of each of the 32 octets
-    UNROLLED for (size_t k = 0; k < octet; k += HALF) {
-        UNROLLED for (size_t i = 0; i < HALF; i++) {
-            const uint8_t *low = items + i * octet + k, *high = low + HALF * octet;
-            sorted[k + i] = _mm256_loadu2_m128i((const __m128i_u *)high, (const __m128i_u *)low);
-        }
+    Vector sorted[8 * MAX_ITEMSIZE];    // sorted[k] gets byte k of each octet
+    UNROLLED for (size_t k = 0; k < octet; k += LANE) {
+        UNROLLED for (size_t i = 0; i < LANE; i++)
+            sorted[k + i] = load_lanes(items + i * octet + k, LANE * octet);
         transpose_bytes(sorted + k);
     }
     UNROLLED for (size_t byte = 0; byte < itemsize; byte++) {
@@ -74,24 +72,22 @@ INLINE void unshuffle_group(
         transpose_bits(rows);
         UNROLLED for (size_t item = 0; item < 8; item++) sorted[item * itemsize + byte] = rows[item];
     }
-    UNROLLED for (size_t k = 0; k < octet; k += HALF) {
+    UNROLLED for (size_t k = 0; k < octet; k += LANE) {
         transpose_bytes(sorted + k);
-        UNROLLED for (size_t i = 0; i < HALF; i++) {
-            uint8_t *low = items + i * octet + k, *high = low + HALF * octet;
-            _mm256_storeu2_m128i((__m128i_u *)high, (__m128i_u *)low, sorted[k + i]);
-        }
+        UNROLLED for (size_t i = 0; i < LANE; i++)
+            store_lanes(items + i * octet + k, LANE * octet, sorted[k + i]);
     }
+}
+
+// Items lie in RAM, and the CPU's own prefetcher is confused by the order in which a group takes them.
+INLINE void prefetch_past(const uint8_t *items, size_t nbytes) {
+    for (size_t line = 0; line < nbytes; line += CACHE_LINE) prefetch_ahead(items + line);
 }
 
 // With the item size a constant, every loop is unrolled.
 FAST void shuffle_any_group(const uint8_t *items, size_t itemsize, uint8_t *planes, size_t plane_nbytes) {
     if (itemsize == 2) shuffle_group(items, 2, planes, plane_nbytes);
     else shuffle_group(items, 4, planes, plane_nbytes);
-}
-
-// Items lie in RAM, and the CPU's own prefetcher is confused by the order in which a group takes them.
-INLINE void prefetch_past(const uint8_t *items, size_t nbytes) {
-    for (size_t line = 0; line < nbytes; line += CACHE_LINE) prefetch_ahead(items + line);
 }
 
 // Shuffles `count` items, a multiple of 8, into `planes`, which needs SLACK.
@@ -103,9 +99,33 @@ FAST void shuffle(const uint8_t *items, size_t count, size_t itemsize, uint8_t *
         memcpy(padded, items + whole * itemsize, (count - whole) * itemsize);
         shuffle_any_group(padded, itemsize, planes + whole / 8, count / 8);
     }
+#ifdef WIDE
+    if (wide) {
+        shuffle_slabs(items, whole * itemsize, itemsize, planes, count / 8);
+        return;
+    }
+#endif
     for (size_t first = 0; first < whole; first += GROUP, items += GROUP * itemsize) {
         prefetch_past(items, GROUP * itemsize);
         shuffle_any_group(items, itemsize, planes + first / 8, count / 8);
+    }
+}
+
+// Restores `count` items, a number of whole groups, from byte `at` of each plane.
+FAST void unshuffle_groups(
+    const uint8_t *const streams[], size_t plane_nbytes, size_t at, size_t itemsize, size_t count,
+    uint8_t *items
+) {
+#ifdef WIDE
+    if (wide) {
+        unshuffle_slabs(streams, plane_nbytes, at, itemsize, items, count * itemsize);
+        return;
+    }
+#endif
+    for (; count; count -= GROUP, at += GROUP / 8, items += GROUP * itemsize) {
+        prefetch_past(items, GROUP * itemsize);
+        if (itemsize == 2) unshuffle_group(streams, plane_nbytes, at, 2, items);
+        else unshuffle_group(streams, plane_nbytes, at, 4, items);
     }
 }
 
@@ -114,14 +134,17 @@ FAST void unshuffle(
     const uint8_t *const streams[], size_t plane_nbytes, size_t itemsize, size_t start, size_t stop,
     uint8_t *items
 ) {
-    uint8_t spare[GROUP * MAX_ITEMSIZE];
     while (start < stop) {
-        size_t skipped = start % 8, count = least(GROUP - skipped, stop - start);
-        uint8_t *group = count == GROUP ? items : spare;
-        prefetch_past(items, count * itemsize);
-        if (itemsize == 2) unshuffle_group(streams, plane_nbytes, start / 8, 2, group);
-        else unshuffle_group(streams, plane_nbytes, start / 8, 4, group);
-        if (group == spare) memcpy(items, spare + skipped * itemsize, count * itemsize);
+        size_t skipped = start % 8, count = (stop - start) / GROUP * GROUP;
+        if (count && !skipped) {
+            unshuffle_groups(streams, plane_nbytes, start / 8, itemsize, count, items);
+        } else {
+            uint8_t spare[GROUP * MAX_ITEMSIZE];
+            count = least(GROUP - skipped, stop - start);
+            prefetch_past(items, count * itemsize);
+            unshuffle_groups(streams, plane_nbytes, start / 8, itemsize, GROUP, spare);
+            memcpy(items, spare + skipped * itemsize, count * itemsize);
+        }
         start += count;
         items += count * itemsize;
     }

@@ -1,11 +1,9 @@
-// The kernel's two jobs, on plain memory. A stored chunk is a frame or the raw bytes, then a CRC32C.
+// A stored chunk, which is a frame or the raw bytes and then a CRC32C, in plain memory.
 #pragma once
-
-#include <stdlib.h>
-#include <unistd.h>
 
 #include "crc32c.h"
 #include "frame.h"
+#include "widen.h"
 
 enum { MAX_OVERHEAD = HEADER_NBYTES + CRC_NBYTES };
 
@@ -15,38 +13,14 @@ typedef struct {
     bool compressed;
 } Layout;
 
-// Where a stored chunk lies: an entry of a shard's index, and so untrusted.
-typedef struct {
-    uint64_t offset, nbytes;
-} Entry;
-
-// `count` items from item `start` of a chunk go to item `at` of the result.
-typedef struct {
-    uint64_t chunk, start, count, at;
-} Piece;
-
-// What either job works in: room for a shuffled block, and for a stored chunk.
-typedef struct {
-    uint8_t *block, *chunk;
-} Workspace;
-
-static Workspace make_workspace(Layout layout) {
-    return (Workspace){
-        .block = malloc(least(layout.nbytes, MAX_BLOCK_NBYTES) + SLACK),
-        .chunk = malloc(layout.nbytes + MAX_OVERHEAD + SLACK),
-    };
-}
-
-static void free_workspace(Workspace workspace) {
-    free(workspace.block);
-    free(workspace.chunk);
-}
+// The bytes that shuffling or unpacking one block takes.
+static size_t block_room(Layout layout) { return least(layout.nbytes, MAX_BLOCK_NBYTES) + SLACK; }
 
 // Stores `count` chunks end to end in `out`, and their sizes in `sizes`. Chunk i is the items of `data`
 // from edges[i] to edges[i + 1], padded with zeros. The caller has checked that all of it fits.
 FAST void encode_chunks(
     Layout layout, const uint8_t *data, const uint64_t *edges, size_t count, uint8_t *out, uint64_t *sizes,
-    Workspace workspace
+    uint8_t *block, uint8_t *frame
 ) {
     for (size_t i = 0; i < count; i++) {
         const uint8_t *chunk = data + edges[i] * layout.itemsize;
@@ -56,8 +30,8 @@ FAST void encode_chunks(
             memset(out + given, 0, nbytes - given);
         }
         if (layout.compressed) {
-            nbytes = encode_frame(chunk, nbytes, layout.itemsize, workspace.chunk, workspace.block);
-            chunk = workspace.chunk;
+            nbytes = encode_frame(chunk, nbytes, layout.itemsize, frame, block);
+            chunk = frame;
         }
         store_u32(out + nbytes, crc32c(chunk, nbytes));
         if (chunk != out) copy_past_caches(out, chunk, nbytes);
@@ -65,30 +39,22 @@ FAST void encode_chunks(
     }
 }
 
-// Reads a chunk into `stored`, and checks it.
-FAST bool open_chunk(Decoder *decoder, Layout layout, int fd, Entry entry, uint8_t *stored) {
-    if (entry.nbytes < CRC_NBYTES || entry.nbytes > layout.nbytes + MAX_OVERHEAD) return false;
-    if (pread(fd, stored, entry.nbytes, (off_t)entry.offset) != (ssize_t)entry.nbytes) return false;
-    size_t nbytes = entry.nbytes - CRC_NBYTES;
+// Checks a stored chunk of at least CRC_NBYTES, which needs SLACK, and points the decoder at it.
+FAST bool open_chunk(Decoder *decoder, bool compressed, const uint8_t *stored, size_t nbytes) {
+    nbytes -= CRC_NBYTES;
     if (crc32c(stored, nbytes) != load_u32(stored + nbytes)) return false;
-    return layout.compressed ? open_frame(decoder, stored, nbytes) : open_verbatim(decoder, stored, nbytes);
+    return compressed ? open_frame(decoder, stored, nbytes) : open_verbatim(decoder, stored, nbytes);
 }
 
-// Reads, checks and decodes pieces in order, up to the first chunk that fails for any reason. Returns how
-// many it did. Pieces of one chunk that follow each other share a read. The caller has checked that each
-// lies within a chunk, and within `out`.
-FAST size_t read_pieces(
-    Layout layout, int fd, const Entry *index, size_t entries, const Piece *pieces, size_t count,
-    uint8_t *out, Workspace workspace
-) {
-    Decoder decoder = {.nbytes = layout.nbytes, .itemsize = layout.itemsize, .scratch = workspace.block};
-    for (size_t done = 0; done < count; done++) {
-        Piece piece = pieces[done];
-        bool is_open = done && piece.chunk == pieces[done - 1].chunk;
-        if (!is_open && !open_chunk(&decoder, layout, fd, index[piece.chunk % entries], workspace.chunk))
-            return done;
-        size_t start = piece.start * layout.itemsize, stop = start + piece.count * layout.itemsize;
-        if (!decode_range(&decoder, start, stop, out + piece.at * layout.itemsize)) return done;
+// `decode_range`, into float32 if asked. The narrow floats never leave the CPU's first cache.
+FAST bool decode_widened(Decoder *decoder, size_t start, size_t stop, Widening widening, uint8_t *out) {
+    if (widening == AS_STORED) return decode_range(decoder, start, stop, out);
+    _Alignas(CACHE_LINE) uint8_t narrow[2048];
+    for (; start < stop; start += sizeof narrow) {
+        size_t nbytes = least(sizeof narrow, stop - start);
+        if (!decode_range(decoder, start, start + nbytes, narrow)) return false;
+        widen(widening, narrow, nbytes, out);
+        out += 2 * nbytes;
     }
-    return count;
+    return true;
 }

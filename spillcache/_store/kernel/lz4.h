@@ -23,6 +23,7 @@ INLINE void copy_vectors(uint8_t *to, const uint8_t *from, size_t nbytes) {
 
 // Encoding
 
+enum { WINDOW = 32 };         // the same on every CPU, so that the frames are too
 enum { SHORTEST_MATCH = 6 };  // shorter ones save a fifth of a percent, and cost a tenth of the speed
 
 INLINE uint8_t *put_length(uint8_t *out, size_t length) {
@@ -48,10 +49,8 @@ INLINE uint8_t *put_sequence(
     return put_length(out, extra);
 }
 
-// A bit for each of the 32 bytes from `here` that equals the byte `offset` before it.
-INLINE uint32_t repeats(const uint8_t *here, size_t offset) {
-    return (uint32_t)_mm256_movemask_epi8(_mm256_cmpeq_epi8(load_vector(here), load_vector(here - offset)));
-}
+// A bit for each byte of the window from `here` that equals the byte `offset` before it.
+INLINE uint32_t repeats(const uint8_t *here, size_t offset) { return equal_bytes(here, here - offset); }
 
 // The bits at which SHORTEST_MATCH set bits in a row begin.
 INLINE uint32_t run_starts(uint32_t bits) {
@@ -63,23 +62,23 @@ INLINE uint32_t run_starts(uint32_t bits) {
 // Compresses a stream of 8 planes, which needs SLACK. Returns the size, or 0 if `room` is too little.
 //
 // In floats, a plane is either noise, or nearly constant, or nearly the same as the plane before it. So
-// there is no hash table: only those two offsets are tried, 32 positions at a time.
+// there is no hash table: only those two offsets are tried, a window at a time.
 FAST size_t lz4_encode_planes(const uint8_t *stream, size_t nbytes, uint8_t *out, size_t room) {
     const size_t plane_nbytes = nbytes / 8;
     uint8_t *next = out;
     size_t done = 0, at = 1, misses = 0;
-    while (at + VECTOR + LZ4_LAST_MATCH <= nbytes) {
+    while (at + WINDOW + LZ4_LAST_MATCH <= nbytes) {
         uint32_t like_plane = at >= plane_nbytes ? run_starts(repeats(stream + at, plane_nbytes)) : 0;
         uint32_t constant = run_starts(repeats(stream + at, 1));
         if (!(like_plane | constant)) {
-            at += VECTOR - SHORTEST_MATCH + 1 + 8 * misses++;  // ever faster through noise
+            at += WINDOW - SHORTEST_MATCH + 1 + 8 * misses++;  // ever faster through noise
             continue;
         }
         int first = __builtin_ctz(like_plane | constant);
         size_t offset = like_plane >> first & 1 ? plane_nbytes : 1;
         size_t start = at + (size_t)first, stop = start, end = nbytes - LZ4_LAST_LITERALS;
         uint32_t differing;
-        while (!(differing = ~repeats(stream + stop, offset)) && stop + VECTOR < end) stop += VECTOR;
+        while (!(differing = ~repeats(stream + stop, offset)) && stop + WINDOW < end) stop += WINDOW;
         stop = differing ? least(stop + (size_t)__builtin_ctz(differing), end) : end;
         // A long step may have landed in the middle of the match.
         while (misses && start > done && start > offset && stream[start - 1] == stream[start - 1 - offset])
@@ -112,7 +111,7 @@ INLINE void copy_match(uint8_t *out, size_t offset, size_t length) {
     if (offset >= VECTOR) {
         copy_vectors(out, out - offset, length);
     } else if (offset == 1) {
-        Vector same = _mm256_set1_epi8((char)out[-1]);
+        Vector same = every_byte(out[-1]);
         for (size_t at = 0; at < length; at += VECTOR) store_vector(out + at, same);
     } else {
         // Each copy doubles what there is to copy from, until that fills a vector.

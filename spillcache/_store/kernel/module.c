@@ -1,9 +1,9 @@
-// The Python module. It checks its arguments, lets go of the GIL, and calls chunks.h.
+// The Python module. It checks its arguments, lets go of the GIL, and calls the headers.
 // _native.pyi describes its functions.
 #define Py_LIMITED_API 0x030B0000
 #include <Python.h>
 
-#include "chunks.h"
+#include "reading.h"
 
 enum { MAX_CHUNK_NBYTES = 1 << 28 };
 
@@ -21,6 +21,14 @@ static int parse_layout(PyObject *tuple, void *result) {
     if (!require(possible, "a chunk must hold from 1 byte to 256 MiB")) return false;
     *(Layout *)result = (Layout){(size_t)(size * itemsize), (size_t)itemsize, compressed};
     return require(!compressed || itemsize == 2 || itemsize == 4, "compressed items must have 2 or 4 bytes");
+}
+
+// The same, from a number.
+static int parse_widening(PyObject *number, void *result) {
+    unsigned char value;
+    if (!PyArg_Parse(number, "b", &value)) return false;
+    *(Widening *)result = (Widening)value;
+    return require(value <= FROM_FLOAT16, "there is no such widening");
 }
 
 // Whether a buffer can be taken for one or more rows of uint64.
@@ -47,43 +55,67 @@ static PyObject *encode_buffers(Layout layout, Py_buffer *data, Py_buffer *table
     if (!require(count <= (size_t)out->len / (layout.nbytes + MAX_OVERHEAD), "out is too small")) return NULL;
 
     PyObject *result;
-    Workspace workspace = make_workspace(layout);
+    uint8_t *block = malloc(block_room(layout)), *frame = malloc(layout.nbytes + HEADER_NBYTES + SLACK);
     uint64_t *sizes = malloc((size_t)table->len);
-    if (sizes && workspace.block && workspace.chunk) {
+    if (block && frame && sizes) {
         PyThreadState *thread = PyEval_SaveThread();
-        encode_chunks(layout, data->buf, edges, count, out->buf, sizes, workspace);
+        encode_chunks(layout, data->buf, edges, count, out->buf, sizes, block, frame);
         PyEval_RestoreThread(thread);
         result = PyBytes_FromStringAndSize((const char *)sizes, (Py_ssize_t)(count * sizeof *sizes));
     } else {
         result = PyErr_NoMemory();
     }
+    free(block);
+    free(frame);
     free(sizes);
-    free_workspace(workspace);
     return result;
 }
 
-static PyObject *read_buffers(Layout layout, int fd, Py_buffer *index, Py_buffer *table, Py_buffer *out) {
-    if (!is_table(index, sizeof(Entry)) || !is_table(table, sizeof(Piece))) return NULL;
+// Finds each piece's chunk. The next of `shards` is taken whenever the pieces move on to another shard.
+static bool find_places(PyObject *shards, const Piece *pieces, size_t count, Place *places) {
+    for (size_t i = 0, taken = 0; i < count; taken++) {
+        int fd;
+        Py_buffer index;
+        PyObject *shard = PyList_GetItem(shards, (Py_ssize_t)taken);
+        if (!shard || !PyArg_Parse(shard, "(iy*)", &fd, &index)) return false;
+        bool sound = is_table(&index, sizeof(Entry));
+        if (sound) {
+            const size_t size = (size_t)index.len / sizeof(Entry), first = pieces[i].chunk / size * size;
+            for (; i < count && pieces[i].chunk >= first && pieces[i].chunk - first < size; i++)
+                places[i] = (Place){fd, ((const Entry *)index.buf)[pieces[i].chunk - first]};
+        }
+        PyBuffer_Release(&index);
+        if (!sound) return false;
+    }
+    return true;
+}
+
+static PyObject *read_buffers(Read *read, PyObject *shards, Py_buffer *table, Py_buffer *out, size_t threads) {
+    if (!is_table(table, sizeof(Piece))) return NULL;
+    const Layout layout = read->layout;
+    if (!require(!read->widening || layout.itemsize == 2, "only items of 2 bytes can be widened")) return NULL;
     const Piece *pieces = table->buf;
-    const size_t count = (size_t)table->len / sizeof *pieces, entries = (size_t)index->len / sizeof(Entry);
-    const size_t chunk_size = layout.nbytes / layout.itemsize, out_size = (size_t)out->len / layout.itemsize;
+    const size_t count = (size_t)table->len / sizeof *pieces, chunk_size = layout.nbytes / layout.itemsize;
+    const size_t out_size = (size_t)out->len / (read->widening ? sizeof(float) : layout.itemsize);
     for (const Piece *piece = pieces; piece < pieces + count; piece++) {
         bool fits =
             within(piece->start, piece->count, chunk_size) && within(piece->at, piece->count, out_size);
         if (!require(fits, "a piece is out of range")) return NULL;
     }
 
-    PyObject *result;
-    Workspace workspace = make_workspace(layout);
-    if (workspace.block && workspace.chunk) {
+    Place *places = malloc(count * sizeof *places);
+    if (!places) return PyErr_NoMemory();
+    PyObject *result = NULL;
+    if (find_places(shards, pieces, count, places)) {
+        read->pieces = pieces;
+        read->places = places;
+        read->out = out->buf;
         PyThreadState *thread = PyEval_SaveThread();
-        size_t done = read_pieces(layout, fd, index->buf, entries, pieces, count, out->buf, workspace);
+        ssize_t done = read_pieces(read, count, threads);
         PyEval_RestoreThread(thread);
-        result = PyLong_FromSize_t(done);
-    } else {
-        result = PyErr_NoMemory();
+        result = done < 0 ? PyErr_NoMemory() : PyLong_FromSsize_t(done);
     }
-    free_workspace(workspace);
+    free(places);
     return result;
 }
 
@@ -99,12 +131,16 @@ static PyObject *py_encode(PyObject *Py_UNUSED(module), PyObject *args) {
 }
 
 static PyObject *py_read(PyObject *Py_UNUSED(module), PyObject *args) {
-    Layout layout;
-    int fd;
-    Py_buffer index, pieces, out;
-    if (!PyArg_ParseTuple(args, "O&iy*y*w*", parse_layout, &layout, &fd, &index, &pieces, &out)) return NULL;
-    PyObject *result = read_buffers(layout, fd, &index, &pieces, &out);
-    PyBuffer_Release(&index);
+    Read read = {0};
+    PyObject *shards;
+    Py_buffer pieces, out;
+    unsigned char threads;
+    if (!PyArg_ParseTuple(
+            args, "O&O!y*w*O&b", parse_layout, &read.layout, &PyList_Type, &shards, &pieces, &out,
+            parse_widening, &read.widening, &threads
+        ))
+        return NULL;
+    PyObject *result = read_buffers(&read, shards, &pieces, &out, threads);
     PyBuffer_Release(&pieces);
     PyBuffer_Release(&out);
     return result;
@@ -112,31 +148,47 @@ static PyObject *py_read(PyObject *Py_UNUSED(module), PyObject *args) {
 
 static PyObject *py_copy(PyObject *Py_UNUSED(module), PyObject *args) {
     Py_buffer to, from;
-    if (!PyArg_ParseTuple(args, "w*y*", &to, &from)) return NULL;
-    bool possible = require(to.len == from.len, "the sizes differ");
-    if (possible) {
+    Widening widening = AS_STORED;
+    if (!PyArg_ParseTuple(args, "w*y*|O&", &to, &from, parse_widening, &widening)) return NULL;
+    bool alike = widening ? to.len == 2 * from.len && from.len % 2 == 0 : to.len == from.len;
+    if (require(alike, "the sizes differ")) {
         PyThreadState *thread = PyEval_SaveThread();
-        copy_past_caches(to.buf, from.buf, (size_t)to.len);
+        if (widening) widen(widening, from.buf, (size_t)from.len, to.buf);
+        else copy_past_caches(to.buf, from.buf, (size_t)from.len);
         PyEval_RestoreThread(thread);
     }
     PyBuffer_Release(&to);
     PyBuffer_Release(&from);
-    return possible ? Py_NewRef(Py_None) : NULL;
+    return alike ? Py_NewRef(Py_None) : NULL;
+}
+
+static bool can_be_wide(void) {
+#ifdef WIDE
+    return has_wide_instructions();
+#else
+    return false;
+#endif
+}
+
+static PyObject *py_use_avx512(PyObject *Py_UNUSED(module), PyObject *wanted) {
+    return PyBool_FromLong(wide = wanted == Py_True && can_be_wide());
 }
 
 static PyMethodDef functions[] = {
     {"encode", py_encode, METH_VARARGS, NULL},
     {"read", py_read, METH_VARARGS, NULL},
     {"copy", py_copy, METH_VARARGS, NULL},
+    {"use_avx512", py_use_avx512, METH_O, NULL},
     {NULL, NULL, 0, NULL},
 };
 
 static PyModuleDef definition = {PyModuleDef_HEAD_INIT, .m_name = "_native", .m_methods = functions};
 
 PyMODINIT_FUNC PyInit__native(void) {
-    if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("sse4.2") &&
-        __builtin_cpu_supports("pclmul"))
-        return PyModuleDef_Init(&definition);
-    PyErr_SetString(PyExc_ImportError, "this CPU lacks AVX2");
-    return NULL;
+    if (!has_instructions()) {
+        PyErr_SetString(PyExc_ImportError, "this CPU lacks " INSTRUCTIONS);
+        return NULL;
+    }
+    wide = can_be_wide();
+    return PyModuleDef_Init(&definition);
 }

@@ -6,7 +6,7 @@ its segments form one flat sequence, in which a row is a start and a shape.
 
 import bisect
 import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -112,11 +112,11 @@ class FieldReader:
 
     def read_dense(self, rows: Selection, inner: Box, out: np.ndarray, at: Selection) -> None:
         """Copy ascending `rows`, and `inner` within each, to the rows `at` of `out`."""
-        plans = (
-            self._values(number).plan(local, inner, out, compact(compose(at, places)))
+        tasks = [
+            self._values(number).begin(local, inner, out, compact(compose(at, places)))
             for number, local, places in by_part(rows, self._edges)
-        )
-        self.context.run(itertools.chain.from_iterable(plans), self._largest_chunk_nbytes)
+        ]
+        self.context.run(itertools.chain.from_iterable(tasks), self._largest_chunk_nbytes)
 
     def read_run(self, first: int, out: np.ndarray) -> None:
         """Fill contiguous `out` with whole rows from `first` on."""
@@ -169,14 +169,14 @@ class FieldReader:
         starts, numbers, lengths = starts[heads], numbers[heads], np.add.reduceat(lengths, heads)
         at = edges_of(lengths)[:-1]
 
-        def plan(number: int) -> Iterator[Task]:
+        def begin(number: int) -> Iterable[Task]:
             own = numbers == number
-            return self._values(number).plan_runs(
+            return self._values(number).begin_runs(
                 starts[own] - self._flat_edges[number], lengths[own], out, at[own]
             )
 
-        plans = map(plan, np.flatnonzero(np.bincount(numbers)).tolist())
-        self.context.run(itertools.chain.from_iterable(plans), self._largest_chunk_nbytes)
+        tasks = [begin(number) for number in np.flatnonzero(np.bincount(numbers)).tolist()]
+        self.context.run(itertools.chain.from_iterable(tasks), self._largest_chunk_nbytes)
         return out
 
     def _values(self, segment: int) -> ColumnReader:

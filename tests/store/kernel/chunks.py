@@ -52,5 +52,7 @@ def read(stored, like, spans=None, compressed=True, module=_native):
     out, layout = np.empty(size, like.dtype), (len(like), like.itemsize, compressed)
     with tempfile.TemporaryFile(buffering=0) as file:
         file.write(stored)
-        done = module.read(layout, file.fileno(), np.array([[0, len(stored)]]), np.array(pieces), out)
+        done = module.read(
+            layout, [(file.fileno(), np.array([[0, len(stored)]]))], np.array(pieces), out, 0, 1
+        )
     return out if done == len(pieces) else None

@@ -84,7 +84,7 @@ def test_reading_stops_at_an_impossible_index_entry(tmp_path, entry):
     index, out = np.array([(0, len(stored)), entry], np.uint64), np.zeros(300, np.uint32)
     pieces = np.array([(0, 0, 100, 0), (1, 0, 100, 100), (0, 0, 100, 200)])
     with (tmp_path / "shard").open("rb") as file:
-        assert _native.read((100, 4, True), file.fileno(), index, pieces, out) == 1
+        assert _native.read((100, 4, True), [(file.fileno(), index)], pieces, out, 0, 1) == 1
     assert_same_bits(out, np.pad(chunk, (0, 200)))
 
 
@@ -93,7 +93,9 @@ def test_reading_stops_at_an_impossible_index_entry(tmp_path, entry):
 )
 def test_a_piece_outside_the_chunk_or_the_result_is_an_error(piece):
     with pytest.raises(ValueError, match="a piece is out of range"):
-        _native.read((10, 4, True), -1, np.array([[0, 9]]), np.array([piece]), np.empty(20, np.uint32))
+        _native.read(
+            (10, 4, True), [(-1, np.array([[0, 9]]))], np.array([piece]), np.empty(20, np.uint32), 0, 1
+        )
 
 
 @pytest.mark.parametrize(

@@ -1,0 +1,147 @@
+// Reading pieces of chunks from files, on one thread or several.
+//
+// Files are read with `pread` and never mapped, so one that is cut short is a failed read and not a signal.
+// The threads live for one call and share nothing with another, so a fork has no state to inherit.
+#pragma once
+
+#include <pthread.h>
+#include <stdatomic.h>
+#include <stdlib.h>
+#include <unistd.h>
+
+#include "chunks.h"
+
+enum {
+    FETCH_NBYTES = 1 << 18,   // chunks that lie end to end share a `pread` up to this, which stays in the cache
+    THREAD_NBYTES = 1 << 19,  // the least to read that repays starting a thread
+    MAX_THREADS = 16,
+};
+
+// Where a stored chunk lies: an entry of a shard's index, and so untrusted.
+typedef struct {
+    uint64_t offset, nbytes;
+} Entry;
+
+// `count` items from item `start` of a chunk go to item `at` of the result.
+typedef struct {
+    uint64_t chunk, start, count, at;
+} Piece;
+
+// Where a piece's chunk lies.
+typedef struct {
+    int fd;
+    Entry entry;
+} Place;
+
+// One `pread`, and the pieces from `first` to `stop` that it serves.
+typedef struct {
+    size_t first, stop, nbytes;
+} Fetch;
+
+// The caller sets the first five, and has checked that each piece lies within a chunk and within `out`.
+typedef struct {
+    Layout layout;
+    Widening widening;
+    const Piece *pieces;
+    const Place *places;
+    uint8_t *out;
+    Fetch *fetches;
+    size_t fetch_count;
+    atomic_size_t next_fetch;
+    atomic_size_t done;  // lowered to each piece that fails
+} Read;
+
+typedef struct {
+    Read *read;
+    uint8_t *block, *stored;
+    pthread_t thread;
+} Worker;
+
+// Groups the pieces into fetches, up to the first whose chunk has an impossible size. Returns how many.
+static size_t plan_fetches(Read *self, size_t count) {
+    Fetch *last = NULL;
+    for (size_t i = 0; i < count; i++) {
+        const Place place = self->places[i];
+        const size_t nbytes = place.entry.nbytes;
+        if (nbytes < CRC_NBYTES || nbytes > self->layout.nbytes + MAX_OVERHEAD) return i;
+        if (!last || self->pieces[i].chunk != self->pieces[i - 1].chunk) {
+            const Place *head = last ? &self->places[last->first] : NULL;
+            bool follows = head && place.fd == head->fd && place.entry.offset == head->entry.offset + last->nbytes;
+            if (follows && last->nbytes + nbytes <= FETCH_NBYTES) last->nbytes += nbytes;
+            else *(last = &self->fetches[self->fetch_count++]) = (Fetch){.first = i, .nbytes = nbytes};
+        }
+        last->stop = i + 1;
+    }
+    return count;
+}
+
+// Reads, checks and decodes. Returns the first piece that fails for any reason, or else `fetch.stop`.
+FAST size_t perform(const Worker *worker, Fetch fetch) {
+    const Read *read = worker->read;
+    const Place head = read->places[fetch.first];
+    if (pread(head.fd, worker->stored, fetch.nbytes, (off_t)head.entry.offset) != (ssize_t)fetch.nbytes)
+        return fetch.first;
+    const size_t itemsize = read->layout.itemsize, out_itemsize = read->widening ? sizeof(float) : itemsize;
+    Decoder decoder = {.nbytes = read->layout.nbytes, .itemsize = itemsize, .scratch = worker->block};
+    for (size_t i = fetch.first; i < fetch.stop; i++) {
+        const Piece piece = read->pieces[i];
+        const Entry entry = read->places[i].entry;
+        const uint8_t *stored = worker->stored + (entry.offset - head.entry.offset);
+        bool is_open = i > fetch.first && piece.chunk == read->pieces[i - 1].chunk;
+        if (!is_open && !open_chunk(&decoder, read->layout.compressed, stored, entry.nbytes)) return i;
+        size_t start = piece.start * itemsize, stop = start + piece.count * itemsize;
+        if (!decode_widened(&decoder, start, stop, read->widening, read->out + piece.at * out_itemsize)) return i;
+    }
+    return fetch.stop;
+}
+
+// Fetches are taken in order, so each one before a failure is finished by some thread.
+static void *work(void *worker) {
+    Read *read = ((Worker *)worker)->read;
+    for (size_t next; (next = atomic_fetch_add(&read->next_fetch, 1)) < read->fetch_count;) {
+        const Fetch fetch = read->fetches[next];
+        size_t done = atomic_load(&read->done);
+        if (fetch.first >= done) break;
+        const size_t reached = perform(worker, fetch);
+        while (reached < fetch.stop && reached < done)
+            if (atomic_compare_exchange_weak(&read->done, &done, reached)) break;
+    }
+    return NULL;
+}
+
+// Performs the fetches on up to `threads` threads, of which the caller's is one. False if memory is short.
+static bool perform_all(Read *self, size_t threads) {
+    size_t total = 0, largest = 0;
+    for (const Fetch *fetch = self->fetches; fetch < self->fetches + self->fetch_count; fetch++) {
+        total += fetch->nbytes;
+        if (fetch->nbytes > largest) largest = fetch->nbytes;
+    }
+    threads = least(least(threads, MAX_THREADS), least(total / THREAD_NBYTES, self->fetch_count));
+    Worker workers[MAX_THREADS];
+    size_t ready = 0;
+    do {
+        Worker *worker = &workers[ready];
+        *worker = (Worker){.read = self, .block = malloc(block_room(self->layout)), .stored = malloc(largest + SLACK)};
+        if (!worker->block || !worker->stored || (ready && pthread_create(&worker->thread, NULL, work, worker))) {
+            free(worker->block);
+            free(worker->stored);
+            break;  // fewer threads do as well
+        }
+    } while (++ready < threads);
+    if (ready) work(&workers[0]);
+    for (size_t i = 0; i < ready; i++) {
+        if (i) pthread_join(workers[i].thread, NULL);
+        free(workers[i].block);
+        free(workers[i].stored);
+    }
+    return ready;
+}
+
+// Reads `count` pieces, at least one. Returns how many from the first on are done, or -1 if memory is short.
+static ssize_t read_pieces(Read *self, size_t count, size_t threads) {
+    if (!(self->fetches = malloc(count * sizeof(Fetch)))) return -1;
+    atomic_store(&self->done, plan_fetches(self, count));
+    bool performed = perform_all(self, threads);
+    free(self->fetches);
+    return performed ? (ssize_t)atomic_load(&self->done) : -1;
+}
