@@ -1,9 +1,9 @@
 """The library's errors. Each also derives from the built-in that a caller would try first."""
 
-import itertools
 import sys
 import traceback
 import warnings
+from collections.abc import Callable
 
 
 class SpillCacheError(Exception):
@@ -50,15 +50,20 @@ class WriteError(SpillCacheError, OSError):
 
 
 class BudgetWarning(UserWarning):
-    """More than a view's budget is being loaded on the caller's behalf."""
+    """A call takes more memory than the view's budget, or many passes over the data to stay within it."""
+
+
+def warner() -> Callable[[str, type[Warning]], None]:
+    """A way for any thread to warn at this one's first caller outside this package and NumPy."""
+    for frame, line in traceback.walk_stack(sys._getframe()):  # noqa: B007
+        if (module := frame.f_globals.get("__name__", "")).partition(".")[0] not in ("spillcache", "numpy"):
+            break
+    place = frame.f_code.co_filename, line, module, frame.f_globals.setdefault("__warningregistry__", {})
+    return lambda message, category: warnings.warn_explicit(message, category, *place)
 
 
 def warn(message: str, category: type[Warning]) -> None:
-    """Warn at the first caller outside this package and NumPy."""
-    frames = (frame for frame, _ in traceback.walk_stack(sys._getframe()))
-    packages = (frame.f_globals.get("__name__", "").partition(".")[0] for frame in frames)
-    depth = sum(1 for _ in itertools.takewhile(("spillcache", "numpy").__contains__, packages))
-    warnings.warn(message, category, stacklevel=depth + 1)
+    warner()(message, category)
 
 
 def damaged(problem: str, fix: str) -> CorruptCacheError:

@@ -111,8 +111,6 @@ def _kind(row: Any) -> str:
 class _Within(Source):
     """The same values under a smaller budget."""
 
-    fresh = False
-
     def __init__(self, source: Source, nbytes: int) -> None:
         self._derive([source], [source])
         self.shape, self.dtype, self.whole, self._axes = source.shape, source.dtype, source.whole, source.axes

@@ -8,8 +8,8 @@ from typing import Any
 
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_index
+from numpy.typing import DTypeLike
 
-from spillcache._base.errors import warn
 from spillcache._base.selections import Selection, compose
 from spillcache._lazy.graph import alignment, keys
 from spillcache._lazy.graph.source import Source
@@ -41,18 +41,16 @@ def settled(ragged: Ragged) -> Source:
     return Padded(ragged, tuple(length or 0 for length in ragged.row_shape), None, "right")
 
 
-def elementwise(function: Callable[..., Any], operands: Sequence[Any]) -> Source:
+def elementwise(function: Callable[..., Any], operands: Sequence[object]) -> Source:
     """An operand is a source or a scalar."""
     ragged = next((operand for operand in operands if isinstance(operand, Ragged)), None)
     if ragged is None:
-        result = Elementwise(function, operands)
-        alignment.warn_if_misaligned(source.origin for source in result.aligned)
-        return result
+        return Elementwise(function, operands)
     operands = [_beside(ragged, operand) if isinstance(operand, Source) else operand for operand in operands]
     rows, ndim = [operand for operand in operands if isinstance(operand, Ragged)], ragged.row_ndim
     constants = [(1,) * (ndim - o.ndim) + o.shape for o in operands if isinstance(o, np.ndarray) and o.ndim]
     require_same_rows(rows, range(ndim), "an elementwise operation", constants, broadcast=True)
-    alignment.warn_if_misaligned(source.origin for source in rows)
+    alignment.require_aligned(source.origin for source in rows)
     return RowsElementwise(function, operands)
 
 
@@ -70,7 +68,7 @@ def _beside(ragged: Ragged, source: Source) -> Ragged | np.ndarray:
     return values[0, ...] if ndim == wanted else values
 
 
-def converted(source: Source, dtype: Any) -> Source:
+def converted(source: Source, dtype: DTypeLike) -> Source:
     if isinstance(source, Ragged):
         return elementwise(operator.methodcaller("astype", dtype), [source])
     return expressions.cast(source, dtype)
@@ -84,7 +82,7 @@ def rows_taken(source: Source, rows: Selection) -> Source:
     return selecting.taken(source, rows)
 
 
-def subscripted(source: Source, key: Any) -> Source:
+def subscripted(source: Source, key: object) -> Source:
     """`source.lazy[key]`."""
     if not isinstance(source, Ragged):
         return selecting.indexed(source, key)
@@ -172,6 +170,11 @@ def raveled(source: Source) -> Source:
     return reshaped(source, (math.prod(source.shape),))
 
 
+def all_values(source: Source) -> Source:
+    """A dense source of the same values, in whatever shape is quickest to go through."""
+    return over_samples(source, range(source.ndim), None)[0]
+
+
 def has_gaps(source: Source) -> bool:
     """Whether it has one value for each sample, and lacks some. Positions in `joined` then skip those."""
     return isinstance(source, Ragged) and not source.row_ndim and source.offsets.total < source.shape[0]
@@ -186,7 +189,7 @@ def regrouped(like: Source, values: Source) -> Source:
         )
     if isinstance(like, Ragged) and values.dtype == object:
         raise TypeError("regroup needs numbers, got strings or other objects")
-    alignment.warn_if_misaligned([like.origin, values.origin])
+    alignment.require_aligned([like.origin, values.origin])
     return (
         Regrouped(like, values)
         if isinstance(like, Ragged)
@@ -212,10 +215,7 @@ def concatenated(sources: Sequence[Source], axis: int) -> Source:
     if len(counts := {source.ndim for source in sources}) > 1:
         raise ValueError(f"all the arrays must have the same number of axes, got {sorted(counts)}")
     axis = normalize_axis_index(axis, counts.pop())
-    if axis != sources[0].row_axis and (problem := alignment.mismatch(source.origin for source in sources)):
-        if axis:
-            raise ValueError(problem)
-        warn(problem, UserWarning)  # whole arrays, side by side: their rows need not be meant as pairs
+    alignment.require_paired(source for source in sources if source.row_axis != axis)
     if not any(isinstance(source, Ragged) for source in sources):
         return Concatenated(sources, axis)
     rows = list(map(as_ragged, sources))

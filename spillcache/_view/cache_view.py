@@ -19,6 +19,7 @@ from spillcache._lazy.array.arrays import LazyArray, RaggedArray
 from spillcache._lazy.array.output import NUMPY, Output
 from spillcache._lazy.graph.keys import rows_of
 from spillcache._lazy.graph.source import Source
+from spillcache._lazy.nodes.constants import plain
 from spillcache._lazy.passes import iteration, tiling
 from spillcache._lazy.ragged.source import Ragged
 from spillcache._store.files.store import Location
@@ -210,7 +211,7 @@ class CacheView(_Branch):
     def loc(self, indices: Any) -> "CacheView":
         """`take`, by position in the data set. It lines up views that hold different samples."""
         return CacheView(
-            self._table.take(tables.located(self._table, operands.plain(operands.key(indices)))), self._output
+            self._table.take(tables.located(self._table, plain(operands.key(indices)))), self._output
         )
 
     def select(self, keys: Iterable[str]) -> "CacheView":

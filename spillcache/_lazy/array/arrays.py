@@ -13,22 +13,23 @@ import numpy as np
 from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
 
 from spillcache._base import checks, dtypes
-from spillcache._base.master import Master
 from spillcache._base.selections import Shape, as_key
 from spillcache._lazy import operations, softmax
-from spillcache._lazy.array import exports, functions, operands, protocols
+from spillcache._lazy.array import exports, functions, operands
 from spillcache._lazy.array.output import Output
 from spillcache._lazy.array.reducing import Axes, Lazy, Reductions
-from spillcache._lazy.graph import alignment, keys
+from spillcache._lazy.graph import keys
+from spillcache._lazy.graph.evaluation import read_only
 from spillcache._lazy.graph.source import Source, walk
+from spillcache._lazy.nodes.constants import plain
 from spillcache._lazy.nodes.expressions import cast, is_narrow
-from spillcache._lazy.nodes.shaping import moved, reshaped
+from spillcache._lazy.nodes.shaping import in_order, moved, reshaped, transposed
+from spillcache._lazy.numpy import calls, dispatch, elementwise
 from spillcache._lazy.passes import indexing, iteration, tiling
 from spillcache._lazy.ragged.rectangular import padded
 from spillcache._lazy.ragged.source import Ragged, RowObjects
 from spillcache._view import display
 from spillcache._view.exports import arrow
-from spillcache._view.fields.stored import FieldSource
 
 _MAX_LOADED_MASK = 1 << 20  # loading a short mask of rows first lets the read skip chunks
 
@@ -58,6 +59,17 @@ class Array(Reductions):
 
     def __len__(self) -> int:
         return self._source.shape[0]
+
+    def __bool__(self) -> bool:
+        raise ValueError(f"the truth value of a {type(self).__name__} is ambiguous. Use .any() or .all().")
+
+    def __contains__(self, value: object) -> bool:
+        """As in NumPy, whether any element equals `value`. `None` stands for a missing row."""
+        if self.dtype == object and self.ndim == 1:
+            return any(row == value for (row,) in iteration.rows([self._source]))
+        if value is None:
+            return self._source.optional and bool((self.shapes < 0).any())  # type: ignore[attr-defined]
+        return bool((self == value).any())
 
     def __repr__(self) -> str:
         return display.text(display.of_source(self._source, type(self).__name__))
@@ -114,26 +126,25 @@ class Array(Reductions):
 
     def ravel(self, order: str = "C") -> "LazyArray":
         """All values, along one axis."""
-        require_c_order(order)
-        flat: LazyArray = self._wrap(operations.raveled(self._source))
-        return flat
+        source = self._source
+        if isinstance(source, Ragged):
+            checks.one_of("the order of a ragged array", order, ("C", "A", "K"))
+        else:
+            source = in_order(source, order)
+        return LazyArray(operations.raveled(source), self._output)
 
     flatten = ravel
 
-    @property
-    def offsets(self) -> np.ndarray:
-        """Where each row begins in `joined`, with the total last."""
-        return self._offsets.copy()
-
     @functools.cached_property
-    def _offsets(self) -> Master:
+    def offsets(self) -> np.ndarray:
+        """Where each row begins in `joined`, with the total last. It is read-only."""
         source = self._numbers("offsets")
         if not isinstance(source, Ragged):
-            return Master(np.arange(len(self) + 1) * math.prod(source.shape[1:2]))
+            return read_only(np.arange(len(self) + 1) * math.prod(source.shape[1:2]))
         offsets = np.zeros(len(self) + 1, np.int64)
         for rows, shapes in source.shape_pages():
             offsets[1:][as_key(rows)] = np.maximum(shapes[:, 0], 0)
-        return Master(np.cumsum(offsets, out=offsets))
+        return read_only(np.cumsum(offsets, out=offsets))
 
     # Expressions
 
@@ -174,19 +185,21 @@ class Array(Reductions):
         sources = [self._source, *(operands.rows(other, self._source.budget) for other in others)]
         return functions.map_rows(fn, sources, self._output, ragged, self._wrap)
 
-    def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **options: Any) -> Any:
-        return protocols.call_ufunc(self, ufunc, method, inputs, options)
+    def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: object, **options: object) -> Any:
+        return self._public(dispatch.call_ufunc(ufunc, method, _unwrapped(inputs), _unwrapped(options)))
 
-    def __array_function__(self, function: Any, types: Any, args: Any, options: dict[str, Any]) -> Any:
-        return protocols.call_function(self, function, args, options)
+    def __array_function__(
+        self, function: Callable[..., object], types: object, args: object, options: object
+    ) -> Any:
+        return self._public(dispatch.call_function(function, _unwrapped(args), _unwrapped(options)))
 
-    def __matmul__(self, other: Any) -> Any:
+    def __matmul__(self, other: object) -> Any:
         return self.__array_ufunc__(
-            np.matmul, "__call__", self, other if isinstance(other, Array) else operands.plain(other)
+            np.matmul, "__call__", self, other if isinstance(other, Array) else plain(other)
         )
 
-    def __rmatmul__(self, other: Any) -> Any:
-        return self.__array_ufunc__(np.matmul, "__call__", operands.plain(other), self)
+    def __rmatmul__(self, other: object) -> Any:
+        return self.__array_ufunc__(np.matmul, "__call__", plain(other), self)
 
     __neg__, __pos__ = _unary(operator.neg), _unary(operator.pos)
     __abs__, __invert__ = _unary(operator.abs), _unary(operator.invert)
@@ -207,12 +220,8 @@ class Array(Reductions):
     __lshift__, __rlshift__ = _both(operator.lshift)
     __rshift__, __rrshift__ = _both(operator.rshift)
 
-    def _apply(self, function: Callable[..., Any], *values: Any, outputs: int = 1) -> Any:
-        found = list(map(operands.operand, values))
-        if outputs == 1:
-            return self._wrap(operations.elementwise(function, found))
-        each = (functools.partial(_one_result, function, output) for output in range(outputs))
-        return tuple(self._wrap(operations.elementwise(one, found)) for one in each)
+    def _apply(self, function: Callable[..., object], *values: object, outputs: int = 1) -> Any:
+        return self._public(elementwise.applied(function, _unwrapped(values), outputs))
 
     def _wrap(self, source: Source) -> Any:
         return wrap(source, self._output)
@@ -229,8 +238,7 @@ class LazyArray(Array):
         (logits.lazy.argmax(axis=1) == label).mean()       # streams, within the view's budget
         logits.map(nll, label).mean()
 
-    Operators, ufuncs and the methods that change the shape or dtype are lazy. An ndarray operand is not
-    copied, so leave it unchanged until the result has been read. Floats are summed in float64.
+    Operators, ufuncs and the methods that change the shape or dtype are lazy. Floats are summed in float64.
     """
 
     @property
@@ -245,9 +253,6 @@ class LazyArray(Array):
     def nbytes(self) -> int:
         return self.size * self.dtype.itemsize
 
-    def __bool__(self) -> bool:
-        raise ValueError("the truth value of a LazyArray is ambiguous. Use .any() or .all().")
-
     if not TYPE_CHECKING:
 
         def __getattr__(self, name: str) -> NoReturn:
@@ -260,9 +265,10 @@ class LazyArray(Array):
     def __getitem__(self, key: Any) -> Any:
         lazy_mask = isinstance(key, LazyArray) and key.dtype == bool and key.shape == self.shape
         if lazy_mask and (self.ndim > 1 or len(self) > _MAX_LOADED_MASK):
-            alignment.warn_if_misaligned([self._source.origin, key._source.origin])
             return self._output(indexing.read_masked(self._source, key._source))
-        return self._output(indexing.read(self._source, operands.key(key, self._source.origin)))
+        return self._output(
+            indexing.read(self._source, operands.key(key, self._source.origin, self._source.row_axis))
+        )
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
         if copy is False:
@@ -270,12 +276,14 @@ class LazyArray(Array):
         source = self._source
         if dtype is not None and np.dtype(dtype) != self.dtype and np.dtype(dtype).itemsize:
             source = cast(source, dtype)
-        return protocols.load_for_caller(source)
+        return calls.load(source)
 
     def tolist(self) -> Any:
         return self.__array__().tolist()
 
-    def __dlpack__(self, **options: Any) -> Any:
+    def __dlpack__(self, *, copy: bool | None = None, **options: Any) -> Any:
+        if copy is False:
+            raise BufferError("a LazyArray cannot be exported without a copy")
         values = self.__array__()
         # NumPy cannot export bfloat16 or float8.
         return (Output(True)(values) if self.dtype.name in dtypes.AS_BITS else values).__dlpack__(**options)
@@ -324,16 +332,12 @@ class LazyArray(Array):
     # Shapes
 
     def reshape(self, *shape: Any, order: str = "C") -> "LazyArray":
-        """It keeps the rows, or merges or splits them, as in `reshape(-1, vocabulary)`."""
-        require_c_order(order)
-        # NumPy itself checks the shape, on an array that takes no memory.
-        new = np.broadcast_to(False, self.shape).reshape(*shape).shape
-        if not new or (self.size and new[0] % len(self) and len(self) % new[0]):
-            raise ValueError(
-                f"a reshape from {self.shape} to {new} cannot be lazy, since it neither keeps, merges nor "
-                f"splits the rows. Load the array first, as in a[:].reshape{new}."
-            )
-        return LazyArray(reshaped(self._source, new), self._output)
+        stand_in: Any = np.empty(self.shape, "V0")  # it takes no memory, and NumPy checks the arguments
+        if not (new := stand_in.reshape(*shape, order=order).shape):
+            raise ValueError("a lazy array has at least one axis. For its one value, use squeeze().")
+        if (source := in_order(self._source, order)) is self._source and order not in ("F", "f"):
+            return LazyArray(reshaped(source, new), self._output)
+        return LazyArray(transposed(reshaped(source, new[::-1])), self._output)
 
     def transpose(self, *axes: Any) -> "LazyArray":
         given = axes[0] if len(axes) == 1 and not isinstance(axes[0], numbers.Integral) else axes or None
@@ -363,7 +367,7 @@ class LazyArray(Array):
         so does `map`. It is called now on the first row, to learn all that, and later on blocks of at most
         `block_rows` in any order, from several threads. After `torch()` it is given tensors.
         """
-        sources = [self._source, *map(operands.array, others)]
+        sources = [self._source, *(operands.array(other, self._source.budget) for other in others)]
         return functions.map_blocks(fn, sources, self._output, block_rows, self._wrap)
 
 
@@ -378,19 +382,9 @@ class RaggedArray(Array):
     Axis 0 is the samples, and axis 1 each row's first axis.
     """
 
-    __hash__ = object.__hash__
-
-    def __bool__(self) -> bool:
-        if self._source.inputs and self.dtype == bool:
-            raise ValueError("the truth value of a RaggedArray is ambiguous. Use .any() or .all().")
-        return len(self) > 0
-
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
         """Without this, NumPy would load every row before it found that they differ."""
-        raise TypeError(
-            f"{self._name} is ragged, so it is not one array. Use its .padded(value) or "
-            ".joined, .map_rows(fn), or [:] for a list of its rows."
-        )
+        raise self._source.not_one_array()
 
     if not TYPE_CHECKING:
 
@@ -415,7 +409,7 @@ class RaggedArray(Array):
             return self._output(source.row(rows))
         if inner:
             if not isinstance(source, Ragged) or not source.row_ndim:
-                raise IndexError(f"too many indices: each row of {self._name} is a single value")
+                raise IndexError(f"too many indices: each row of {self._source.name} is a single value")
             source = RowObjects(source, tuple(inner))
         found = self._output.rows(
             tiling.load(source, (range(rows, rows + 1) if isinstance(rows, int) else rows,))
@@ -423,21 +417,17 @@ class RaggedArray(Array):
         return found[0] if isinstance(rows, int) else found
 
     def tolist(self) -> list[Any]:
-        rows = protocols.load_for_caller(self._source)
+        rows = calls.load(self._source)
         return [row.tolist() if isinstance(row, np.ndarray | np.generic) else row for row in rows]
 
-    @property
-    def shapes(self) -> np.ndarray:
-        """Each row's shape, and -1s for a row that is `None`. A single number counts as shape (1,)."""
-        return self._shapes.copy()
-
     @functools.cached_property
-    def _shapes(self) -> Master:
+    def shapes(self) -> np.ndarray:
+        """Each row's shape, read-only, and -1s for a row that is `None`. A number counts as shape (1,)."""
         source = self._numbers("shapes")
         shapes = np.empty((len(self), max(source.row_ndim, 1)), np.int64)
         for rows, page in source.shape_pages():
             shapes[as_key(rows)] = page
-        return Master(shapes)
+        return read_only(shapes)
 
     def reshape(self, *shape: Any) -> LazyArray:
         """All rows as one array, as in `reshape(-1, vocabulary)`. Only axes that never vary can be kept."""
@@ -446,7 +436,7 @@ class RaggedArray(Array):
         fixed = list(itertools.takewhile(lambda length: length is not None, source.row_shape[::-1]))
         if first != -1 or min(rest, default=1) < 1 or math.prod(filter(None, fixed)) % math.prod(rest):
             raise ValueError(
-                f"{self._name} has shape {source.full_shape}, so a reshape must merge the axes "
+                f"{self._source.name} has shape {source.full_shape}, so a reshape must merge the axes "
                 f"that vary into a first one of -1, got {(first, *rest)}. Use padded(value) or map_rows."
             )
         tokens = None not in source.row_shape[1:] and tuple(rest) == source.row_shape[1:]
@@ -457,13 +447,9 @@ class RaggedArray(Array):
         checks.one_of("side", side, ("right", "left"))
         return LazyArray(padded(self._numbers("padded"), value, side), self._output)
 
-    @property
-    def _name(self) -> str:
-        return f"field {self._source.field.path!r}" if isinstance(self._source, FieldSource) else "this array"
-
     def _numbers(self, member: str) -> Ragged:
         if not isinstance(self._source, Ragged):
-            raise TypeError(f"{member} needs rows of numbers, and {self._name} holds strings")
+            raise TypeError(f"{member} needs rows of numbers, and {self._source.name} holds strings")
         return self._source
 
 
@@ -472,13 +458,8 @@ def wrap(source: Source, output: Output) -> Any:
     return (RaggedArray if isinstance(source, Ragged) else LazyArray)(source, output)
 
 
-def _one_result(function: Callable[..., Any], output: int, *blocks: Any) -> Any:
-    return function(*blocks)[output]
-
-
-def require_c_order(order: str) -> None:
-    if order != "C":
-        raise ValueError(f"only order 'C' can be lazy, got {order!r}. Load the array first, with a[:].")
+def _unwrapped(arguments: object) -> Any:
+    return dispatch.replaced(arguments, Array, lambda array: array._source)
 
 
 def _unpickle(graph: list[Source], kind: type[Array], source: Source, output: Output) -> Array:

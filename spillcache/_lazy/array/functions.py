@@ -8,10 +8,10 @@ from typing import Any
 import numpy as np
 
 from spillcache._base import checks, dtypes
-from spillcache._lazy.array import operands
 from spillcache._lazy.array.output import Output
 from spillcache._lazy.graph import alignment
 from spillcache._lazy.graph.source import Source
+from spillcache._lazy.nodes.constants import plain
 from spillcache._lazy.nodes.mapping import mapped
 from spillcache._lazy.passes import tiling
 from spillcache._lazy.ragged.objects import FromObjects
@@ -27,7 +27,7 @@ def map_blocks(
     wrap: Wrap,
 ) -> Any:
     block_rows = None if block_rows is None else checks.integer("block_rows", block_rows, least=1)
-    alignment.warn_if_misaligned(source.origin for source in sources)
+    alignment.require_paired(sources)
     call = _OnBlocks(function, output)
     return call.arrays(mapped(call, sources, block_rows), wrap)
 
@@ -35,7 +35,7 @@ def map_blocks(
 def map_rows(
     function: Callable[..., Any], sources: Sequence[Source], output: Output, ragged: bool, wrap: Wrap
 ) -> Any:
-    alignment.warn_if_misaligned(source.origin for source in sources)
+    alignment.require_paired(sources)
     call = (_OnRaggedRows if ragged else _OnRows)(function, output)
     results = mapped(call, sources)
     return call.arrays(call.ragged(results) if isinstance(call, _OnRaggedRows) else results, wrap)
@@ -51,7 +51,7 @@ class _OnBlocks:
 
     def __call__(self, *blocks: np.ndarray) -> list[np.ndarray]:
         with self._as_when_mapped():
-            return list(map(operands.plain, self._results(blocks)))
+            return list(map(plain, self._results(blocks)))
 
     def arrays(self, sources: Sequence[Source], wrap: Wrap) -> Any:
         """The results as lazy arrays, in the form that the function gives its own."""
@@ -157,7 +157,7 @@ class _OnRaggedRows(_OnRows):
 
 
 def _row(value: Any) -> np.ndarray | None:
-    return None if value is None else operands.plain(value)
+    return None if value is None else plain(value)
 
 
 def _autocast_state(output: Output) -> dict[str, Any]:

@@ -1,20 +1,15 @@
 """The reductions of both kinds of array, which give their results, and `Lazy`, whose own stay lazy."""
 
-import math
 from typing import Any
 
 import numpy as np
 
-from spillcache._base.selections import Shape
-from spillcache._lazy import operations
+from spillcache._lazy import aggregates, operations
 from spillcache._lazy.array import operands
 from spillcache._lazy.array.output import NUMPY, Output
 from spillcache._lazy.graph.source import Source
-from spillcache._lazy.nodes.expressions import widened
-from spillcache._lazy.passes import tiling
-from spillcache._lazy.ragged.source import Ragged
 from spillcache._lazy.reduce.reducers import Reducer
-from spillcache._lazy.reduce.reductions import collect, reducer_for, top_reducer
+from spillcache._lazy.reduce.reductions import top_reducer
 
 Axes = int | tuple[int, ...] | None
 
@@ -126,14 +121,8 @@ class Reductions:
         return values, positions
 
     def _reduce(self, name: str, axis: Axes, out: Any, keepdims: bool, where: Any, **options: Any) -> Any:
-        source, mask = self._source, None if where is True else operands.array(where)
-        if isinstance(source, Ragged) and source.row_ndim and axis is None and name in ("argmin", "argmax"):
-            result = Reductions(operations.raveled(source))._reduce(name, 0, None, False, True)
-            result = result.reshape((1,) * source.ndim * keepdims)[()]
-        else:
-            shape = tuple(length or 1 for length in source.full_shape)
-            reducer = reducer_for(source.row_dtype, shape, name, axis, mask is not None, **options)
-            (result,) = self._results(name, reducer, keepdims, mask)
+        mask = None if where is True else operands.array(where, self._source.budget)
+        result = self._result(name, axis, keepdims, mask, options)
         if out is None:
             return result
         if not isinstance(result, np.ndarray | np.generic):
@@ -143,32 +132,19 @@ class Reductions:
         np.copyto(out, result, casting="unsafe")
         return out
 
-    def _results(self, name: str, reducer: Reducer, keepdims: bool, where: Source | None) -> list[Any]:
-        source = self._source
-        if isinstance(source, Ragged) and 0 not in reducer.axes:
-            results = operations.reduced(source, reducer, keepdims, where)
-            if isinstance(results[0], Ragged):
-                return [self._wrap(result) for result in results]
-            self._announce(name, reducer, results[0].shape)
-            return tiling.load_rows(results, range(source.shape[0]))
-        if isinstance(source, Ragged) and reducer.finds and source.row_ndim:
-            raise ValueError(
-                f"{name} cannot go along the samples of a ragged array. Use joined, or padded(value)."
-            )
-        shape = reducer.result_shape(tuple(length or 0 for length in source.full_shape))
-        shape = tuple(length for at, length in enumerate(shape) if keepdims or at not in reducer.axes)
-        dense, reducer.axes, mask = operations.over_samples(source, reducer.axes, where)
-        self._announce(name, reducer, reducer.result_shape(dense.shape))
-        found = collect(widened(dense), reducer, mask)
-        if isinstance(source, Ragged) and reducer.finds:  # from among the values, to among the samples
-            found[-1] = source.offsets.find(found[-1].ravel())[0]
-        return [result.reshape(shape)[()] for result in found]
+    def _result(
+        self, name: str, axis: Axes, keepdims: bool, where: Source | None, options: dict[str, Any]
+    ) -> Any:
+        return self._public(aggregates.reduce(self._source, name, axis, keepdims, where, **options))
 
-    def _announce(self, name: str, reducer: Reducer, shape: Shape) -> None:
-        nbytes = math.prod(shape) * sum(dtype.itemsize for dtype in reducer.dtypes)
-        member = f"lazy.{name}" if hasattr(Lazy, name) else "map"
-        way = f"a.{member}(...) keeps it lazy, for further steps that stream."
-        self._source.budget.announce(nbytes, f"the result of {name}", way)
+    def _results(self, name: str, reducer: Reducer, keepdims: bool, where: Source | None) -> list[Any]:
+        return list(map(self._public, aggregates.results(self._source, name, reducer, keepdims, where)))
+
+    def _public(self, result: Any) -> Any:
+        """A result, in which each source has become an array."""
+        if type(result) is tuple:
+            return tuple(map(self._public, result))
+        return self._wrap(result) if isinstance(result, Source) else result
 
 
 class Lazy(Reductions):
@@ -189,14 +165,21 @@ class Lazy(Reductions):
         return f"{self._array!r}.lazy"
 
     def __getitem__(self, key: Any) -> Any:
-        return self._wrap(operations.subscripted(self._source, operands.key(key, self._source.origin)))
+        return self._wrap(
+            operations.subscripted(
+                self._source, operands.key(key, self._source.origin, self._source.row_axis)
+            )
+        )
 
     __iter__ = None  # or Python would make one out of `__getitem__`
 
-    def _reduce(self, name: str, axis: Axes, out: Any, keepdims: bool, where: Any, **options: Any) -> Any:
+    def _result(
+        self, name: str, axis: Axes, keepdims: bool, where: Source | None, options: dict[str, Any]
+    ) -> Any:
         if axis is None:
             raise self._over_rows(name)
-        return super()._reduce(name, axis, out, keepdims, where, **options)
+        reducer = aggregates.reducer_of(self._source, name, axis, where, **options)
+        return self._results(name, reducer, keepdims, where)[0]
 
     def _results(self, name: str, reducer: Reducer, keepdims: bool, where: Source | None) -> list[Any]:
         source = self._source

@@ -1,13 +1,14 @@
-"""Arrays combine by position. This notices when their indices say that they hold different samples."""
+"""Arrays combine by position. This refuses those whose indices say that they hold different samples."""
 
+import collections
 import itertools
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
+from typing import Protocol, TypeVar
 
 import numpy as np
 
-from spillcache._base.errors import warn
-from spillcache._base.selections import Selection, as_array, compact, compose, cuts
+from spillcache._base.selections import Selection, Shape, as_array, compact, compose, cuts
 
 
 @dataclass(frozen=True, eq=False)
@@ -17,9 +18,20 @@ class Origin:
     cache: str
     index: Selection
 
-    def taken(self, positions: Selection, count: int) -> "Origin | None":
-        """That of some of `count` rows. Tokens carry their samples' origin, which a choice of them loses."""
-        return Origin(self.cache, compose(self.index, positions)) if count == len(self.index) else None
+    def taken(self, positions: Selection, count: int) -> "Origin":
+        """That of some of `count` rows. Tokens carry the origin of all their samples, whichever are taken."""
+        return Origin(self.cache, compose(self.index, positions)) if count == len(self.index) else self
+
+
+class _Rows(Protocol):
+    shape: Shape
+    origin: Origin | None
+
+    @property
+    def row_axis(self) -> int: ...
+
+
+S = TypeVar("S", bound=_Rows)
 
 
 def concatenated(origins: Sequence[Origin | None]) -> Origin | None:
@@ -27,7 +39,8 @@ def concatenated(origins: Sequence[Origin | None]) -> Origin | None:
     known = list(filter(None, origins))
     if len(known) < len(origins):
         return None
-    return Origin(known[0].cache, compact(np.concatenate([as_array(origin.index) for origin in known])))
+    caches = " + ".join(dict.fromkeys(origin.cache for origin in known))
+    return Origin(caches, compact(np.concatenate([as_array(origin.index) for origin in known])))
 
 
 def mismatch(origins: Iterable[Origin | None], *, within_cache: bool = False) -> str | None:
@@ -43,11 +56,21 @@ def mismatch(origins: Iterable[Origin | None], *, within_cache: bool = False) ->
                 return (
                     f"these rows are not of the same samples: row {places[at]:,} has index {ours[at]:,} in "
                     f"{first.cache!r}, and {theirs[at]:,} in {other.cache!r}. Line the views up first: "
-                    "both = np.intersect1d(a.index, b.index), then a.loc(both) and b.loc(both)."
+                    "both = np.intersect1d(a.index, b.index), then a.loc(both) and b.loc(both). To pair "
+                    "rows by position, use view.drop_index()."
                 )
     return None
 
 
-def warn_if_misaligned(origins: Iterable[Origin | None]) -> None:
+def require_aligned(origins: Iterable[Origin | None]) -> None:
     if problem := mismatch(origins):
-        warn(problem, UserWarning)
+        raise ValueError(problem)
+
+
+def require_paired(sources: Iterable[S], place: Callable[[S], int] = lambda source: source.row_axis) -> None:
+    """Check the sources whose samples meet: there are as many of them, on the same `place` among the axes."""
+    groups = collections.defaultdict(list)
+    for source in sources:
+        groups[place(source), source.shape[source.row_axis]].append(source.origin)
+    for origins in groups.values():
+        require_aligned(origins)

@@ -6,9 +6,13 @@ import weakref
 from collections import Counter, OrderedDict
 from collections.abc import Callable, Hashable, Sequence
 from concurrent.futures import Future
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeVar, cast
+
+import numpy as np
 
 from spillcache._base import threads
+from spillcache._base.ragged import RaggedBlock
+from spillcache._base.rereads import Meter
 from spillcache._base.selections import Box, hashable
 from spillcache._lazy.graph.source import Request, Source
 
@@ -30,21 +34,34 @@ class Footprint(NamedTuple):
 
 
 def evaluate(requests: Sequence[Request]) -> list[Any]:
-    """Compute each distinct request of the graph once, and let go of it after its last use."""
+    """Compute each distinct request of the graph once, and let go of it after its last use.
+
+    A step may change an input that is writable, since whatever is shared is read-only.
+    """
     steps, uses, wanted = _plan(requests)
     values: dict[Hashable, Any] = {}
-    shared: set[Hashable] = set()  # values whose memory another value may be part of
+
+    def used(key: Hashable) -> Any:
+        uses[key] -= 1
+        return values[key] if uses[key] else values.pop(key)
+
     for key, (source, box, needs) in steps.items():
-        inputs = []
-        for need in needs:
-            uses[need] -= 1
-            value = values[need] if uses[need] else values.pop(need)
-            inputs.append(value.copy() if source.mutates and (uses[need] or need in shared) else value)
-            del value
-        if not source.fresh:
-            shared.update([key, *needs])
-        values[key] = source.compute(box, inputs)
+        values[key] = source.compute(box, list(map(used, needs)))
+        if uses[key] > 1:
+            values[key] = read_only(values[key])
     return [values[key] for key in wanted]
+
+
+def read_only(value: T) -> T:
+    """A view of what a source computed, through which it cannot be changed."""
+    if isinstance(value, RaggedBlock):
+        return cast(T, value._replace(values=read_only(value.values)))
+    if isinstance(value, list):
+        return cast(T, list(map(read_only, value)))
+    if isinstance(value, np.ndarray):
+        (view := value.view()).setflags(write=False)
+        return cast(T, view)
+    return value
 
 
 def footprint(requests: Sequence[Request]) -> Footprint:
@@ -88,12 +105,12 @@ def _key(request: Request) -> Hashable:
 
 
 class Memo:
-    """What several tiles of one pass need, such as a row that only comes whole. Each is made once."""
+    """What several tiles of one pass need, such as a row that only comes whole, and the pass's meter."""
 
     _current: contextvars.ContextVar["Memo"] = contextvars.ContextVar("memo")
 
     def __init__(self) -> None:
-        self._lock = threading.Lock()
+        self._lock, self._meter = threading.Lock(), Meter()
         self._entries: weakref.WeakKeyDictionary[Source, OrderedDict[Hashable, tuple[Future[Any], float]]]
         self._entries = weakref.WeakKeyDictionary()
 
@@ -104,11 +121,12 @@ class Memo:
 
     def run(self, function: Callable[..., T], *args: Any) -> T:
         """Call `function` as part of this memo's pass."""
-        token = self._current.set(self)
+        token, meter = self._current.set(self), Meter.current.set(self._meter)
         try:
             return function(*args)
         finally:
             self._current.reset(token)
+            Meter.current.reset(meter)
 
     def get(self, owner: Source, box: Box, nbytes: float, make: Callable[[], T]) -> T:
         """`owner`'s value for `box`. The last for each of two threads is kept, and older ones if small."""
@@ -122,7 +140,7 @@ class Memo:
                 entries.popitem(last=False)
         if future is mine:
             try:
-                mine.set_result(self.run(threads.helped, make))
+                mine.set_result(read_only(self.run(threads.helped, make)))
             except BaseException as error:
                 mine.set_exception(error)
         return future.result()

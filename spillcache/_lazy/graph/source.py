@@ -41,10 +41,8 @@ class Source:
     whole: frozenset[int] = frozenset()  # the axes of which a part costs as much as all
     uneven = False  # boxes of one shape may differ in what they cost
     serial = False  # one row takes so much that tiles must be computed one at a time
-    fresh = True  # `compute` gives memory that nothing else refers to
     direct = False  # `compute` reads in parallel straight into its result, so tiles would only add a copy
     quick_rows = False  # it has `row`
-    mutates = False  # `compute` may change its inputs
     _axes: tuple[int, ...] = ()
     _arguments: tuple[Any, ...]
 
@@ -84,6 +82,11 @@ class Source:
         return self.shape[0], *self.row_shape
 
     @property
+    def name(self) -> str:
+        """What an error calls it."""
+        return "this array"
+
+    @property
     def axes(self) -> tuple[int, ...]:
         """The axes in the order that storage has them, which is the best order to cut them in."""
         return self._axes or tuple(range(len(self.shape)))
@@ -106,7 +109,7 @@ class Source:
         return ()
 
     def compute(self, box: Box, inputs: list[Any]) -> Any:
-        """The values at `box`, given those that `needs` asked for."""
+        """The values at `box`, given those that `needs` asked for. What it keeps must be read-only."""
         raise NotImplementedError
 
     def row(self, position: int) -> Any:
@@ -122,6 +125,12 @@ class Source:
     def work_nbytes(self, box: Box, given: float) -> float:
         """What `compute` takes beside its inputs and its result."""
         return 0
+
+    def not_one_array(self) -> TypeError:
+        return TypeError(
+            f"{self.name} is ragged, so it is not one array. Use its .padded(value) or .joined, "
+            ".map_rows(fn), or [:] for a list of its rows."
+        )
 
     def _derive(self, inputs: Sequence["Source"], aligned: Sequence["Source"]) -> None:
         """Inherit from the inputs. `aligned` are those whose stored rows are this source's."""

@@ -5,28 +5,16 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import numpy as np
+from numpy.typing import DTypeLike
 
 from spillcache._base import dtypes
-from spillcache._base.budget import Budget
-from spillcache._base.selections import Box, outer_key
+from spillcache._base.selections import Box
+from spillcache._lazy.graph import alignment
 from spillcache._lazy.graph.source import Request, Source
 
 
-class Constant(Source):
-    """An ndarray of the caller's."""
-
-    fresh = False
-
-    def __init__(self, values: np.ndarray, budget: Budget | None = None) -> None:
-        self.shape, self.dtype, self.budget = values.shape, values.dtype, budget or self.budget
-        self._values = values
-
-    def compute(self, box: Box, inputs: list[np.ndarray]) -> np.ndarray:
-        return np.asarray(self._values[outer_key(box)])
-
-
 class Elementwise(Source):
-    def __init__(self, function: Callable[..., Any], operands: Sequence[Any]) -> None:
+    def __init__(self, function: Callable[..., Any], operands: Sequence[object]) -> None:
         """An operand is a source or a scalar."""
         sources = [operand for operand in operands if isinstance(operand, Source)]
         self._function, self._operands = function, operands
@@ -42,14 +30,16 @@ class Elementwise(Source):
             return [axis + ndim - len(source.shape) for axis in axes]
 
         stored = [
-            s for s in sources if s.localities and s.shape[s.row_axis] == self.shape[moved(s, s.axes)[0]]
+            s
+            for s in sources
+            if (s.localities or s.origin) and s.shape[s.row_axis] == self.shape[moved(s, s.axes)[0]]
         ]
         if stored:
             lead = max(stored, key=lambda source: source.locality.row_nbytes)
             first, *rest = moved(lead, lead.axes)
             self._axes = (first, *range(ndim - len(lead.shape)), *rest)
-        self.aligned = [source for source in stored if moved(source, source.axes)[0] == self.row_axis]
-        self._derive(sources, self.aligned)
+        alignment.require_paired(sources, lambda source: source.row_axis - source.ndim)
+        self._derive(sources, [source for source in stored if moved(source, source.axes)[0] == self.row_axis])
         self.whole = frozenset(axis for source in sources for axis in moved(source, source.whole))
 
     def needs(self, box: Box) -> Sequence[Request]:
@@ -69,7 +59,7 @@ class Elementwise(Source):
         return values
 
 
-def cast(source: Source, dtype: Any) -> Source:
+def cast(source: Source, dtype: DTypeLike) -> Source:
     converted = Elementwise(operator.methodcaller("astype", dtype), [source])
     # As `str` or `bytes`, each block of strings would get a width of its own.
     return cast(converted, object) if source.dtype == object and not np.dtype(dtype).itemsize else converted

@@ -7,12 +7,12 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from spillcache._base import threads
 from spillcache._base.budget import Budget
-from spillcache._base.selections import Box, Shape, by_part, everything, outer_key, shape_of, tile_shape
+from spillcache._base.selections import Box, Shape, by_part, outer_key, shape_of, tile_shape
 from spillcache._lazy.graph.evaluation import Memo
 from spillcache._lazy.graph.source import Request, Source
-from spillcache._lazy.nodes.expressions import Constant, is_narrow
+from spillcache._lazy.nodes.constants import Constant
+from spillcache._lazy.nodes.expressions import is_narrow
 from spillcache._lazy.passes import tiling
 
 _SPARE_NBYTES = 1 << 24  # of what any operation may take beside its budget
@@ -67,8 +67,6 @@ def strip_nbytes(budget: Budget) -> int:
 
 class Along(Source):
     """A kernel's result. The sources have as many axes each, and broadcast on those that it leaves alone."""
-
-    fresh = False
 
     def __init__(self, kernel: Kernel, sources: Sequence[Source]) -> None:
         self.kernel, axes = kernel, kernel.axes
@@ -152,14 +150,7 @@ def load(along: Along) -> np.ndarray:
         return np.asarray(along.kernel(*map(tiling.load_all, along.inputs)), along.dtype)
     out, first = np.empty(along.shape, along.dtype), along.inputs[0]
     if isinstance(first, Strips) and (first.shape, first.dtype) == (out.shape, out.dtype):
-        fill(out, first.inputs[0])  # the result has room for every strip at once
+        tiling.fill([out], first.inputs)  # the result has room for every strip at once
         along = Along(along.kernel, [Constant(out, along.budget), *along.inputs[1:]])
-    fill(out, along)
+    tiling.fill([out], [along])
     return out
-
-
-def fill(out: np.ndarray, source: Source) -> None:
-    """Load a source into memory that is already there."""
-    if out.size:
-        grid = tiling.Tiling([source], everything(source.shape))
-        threads.run_all(lambda t: out.__setitem__(outer_key(t), *grid.evaluate(t)), grid.tiles(), grid.width)

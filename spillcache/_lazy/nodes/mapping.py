@@ -1,15 +1,16 @@
 """Sources that a function of the caller's computes from whole rows."""
 
+import copy
 import functools
 import math
 import sys
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
 from spillcache._base.selections import Box, Selection, Shape, as_key, cuts, everything, outer_key, shape_of
-from spillcache._lazy.graph.evaluation import Memo, evaluate, footprint
+from spillcache._lazy.graph.evaluation import Memo, evaluate, footprint, read_only
 from spillcache._lazy.graph.source import Request, Source
 from spillcache._lazy.passes import tiling
 
@@ -43,9 +44,6 @@ class _Kind(NamedTuple):
 class _Calls(Source):
     """All results of the function, as a list."""
 
-    fresh = False
-    mutates = True
-
     def __init__(
         self, function: Function, sources: Sequence[Source], kinds: Sequence[_Kind], block_rows: int | None
     ) -> None:
@@ -70,7 +68,7 @@ class _Calls(Source):
         return given or footprint(self._rows(box[0])).result * 2
 
     def compute(self, box: Box, inputs: list[np.ndarray]) -> list[np.ndarray]:
-        inputs = inputs or tiling.load_rows(self.inputs, box[0])
+        inputs = list(map(_writable, inputs)) or tiling.load_rows(self.inputs, box[0])
         parts = cuts(range(len(box[0])), self._block_rows or len(box[0]))
         results = [self._call([block[as_key(part)] for block in inputs]) for part in parts]
         return results[0] if len(results) == 1 else list(map(np.concatenate, zip(*results, strict=True)))
@@ -96,8 +94,6 @@ class _Calls(Source):
 
 
 class _Result(Source):
-    fresh = False
-
     def __init__(self, calls: _Calls, number: int) -> None:
         self._calls, self._number = calls, number
         row_shape, self.dtype, _ = calls.kinds[number]
@@ -112,10 +108,18 @@ class _Result(Source):
         if not inputs:  # other tiles will want the rest of this row
             call = functools.partial(evaluate, [Request(self._calls, box[:1])])
             inputs = Memo.current().get(self._calls, box[:1], self._calls.nbytes(box, 0), call)
-        return np.asarray(inputs[0][self._number][outer_key((range(len(box[0])), *box[1:]))])
+        block = read_only(inputs[0][self._number])  # the function may have kept it
+        return np.asarray(block[outer_key((range(len(box[0])), *box[1:]))])
 
     def _part_of_a_row(self, box: Box) -> bool:
         return len(box[0]) == 1 and shape_of(box[1:]) != self.shape[1:]
+
+
+def _writable(block: np.ndarray) -> np.ndarray:
+    """The caller's function may change what it is given, rows that are objects included."""
+    if block.flags.writeable:
+        return block
+    return np.frompyfunc(copy.copy, 1, 1)(block) if block.dtype == object else block.copy()
 
 
 def _checked_call(function: Function, blocks: list[np.ndarray]) -> list[np.ndarray]:
@@ -130,5 +134,5 @@ def _checked_call(function: Function, blocks: list[np.ndarray]) -> list[np.ndarr
     return [result.astype(object) if result.dtype.kind in "US" else result for result in results]
 
 
-def _object_nbytes(value: Any) -> int:
+def _object_nbytes(value: object) -> int:
     return int(getattr(value, "nbytes", 0)) + sys.getsizeof(value if isinstance(value, str | bytes) else ())

@@ -28,8 +28,6 @@ _MAX_SPANNED = 32
 class Sliced(Source):
     """A box of a source."""
 
-    fresh = False
-
     def __init__(self, source: Source, box: Box) -> None:
         self.source, self.box = source, box
         self.shape, self.dtype = shape_of(box), source.dtype

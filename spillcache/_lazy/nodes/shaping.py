@@ -21,7 +21,7 @@ from spillcache._base.selections import (
 )
 from spillcache._lazy.graph.offsets import Offsets
 from spillcache._lazy.graph.source import Request, Source
-from spillcache._lazy.nodes.expressions import Constant
+from spillcache._lazy.nodes.constants import Constant
 
 _SMALL_ROW_NBYTES = 1 << 18
 _POSITION_NBYTES = 64  # for each position that has to be listed
@@ -29,8 +29,6 @@ _POSITION_NBYTES = 64  # for each position that has to be listed
 
 class Moved(Source):
     """Axis `i` is the source's axis `picks[i]`, or a new one for `None`. Those left out have length 1."""
-
-    fresh = False
 
     def __init__(self, source: Source, picks: Sequence[int | None]) -> None:
         self._picks, self.dtype = picks, source.dtype
@@ -58,6 +56,19 @@ def moved(source: Source, picks: Sequence[int | None]) -> Source:
     return source if list(picks) == list(range(len(source.shape))) else Moved(source, list(picks))
 
 
+def transposed(source: Source) -> Source:
+    return moved(source, range(source.ndim)[::-1])
+
+
+def in_order(source: Source, order: str) -> Source:
+    """With its axes moved so that C order is NumPy's `order`. Stored order counts as that of memory."""
+    np.empty(0).ravel(order)  # type: ignore[arg-type]  # checks it
+    order, stored = (order or "C").upper(), [axis for axis in source.axes if source.shape[axis] > 1]
+    if order == "F" or (order == "A" and stored == sorted(stored, reverse=True)):
+        return transposed(source)
+    return moved(source, source.axes) if order == "K" else source
+
+
 def squeezed(source: Source, axes: Iterable[int]) -> Source:
     dropped = set(axes)
     return moved(source, [axis for axis in range(len(source.shape)) if axis not in dropped])
@@ -65,8 +76,6 @@ def squeezed(source: Source, axes: Iterable[int]) -> Source:
 
 class Merged(Source):
     """A source with `axis` and the next made one."""
-
-    fresh = False
 
     def __init__(self, source: Source, axis: int) -> None:
         self._axis, self._length = axis, source.shape[axis + 1]
@@ -125,8 +134,6 @@ class Merged(Source):
 
 class Split(Source):
     """A source with `axis` made two, of which the second has this `length`."""
-
-    fresh = False
 
     def __init__(self, source: Source, axis: int, length: int) -> None:
         self._axis, self._length = axis, length

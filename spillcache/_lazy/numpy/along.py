@@ -1,24 +1,20 @@
 """Functions that work along some axes. Each is NumPy's own, run on tiles that are cut from the other axes."""
 
-import functools
 import math
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
-from numpy.lib.array_utils import normalize_axis_index
 
-from spillcache._base.selections import Shape, as_slice, cuts, replaced
+from spillcache._base.selections import as_slice, cuts, replaced
 from spillcache._lazy import operations
-from spillcache._lazy.array import operands
-from spillcache._lazy.graph import alignment
-from spillcache._lazy.graph.source import Source
+from spillcache._lazy.graph.source import Source, budget_of
 from spillcache._lazy.nodes import lanes
 from spillcache._lazy.nodes.expressions import cast, is_narrow
 from spillcache._lazy.nodes.lanes import Along, Kernel
-from spillcache._lazy.nodes.shaping import moved
 from spillcache._lazy.numpy import calls
+from spillcache._lazy.numpy.calls import Function
 from spillcache._lazy.ragged.agreement import require_same_rows
 from spillcache._lazy.ragged.lanes import RowsAlong, needs_whole_rows
 from spillcache._lazy.ragged.rows import as_ragged
@@ -28,17 +24,18 @@ from spillcache._lazy.reduce import ranking
 
 _MEDIANS = (np.median, np.nanmedian)
 _PERCENTILES = (np.percentile, np.nanpercentile)
-_QUANTILES = (*_MEDIANS, *_PERCENTILES, np.quantile, np.nanquantile)
-_REDUCING = {*_QUANTILES, np.linalg.norm, np.trapezoid}
-_FLATTENING = {np.sort, np.argsort, np.partition, np.argpartition, np.take_along_axis, np.repeat, np.delete}
+_QUANTILES: tuple[Function, ...] = (*_MEDIANS, *_PERCENTILES, np.quantile, np.nanquantile)
+_REDUCING: set[Function] = {*_QUANTILES, np.linalg.norm, np.trapezoid}
+_FLATTENING: set[Function] = {np.sort, np.argsort, np.partition, np.argpartition, np.repeat, np.delete}
 _FLATTENING |= {np.cumsum, np.cumprod, np.nancumsum, np.nancumprod}  # when their axis is `None`
-_OTHERS = {np.diff, np.roll, np.gradient, np.unwrap, np.packbits, np.unpackbits}
+_OTHERS: set[Function] = {np.diff, np.roll, np.gradient, np.unwrap, np.packbits, np.unpackbits}
 _OTHERS |= {np.fft.fft, np.fft.ifft, np.fft.rfft, np.fft.irfft}
-_LAST_AXIS = {np.sort, np.argsort, np.partition, np.argpartition, np.take_along_axis, np.trapezoid}
+_LAST_AXIS = {np.sort, np.argsort, np.partition, np.argpartition, np.trapezoid}
 _LAST_AXIS |= _OTHERS - {np.roll, np.gradient, np.packbits, np.unpackbits}  # by default
 # Arguments that are cut as the array is, if they have its axes.
 _TILED = ("indices", "prepend", "append", "x")
 _SAME_FOR_ALL = ("q", "kth", "repeats", "obj", "shift", *_TILED)  # other arrays that suit every tile
+_SORTS = (np.sort, np.partition)
 _RUNNING = {np.cumsum: np.add, np.cumprod: np.multiply}
 _RANKING_COST = 3  # of a pass that counts keys, against one that fills a strip
 
@@ -46,7 +43,9 @@ _RANKING_COST = 3  # of a pass that counts keys, against one that fills a strip
 class _Call:
     """A function with its arguments, whose result keeps every axis. `q` goes on the first reduced one."""
 
-    def __init__(self, function: Any, axis: Any, names: Sequence[str], options: dict[str, Any]) -> None:
+    def __init__(
+        self, function: Function, axis: calls.Axes, names: Sequence[str], options: dict[str, Any]
+    ) -> None:
         self._function, self._axis, self._names, self._options = function, axis, names, options
 
     def __call__(self, block: np.ndarray, *others: np.ndarray) -> np.ndarray:
@@ -75,57 +74,57 @@ class _Call:
         return np.expand_dims(result, axes) if result.ndim < block.ndim else result
 
 
-def along(function: Any, array: Any, /, keepdims: bool = False, **options: Any) -> Any:
+def along(function: Function, array: object, /, keepdims: bool = False, **options: Any) -> calls.Result:
     axis = options.pop("axis", -1 if function in _LAST_AXIS else None)
     options.pop("overwrite_input", None)
-    source, reduces = operands.array(array), function in _REDUCING or function.__name__ == "reduce"
-    tiled = {name: operands.array(options[name]) for name in _TILED if np.ndim(options.get(name, 0)) > 1}
-    options = {name: value for name, value in options.items() if name not in tiled}
+    source, reduces = calls.source(array), function in _REDUCING or function.__name__ == "reduce"
+    tiled = {name: options.pop(name) for name in _TILED if np.ndim(options.get(name, 0)) > 1}
     if axis is None and function in _FLATTENING and not tiled:
         source, axis = calls.flat(array), 0
-    ndim = source.ndim
-    axes = calls.axes_of(axis, ndim)
-    if (
-        not axes
-        or (not reduces and (axis is None or (function is np.gradient and len(axes) > 1)))
-        or any(other.ndim != ndim for other in tiled.values())
-        or any(np.ndim(value) for name, value in options.items() if name not in _SAME_FOR_ALL)
-        or any(0 in each.shape and not isinstance(each, Ragged) for each in (source, *tiled.values()))
-    ):
-        return NotImplemented
-    options = {name: operands.loaded(value) for name, value in options.items()}
-    shape = source.full_shape
+    axes, shape = calls.axes_of(axis, source.ndim), source.full_shape
+    calls.covered(
+        axes and (reduces or (axis is not None and (function is not np.gradient or len(axes) == 1)))
+    )
+    calls.covered(not any(np.ndim(value) for name, value in options.items() if name not in _SAME_FOR_ALL))
+    others = [calls.source(v if isinstance(v, Source) else calls.held(v, source)) for v in tiled.values()]
+    calls.covered(
+        all(s.ndim == source.ndim and (all(s.shape) or isinstance(s, Ragged)) for s in (source, *others))
+    )
+    options = {name: calls.held(value, source) for name, value in options.items()}
     if isinstance(source, Ragged) and 0 in axes:
-        if function not in _QUANTILES:
-            return NotImplemented
+        calls.covered(function in _QUANTILES)
         source, axis, _ = operations.over_samples(source, axes, None)
+    if not isinstance(source, Ragged) and _fits_its_result(function, source, axes):
+        return _in_place(function, source, axes[0], options)
     kernel = Kernel(_Call(function, axis, list(tiled), options), calls.axes_of(axis, source.ndim))
     if function in _QUANTILES and _better_ranked(source, kernel.axes, options):
         result = _ranked(function, source, kernel.axes, options)
     else:
-        result = run(kernel, [source, *tiled.values()], reduces)
-        if isinstance(result, Source):
-            return _still_ragged(result, axes if reduces and not keepdims else (), options)
-        result = np.moveaxis(result[..., None], kernel.axes[0] if "q" in options else -1, 0)
+        ragged = any(isinstance(each, Ragged) for each in (source, *others))
+        found = (
+            _of_rows(kernel, [source, *others], reduces) if ragged else of_dense(kernel, [source, *others])
+        )
+        if isinstance(found, Source):
+            return _still_ragged(found, axes if reduces and not keepdims else (), options)
+        result = np.moveaxis(found[..., None], kernel.axes[0] if "q" in options else -1, 0)
     if not reduces:
-        return result[0]
-    kept: list[Any] = [1 if at in axes else n for at, n in enumerate(shape) if keepdims or at not in axes]
+        return result[0, ...]
+    kept = [1 if at in axes else n or 0 for at, n in enumerate(shape) if keepdims or at not in axes]
     return result.reshape([*np.shape(options.get("q", 0)), *kept])[()]
 
 
-def in_place(function: Any, array: Any, /, axis: Any = ..., **options: Any) -> Any:
-    """A sort or a running total of lanes too long to copy, done in its result."""
-    sorts = function in (np.sort, np.partition)
-    axis = (-1 if sorts else None) if axis is ... else axis
-    source = calls.flat(array) if axis is None else operands.array(array)
-    if isinstance(source, Ragged) or (sorts and is_narrow(source.dtype)) or isinstance(axis, tuple):
-        return NotImplemented
-    axis = normalize_axis_index(axis or 0, len(source.shape))
-    if lanes.lane_nbytes(source.shape, source.dtype, [axis]) <= lanes.strip_nbytes(source.budget):
-        return NotImplemented
-    dtype = source.dtype if sorts else calls.result_dtype(function, source, axis=axis, **options)
-    out = calls.result_of(cast(source, dtype))
-    if sorts:
+def _fits_its_result(function: Function, source: Source, axes: Sequence[int]) -> bool:
+    """Whether this is a sort or a running total, of lanes too long to copy."""
+    sorts = function in _SORTS and not is_narrow(source.dtype)
+    if len(axes) > 1 or not (sorts or function in _RUNNING or function.__name__ == "accumulate"):
+        return False
+    return lanes.lane_nbytes(source.shape, source.dtype, axes) > lanes.strip_nbytes(source.budget)
+
+
+def _in_place(function: Any, source: Source, axis: int, options: dict[str, Any]) -> np.ndarray:
+    dtype = source.dtype if function in _SORTS else calls.result_dtype(function, source, axis=axis, **options)
+    out = calls.array_of(cast(source, dtype))
+    if function in _SORTS:
         getattr(out, function.__name__)(axis=axis, **options)
         return out
     ufunc, wide = _RUNNING.get(function) or function.__self__, np.float64 if is_narrow(dtype) else dtype
@@ -137,31 +136,27 @@ def in_place(function: Any, array: Any, /, axis: Any = ..., **options: Any) -> A
     return out
 
 
-def run(kernel: Kernel, sources: Sequence[Source], reduces: bool = False) -> Any:
-    """A kernel's result: an ndarray, or a source if it is still ragged."""
-    alignment.warn_if_misaligned(s.origin for s in sources if s.row_axis == sources[0].row_axis)
-    whole_rows = isinstance(sources[0], Ragged) and needs_whole_rows(kernel, reduces)
-    axes = range(1, sources[0].ndim) if whole_rows else kernel.axes
-    nbytes = sum(lanes.lane_nbytes(_largest(s), s.row_dtype, list(axes)) for s in sources)
-    lanes.announce_lane(sources[0].budget, nbytes, calls.caller.get())
-    if not any(isinstance(source, Ragged) for source in sources):
-        dense = Along(kernel, sources)
-        calls.announce(dense, dense.shape, dense.dtype)
-        return lanes.load(dense)
+def of_dense(kernel: Kernel, sources: Sequence[Source]) -> np.ndarray:
+    nbytes = sum(lanes.lane_nbytes(source.shape, source.dtype, kernel.axes) for source in sources)
+    lanes.announce_lane(budget_of(sources), nbytes, calls.caller.get())
+    result = Along(kernel, sources)
+    calls.announce(result, result.shape, result.dtype)
+    return lanes.load(result)
+
+
+def _of_rows(kernel: Kernel, sources: Sequence[Source], reduces: bool) -> np.ndarray | Source:
     rows = list(map(as_ragged, sources))
+    axes = range(1, rows[0].ndim) if needs_whole_rows(kernel, reduces) else kernel.axes
+    nbytes = sum(lanes.lane_nbytes((1, *each.bounds.padded), each.row_dtype, axes) for each in rows)
+    lanes.announce_lane(budget_of(rows), nbytes, calls.caller.get())
     others = [at for at in range(rows[0].row_ndim) if at + 1 not in kernel.axes]
     require_same_rows(rows, others, calls.caller.get())
     if reduces and rows[0].optional and all(rows[0].row_shape[at] is not None for at in others):
         rows[0] = Emptied(rows[0], kernel.axes[0])
-    result = operations.settled(RowsAlong(kernel, rows, reduces))
-    return result if isinstance(result, Ragged) else calls.result_of(result)
+    return calls.result_of(operations.settled(RowsAlong(kernel, rows, reduces)))
 
 
-def _largest(source: Source) -> Shape:
-    return (*source.shape, *source.bounds.padded) if isinstance(source, Ragged) else source.shape
-
-
-def _still_ragged(source: Source, dropped: Sequence[int], options: dict[str, Any]) -> Any:
+def _still_ragged(source: Source, dropped: Sequence[int], options: dict[str, Any]) -> calls.Result:
     if np.ndim(options.get("q", 0)):
         raise ValueError("a result that is ragged keeps its samples on axis 0, so ask for one q at a time")
     key = tuple(0 if axis in dropped else slice(None) for axis in range(source.ndim))
@@ -179,7 +174,7 @@ def _better_ranked(source: Source, axes: tuple[int, ...], options: dict[str, Any
     return strips > _RANKING_COST * ranking.passes(source, axes, np.size(options.get("q", 0)))
 
 
-def _ranked(function: Any, source: Source, axes: tuple[int, ...], options: dict[str, Any]) -> np.ndarray:
+def _ranked(function: Function, source: Source, axes: tuple[int, ...], options: dict[str, Any]) -> np.ndarray:
     dtype = calls.result_dtype(function, source, **options)
     q = np.asarray(options.get("q", 0.5), np.float64).ravel() / (100 if function in _PERCENTILES else 1)
     shape = (len(q), *(1 if axis in axes else n for axis, n in enumerate(source.shape)))
@@ -192,17 +187,4 @@ def _ranked(function: Any, source: Source, axes: tuple[int, ...], options: dict[
     return out
 
 
-def over_last_axes(function: Callable[..., Any], left: Source, right: Source, count: int) -> Any:
-    """A function of the last `count` axes of two arrays, such as `matmul`. The others broadcast."""
-    ndim = max(len(left.shape), len(right.shape))
-    sources = [moved(s, [*[None] * (ndim - len(s.shape)), *range(len(s.shape))]) for s in (left, right)]
-    return run(Kernel(functools.partial(_keeping_axes, function), tuple(range(ndim - count, ndim))), sources)
-
-
-def _keeping_axes(function: Callable[..., Any], left: np.ndarray, right: np.ndarray) -> np.ndarray:
-    result = np.asarray(function(left, right))
-    return result if result.ndim == left.ndim else result[..., None]
-
-
-IN_PLACE: calls.Handlers = dict.fromkeys([np.sort, np.partition, *_RUNNING], in_place)
-HANDLERS: calls.Handlers = dict.fromkeys([*_REDUCING, *_FLATTENING, *_OTHERS], along)
+HANDLERS: calls.Handlers = dict.fromkeys(_REDUCING | _FLATTENING | _OTHERS, along)

@@ -1,75 +1,128 @@
-"""What the handlers share: whose call this is, its arrays, and the size of its result."""
+"""What the handlers share: whose call this is, its arguments as sources, and the size of its result."""
 
 import contextvars
+import copy
 import math
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Iterable
+from typing import Any, TypeVar
 
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_tuple
+from numpy.typing import DTypeLike
 
-from spillcache._base.selections import Shape
+from spillcache._base import machine
+from spillcache._base.selections import Shape, everything
 from spillcache._lazy import operations
-from spillcache._lazy.array import operands
-from spillcache._lazy.graph.source import Source
+from spillcache._lazy.graph.source import Source, budget_of
+from spillcache._lazy.nodes.constants import Constant, plain, snapshot
 from spillcache._lazy.nodes.lanes import probed
 from spillcache._lazy.passes import tiling
 from spillcache._lazy.ragged.source import Ragged
 
-Handlers = dict[Any, Callable[..., Any]]
+T = TypeVar("T")
+Function = Callable[..., Any]
+Handlers = dict[Function, Function]
+Axes = int | tuple[int, ...] | None
+Result = np.ndarray | np.generic | Source
 
 caller: contextvars.ContextVar[str] = contextvars.ContextVar("caller", default="")
 
 
-def wrap(source: Source) -> Any:
-    from spillcache._lazy.array import arrays, output
-
-    return arrays.wrap(source, output.NUMPY)
+class NotCoveredError(Exception):
+    """A handler cannot stream this call."""
 
 
-def lazy(value: Any) -> Any:
-    """A lazy array of anything, that gives NumPy's types."""
-    return wrap(operands.array(value))
+def covered(condition: object) -> None:
+    if not condition:
+        raise NotCoveredError
 
 
-def flat(value: Any) -> Source:
+def ndim(value: Any) -> int:
+    return np.ndim(value)  # which asks a source for its own
+
+
+def source(value: object) -> Source:
+    """An argument that is read before the call returns."""
+    return value if isinstance(value, Source) else Constant(np.atleast_1d(plain(value)))
+
+
+def dense(value: object) -> Source:
+    covered(not isinstance(value, Ragged))
+    return source(value)
+
+
+def operands(values: Iterable[object]) -> list[object]:
+    """Those of an elementwise function. Python's scalars stay as they are, and so do not widen the dtype."""
+    values = list(values)
+    budget = budget_of(value for value in values if isinstance(value, Source))
+
+    def operand(value: object) -> object:
+        if value is None or isinstance(value, Source | int | float | complex | str | bytes | np.generic):
+            return value
+        array = snapshot(value, budget)
+        return Constant(array) if array.ndim else array
+
+    return list(map(operand, values))
+
+
+def flat(value: object) -> Source:
     """All values along one axis, for a function that goes by their positions."""
-    if operations.has_gaps(source := operands.array(value)):
+    if operations.has_gaps(values := source(value)):
         raise ValueError(
             f"{caller.get()} goes by position, and some samples have no value. Fill those in with "
             "padded(value), or leave them out with joined."
         )
-    return operations.raveled(source)
+    return operations.raveled(values)
 
 
-def axes_of(axis: Any, ndim: int) -> tuple[int, ...]:
+def loaded(value: T) -> T | np.ndarray:
+    """An argument that is needed whole."""
+    if isinstance(value, Ragged):
+        raise value.not_one_array()
+    return load(value) if isinstance(value, Source) else value
+
+
+def held(value: object, beside: Source) -> object:
+    """An argument that every tile needs whole. The tiles of a ragged source are computed later."""
+    value = loaded(value)
+    return copy.deepcopy(value) if isinstance(beside, Ragged) else value
+
+
+def load(values: Source) -> np.ndarray:
+    """All of a source, on behalf of a function or a conversion, which the caller may not expect to load."""
+    nbytes, name = tiling.loaded_nbytes(values, everything(values.shape)), caller.get()
+    # NumPy's functions, such as median, copy what they load.
+    machine.require_memory(nbytes * (3 if name else 1), "loading this array")
+    values.budget.announce(
+        nbytes,
+        f"loading this array for {name}" if name else "converting this lazy array",
+        "Stream it with a.lazy, a reduction, a.map(...) or a.iter_batches(...), or load it with a[:].",
+    )
+    return tiling.load_all(values)
+
+
+def axes_of(axis: Axes, ndim: int) -> tuple[int, ...]:
     return tuple(range(ndim)) if axis is None else tuple(sorted(normalize_axis_tuple(axis, ndim)))
 
 
-def result_dtype(function: Callable[..., Any], source: Source, *args: Any, **options: Any) -> np.dtype:
+def result_dtype(function: Function, like: Source, *args: object, **options: object) -> np.dtype:
     """NumPy itself checks the arguments, on a small array like this one."""
-    stand_in = np.ones((1,) * source.ndim, source.row_dtype)
+    stand_in = np.ones((1,) * like.ndim, like.row_dtype)
     return probed(lambda values: function(values, *args, **options), stand_in).dtype
 
 
-def announce(source: Source, shape: Shape, dtype: Any) -> None:
-    """Before a result of this shape is made from this source."""
+def announce(made_from: Source, shape: Shape, dtype: DTypeLike) -> None:
+    """Before a result of this shape is made."""
     way = "Keep it lazy with a.lazy, a.map(...) or spillcache.concatenate, or use a.iter_batches(...)."
-    source.budget.announce(math.prod(shape) * np.dtype(dtype).itemsize, f"the result of {caller.get()}", way)
+    nbytes = math.prod(shape) * np.dtype(dtype).itemsize
+    made_from.budget.announce(nbytes, f"the result of {caller.get()}", way)
 
 
-def result_of(source: Source) -> Any:
+def array_of(result: Source) -> np.ndarray:
+    announce(result, result.shape, result.dtype)
+    return tiling.load_all(result)
+
+
+def result_of(result: Source) -> np.ndarray | Source:
     """An ndarray. What is still ragged stays lazy."""
-    if isinstance(source, Ragged):
-        return wrap(source)
-    announce(source, source.shape, source.dtype)
-    return tiling.load_all(source)
-
-
-def into(out: np.ndarray, result: Any) -> np.ndarray:
-    if not isinstance(result, np.ndarray | np.generic):
-        raise TypeError(f"the result of {caller.get()} is not one array, so it cannot be written to out")
-    if out.shape != result.shape:
-        raise ValueError(f"out must have shape {result.shape}, got {out.shape}")
-    np.copyto(out, result, casting="unsafe")
-    return out
+    return result if isinstance(result, Ragged) else array_of(result)

@@ -1,20 +1,30 @@
 """Functions that count values, or gather them in groups. Each tile adds its share to the result."""
 
+import functools
 from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_index
+from numpy.typing import DTypeLike
 
-from spillcache._base.selections import Box, as_array, everything, outer_key, replaced, run_edges
+from spillcache._base.selections import (
+    Box,
+    as_array,
+    as_slice,
+    cuts,
+    everything,
+    outer_key,
+    replaced,
+    run_edges,
+)
 from spillcache._lazy import operations
-from spillcache._lazy.array import operands
-from spillcache._lazy.graph import alignment
 from spillcache._lazy.graph.source import Source
 from spillcache._lazy.nodes import selecting
 from spillcache._lazy.nodes.expressions import Elementwise, cast, is_narrow, widened
 from spillcache._lazy.numpy import calls, summaries
-from spillcache._lazy.passes import tiling
+from spillcache._lazy.numpy.calls import Function
+from spillcache._lazy.passes import indexing, tiling
 from spillcache._lazy.ragged.source import Ragged
 from spillcache._lazy.reduce import reductions
 from spillcache._lazy.reduce.reducers import Fold
@@ -26,13 +36,8 @@ def _of_tiles(function: Callable[..., Any], *sources: Source) -> Iterator[Any]:
     """`function(*blocks)` of sources of one shape, in any order."""
     if not all(sources[0].shape):
         return iter(())
-    alignment.warn_if_misaligned(source.origin for source in sources)
     grid = tiling.Tiling(sources, everything(sources[0].shape), _WORK_NBYTES)
     return grid.map(lambda _, *blocks: function(*(block.ravel() for block in blocks)))
-
-
-def _values(source: Source) -> Source:
-    return operations.over_samples(source, range(source.ndim), None)[0]
 
 
 def _extremes(source: Source) -> tuple[Any, Any]:
@@ -42,10 +47,9 @@ def _extremes(source: Source) -> tuple[Any, Any]:
     return least.flat[0], most.flat[0]
 
 
-def bincount(function: Any, x: Any, /, weights: Any = None, minlength: int = 0) -> Any:
-    sources = [operands.array(each) for each in (x, weights) if each is not None]
-    if any(isinstance(s, Ragged) or s.shape != sources[0].shape[:1] for s in sources):
-        return NotImplemented
+def bincount(function: Function, x: object, /, weights: object = None, minlength: int = 0) -> np.ndarray:
+    sources = [calls.dense(each) for each in (x, weights) if each is not None]
+    calls.covered(calls.ndim(x) and all(source.shape == sources[0].shape[:1] for source in sources))
     dtype = function(*(np.zeros(1, source.dtype) for source in sources)).dtype
     calls.announce(sources[0], (minlength,), dtype)
     total = np.zeros(minlength, dtype)
@@ -66,14 +70,19 @@ def bincount(function: Any, x: Any, /, weights: Any = None, minlength: int = 0) 
 
 
 def histogram(
-    function: Any, a: Any, /, bins: Any = 10, range: Any = None, density: Any = None, weights: Any = None
+    function: Function,
+    a: object,
+    /,
+    bins: Any = 10,
+    range: Any = None,
+    density: bool | None = None,
+    weights: object = None,
 ) -> Any:
-    sources = [operands.array(each) for each in (a, weights) if each is not None]
+    sources = [calls.source(each) for each in (a, weights) if each is not None]
     if weights is not None and any(isinstance(source, Ragged) for source in sources):
         sources = operations.broadcast(*sources)
-    sources, bins = list(map(_values, sources)), operands.loaded(bins)
-    if isinstance(bins, str) or sources[0].shape != sources[-1].shape:
-        return NotImplemented
+    sources, bins = list(map(operations.all_values, sources)), calls.loaded(bins)
+    calls.covered(not isinstance(bins, str) and sources[0].shape == sources[-1].shape)
     # NumPy's edges for float16 are float16, and it has none for bfloat16.
     source = sources[0] if sources[0].dtype == np.float16 else widened(sources[0])
     source = cast(source, np.uint8) if source.dtype == bool else source
@@ -105,19 +114,16 @@ def histogram(
 
 
 def unique(
-    function: Any,
-    ar: Any,
+    function: Function,
+    ar: object,
     /,
     return_counts: bool = False,
     return_inverse: bool = False,
     equal_nan: bool = True,
     sorted: bool = True,
 ) -> Any:
-    source = _values(operands.array(ar))
-    if (not equal_nan and source.dtype.kind not in "biu") or (
-        return_inverse and source is not operands.source_of(ar)
-    ):
-        return NotImplemented
+    source = operations.all_values(calls.source(ar))
+    calls.covered((equal_nan or source.dtype.kind in "biuO") and (source is ar or not return_inverse))
     pieces = [(np.empty(0, widened(source).dtype), np.empty(0, np.intp))]
     held, warned = 0, False
     for piece in _of_tiles(lambda block: np.unique(block, return_counts=True), widened(source)):
@@ -131,7 +137,7 @@ def unique(
     values, counts = _merged(pieces)
     results = [values.astype(source.dtype, copy=False)]
     if return_inverse:
-        results.append(calls.result_of(Elementwise(values.searchsorted, [widened(source)])))
+        results.append(calls.array_of(Elementwise(functools.partial(_places, values), [widened(source)])))
     return (*results, *[counts] * return_counts) if return_counts or return_inverse else results[0]
 
 
@@ -139,43 +145,42 @@ def _merged(pieces: list[tuple[np.ndarray, np.ndarray]]) -> tuple[np.ndarray, np
     values = np.concatenate([piece[0] for piece in pieces])
     values.sort()  # `np.unique` would take several times the memory
     firsts = np.ones(len(values), bool)
-    firsts[1:] = (values[1:] != values[:-1]) & ~np.isnan(values[:-1])
+    firsts[1:] = (values[1:] != values[:-1]) & (values[:-1] == values[:-1])
     values = values[firsts]
     counts = np.zeros(len(values), np.intp)
     for own, amounts in pieces:
-        counts[np.searchsorted(values, own)] += amounts
+        counts[_places(values, own)] += amounts
     return values, counts
 
 
-def nonzero(function: Any, a: Any, /) -> Any:
+def _places(distinct: np.ndarray, values: np.ndarray) -> np.ndarray:
+    """Complex NaNs differ in how they sort, and the last of `distinct` stands for them all."""
+    return np.minimum(distinct.searchsorted(values), len(distinct) - 1)
+
+
+def nonzero(function: Function, a: object, /) -> np.ndarray | tuple[np.ndarray, ...]:
     """It counts first, so that the positions go straight into the result."""
-    source = calls.flat(a) if function is np.flatnonzero else operands.array(a)
-    if isinstance(source, Ragged):
-        return NotImplemented
-    source = cast(source, bool)
-    shape = (len(source.shape), int(reductions.reduce(source, "sum", None)))
-    calls.announce(source, shape, np.intp)
-    out, start, done = np.empty(shape, np.intp), 0, 0
-    pieces = tiling.in_order([source], lambda block: (block.size, np.flatnonzero(block)), _WORK_NBYTES)
-    for size, places in pieces if out.size else ():
-        out[:, done : done + len(places)] = np.unravel_index(start + places, source.shape)
-        start, done = start + size, done + len(places)
+    mask = cast(
+        calls.flat(a) if function is np.flatnonzero and isinstance(a, Ragged) else calls.dense(a), bool
+    )
+    shape = (1 if function is np.flatnonzero else mask.ndim, indexing.count_true(mask))
+    calls.announce(mask, shape, np.intp)
+    if (out := np.empty(shape, np.intp)).size:
+        indexing.find_true(mask, out[0])
+    for part in map(as_slice, cuts(range(out.shape[1] if len(out) > 1 else 0))):
+        out[:, part] = np.unravel_index(out[0, part], mask.shape)
     return out[0] if function is np.flatnonzero else out.T if function is np.argwhere else tuple(out)
 
 
-def reduceat(function: Any, array: Any, /, indices: Any, axis: int = 0, dtype: Any = None) -> Any:
+def reduceat(
+    function: Any, array: object, /, indices: object, axis: int = 0, dtype: DTypeLike | None = None
+) -> np.ndarray:
     """For segments that follow one another."""
-    source, ufunc, starts = operands.array(array), function.__self__, np.asarray(indices)
-    if isinstance(source, Ragged) or not summaries.merges(ufunc) or not all(source.shape):
-        return NotImplemented
-    axis = normalize_axis_index(axis, len(source.shape))
-    if (
-        starts.dtype.kind not in "iu"
-        or starts.ndim != 1
-        or not len(starts)
-        or (starts[1:] < starts[:-1]).any()
-    ):
-        return NotImplemented
+    source, ufunc, starts = calls.dense(array), function.__self__, np.asarray(calls.loaded(indices))
+    calls.covered(summaries.merges(ufunc) and all(source.shape))
+    axis = normalize_axis_index(axis, source.ndim)
+    calls.covered(starts.dtype.kind in "iu" and starts.ndim == 1 and len(starts))
+    calls.covered((starts[1:] >= starts[:-1]).all())
     if outside := [start for start in starts[[0, -1]].tolist() if not 0 <= start < source.shape[axis]]:
         raise IndexError(
             f"index {outside[0]} out-of-bounds in {ufunc.__name__}.reduceat [0, {source.shape[axis]})"
@@ -202,7 +207,7 @@ def reduceat(function: Any, array: Any, /, indices: Any, axis: int = 0, dtype: A
 
 HANDLERS: calls.Handlers = {
     **dict.fromkeys([np.histogram, np.histogram_bin_edges], histogram),
-    **dict.fromkeys([np.nonzero, np.flatnonzero, np.argwhere, np.where], nonzero),
+    **dict.fromkeys([np.nonzero, np.flatnonzero, np.argwhere], nonzero),
     np.bincount: bincount,
     np.unique: unique,
 }

@@ -2,25 +2,36 @@
 
 import functools
 import math
+import operator
 import warnings
 from typing import Any
 
 import numpy as np
 
-from spillcache._lazy.array import operands
-from spillcache._lazy.graph import alignment
-from spillcache._lazy.graph.source import budget_of
+from spillcache._lazy import aggregates, operations
+from spillcache._lazy.graph.source import Source
 from spillcache._lazy.nodes.expressions import is_narrow
 from spillcache._lazy.nodes.lanes import probed
 from spillcache._lazy.nodes.selecting import Concatenated
 from spillcache._lazy.nodes.shaping import moved
-from spillcache._lazy.numpy import calls
+from spillcache._lazy.numpy import along, calls
+from spillcache._lazy.numpy.calls import Function
 from spillcache._lazy.ragged.source import Ragged
 from spillcache._lazy.reduce import products
 from spillcache._lazy.reduce.reducers import Adapted, Fold, Mean, NanPosition, Reducer, Spread
 
 _EXTREMES = (np.minimum, np.maximum, np.fmin, np.fmax)
-_NAN_FOLDS = {np.nansum: np.add, np.nanprod: np.multiply, np.nanmin: np.fmin, np.nanmax: np.fmax}
+METHODS: dict[Function, str] = {np.amin: "min", np.amax: "max"}
+METHODS |= {
+    getattr(np, name): name
+    for name in ["sum", "mean", "std", "var", "min", "max", "any", "all", "argmin", "argmax"]
+}
+_NAN_FOLDS: dict[Function, np.ufunc] = {
+    np.nansum: np.add,
+    np.nanprod: np.multiply,
+    np.nanmin: np.fmin,
+    np.nanmax: np.fmax,
+}
 
 
 def merges(ufunc: np.ufunc) -> bool:
@@ -39,11 +50,44 @@ def _wide(dtype: np.dtype) -> np.dtype:
     return np.dtype(np.float64) if is_narrow(dtype) else np.result_type(dtype, np.float64)
 
 
-def _reduced(a: Any, reducer: Reducer, dtype: np.dtype, keepdims: bool, where: Any = True) -> Any:
+def _reduced(a: Source, reducer: Reducer, dtype: np.dtype, keepdims: bool, where: object = True) -> Any:
     reducer.dtypes = [dtype]
-    return a._results(
-        calls.caller.get(), reducer, keepdims, None if where is True else operands.array(where)
-    )[0]
+    return aggregates.results(a, calls.caller.get(), reducer, keepdims, _mask(a, where))[0]
+
+
+def _mask(a: Source, where: object) -> Source | None:
+    if where is True:
+        return None
+    return where if isinstance(where, Source) else calls.source(calls.held(where, a))
+
+
+def _each(function: Function, *values: Any) -> Any:
+    """An elementwise step, which is lazy if any of the values is."""
+    return (
+        operations.elementwise(function, values)
+        if any(isinstance(v, Source) for v in values)
+        else function(*values)
+    )
+
+
+def method(
+    function: Function,
+    a: object,
+    /,
+    axis: calls.Axes = None,
+    keepdims: bool = False,
+    where: object = True,
+    correction: float | None = None,
+    **options: Any,
+) -> Any:
+    """The functions that an array has as methods."""
+    calls.covered("mean" not in options and (correction is None or "ddof" not in options))
+    source, options = calls.source(a), {"ddof": correction} | options
+    return aggregates.reduce(source, METHODS[function], axis, keepdims, _mask(source, where), **options)
+
+
+def ptp(function: Function, a: Source, /, axis: calls.Axes = None, keepdims: bool = False) -> Any:
+    return _each(np.subtract, *(aggregates.reduce(a, name, axis, keepdims) for name in ("max", "min")))
 
 
 def fold(
@@ -57,12 +101,14 @@ def fold(
     where: Any = True,
 ) -> Any:
     """`ufunc.reduce`, and `nansum` and its kin."""
-    a, ufunc = calls.lazy(a), _NAN_FOLDS.get(function) or function.__self__
-    if not merges(ufunc):
-        return NotImplemented
+    a, ufunc = (
+        calls.source(a),
+        np.multiply if function is np.prod else _NAN_FOLDS.get(function) or function.__self__,
+    )
+    calls.covered(merges(ufunc))
     given = {name: value for name, value in {"dtype": dtype, "initial": initial}.items() if value is not None}
     mask = {} if where is True else {"where": np.ones(1, bool)}
-    result = calls.result_dtype(function, a._source, axis=axis, **given, **mask)
+    result = calls.result_dtype(function, a, axis=axis, **given, **mask)
     reducer: Reducer = Fold(calls.axes_of(axis, a.ndim), [ufunc], accumulator(ufunc, result), initial)
     if function in _NAN_FOLDS:
         reducer = Adapted(reducer, False, _warned) if ufunc in _EXTREMES else Adapted(reducer, True)
@@ -86,54 +132,50 @@ def nan_moment(
     ddof: float = 0,
     correction: float = 0,
 ) -> Any:
-    if ddof and correction:
-        return NotImplemented
-    a = calls.lazy(a)
-    result = calls.result_dtype(function, a._source, axis=axis, dtype=dtype)
-    axes, wide = calls.axes_of(axis, a.ndim), _wide(a.dtype)
+    calls.covered(not (ddof and correction))
+    a = calls.source(a)
+    result = calls.result_dtype(function, a, axis=axis, dtype=dtype)
+    axes, wide = calls.axes_of(axis, a.ndim), _wide(a.row_dtype)
     inner = (
         Mean(axes, wide)
         if function is np.nanmean
-        else Spread(axes, wide, ddof or correction, function is np.nanstd, a.dtype.kind not in "biu")
+        else Spread(axes, wide, ddof or correction, function is np.nanstd, a.row_dtype.kind not in "biu")
     )
     return _reduced(a, Adapted(inner, True), result, keepdims, where)
 
 
 def nan_position(function: Any, a: Any, /, axis: int | None = None, keepdims: bool = False) -> Any:
-    a = calls.lazy(a)
-    result = calls.result_dtype(function, a._source, axis=axis)
-    if axis is None and isinstance(a._source, Ragged) and a.ndim > 1:
-        return nan_position(function, a.ravel(), 0).reshape((1,) * a.ndim * keepdims)[()]
-    shape = tuple(length or 1 for length in a._source.full_shape)
+    a = calls.source(a)
+    result = calls.result_dtype(function, a, axis=axis)
+    if axis is None and isinstance(a, Ragged) and a.ndim > 1:
+        return nan_position(function, operations.raveled(a), 0).reshape((1,) * a.ndim * keepdims)[()]
+    shape = tuple(length or 1 for length in a.full_shape)
     return _reduced(
         a, NanPosition(calls.axes_of(axis, a.ndim), function.__name__[3:], shape), result, keepdims
     )
 
 
 def count_nonzero(function: Any, a: Any, /, axis: Any = None, keepdims: bool = False) -> Any:
-    count = fold(np.add.reduce, calls.lazy(a).astype(bool), axis, np.intp, keepdims)
+    count = fold(np.add.reduce, operations.converted(calls.source(a), bool), axis, np.intp, keepdims)
     return count if axis is not None or keepdims else type(function(np.ones(1)))(count)
 
 
 def norm(function: Any, x: Any, /, ord: Any = None, axis: Any = None, keepdims: bool = False) -> Any:
-    x = calls.lazy(x)
-    result = calls.result_dtype(function, x._source, ord=ord, axis=axis)
+    x = calls.source(x)
+    result = calls.result_dtype(function, x, ord=ord, axis=axis)
     axes = calls.axes_of(axis, x.ndim)
     if function is np.linalg.norm and len(axes) > 1 and ord not in (None, "fro", "f"):
-        return NotImplemented
+        return along.along(function, x, keepdims, ord=ord, axis=axis)
     power = 2 if ord is None or isinstance(ord, str) else ord
-    if x.dtype.kind not in "fc" or is_narrow(x.dtype):
-        x = x.astype(np.float64)
+    if x.row_dtype.kind not in "fc" or is_narrow(x.row_dtype):
+        x = operations.converted(x, np.float64)
     if math.isinf(power):
-        return fold(
-            (np.maximum if power > 0 else np.minimum).reduce,
-            abs(x),
-            axes,
-            result,
-            keepdims,
-            0 if power > 0 else None,
-        )
-    terms = x != 0 if power == 0 else np.square(x) if power == 2 and x.dtype.kind == "f" else abs(x) ** power
+        extreme = np.maximum if power > 0 else np.minimum
+        return fold(extreme.reduce, _each(np.abs, x), axes, result, keepdims, 0 if power > 0 else None)
+    if power == 2 and x.row_dtype.kind == "f":
+        terms = _each(np.square, x)
+    else:
+        terms = _each(np.power, _each(np.abs, x), power) if power else _each(np.not_equal, x, 0)
     total = Fold(axes, [np.add], np.float64, None)
     return _reduced(
         terms, Adapted(total, False, functools.partial(pow, exp=1 / (power or 1))), result, keepdims
@@ -149,31 +191,33 @@ def average(
     returned: bool = False,
     keepdims: bool = False,
 ) -> Any:
-    a = calls.lazy(a)
-    axes, shape = calls.axes_of(axis, a.ndim), a._source.full_shape
-    if 0 in shape and None not in shape:
-        return NotImplemented
+    a = calls.source(a)
+    axes, shape = calls.axes_of(axis, a.ndim), a.full_shape
+    calls.covered(0 not in shape or None in shape)
     if weights is None:
-        dtype = calls.result_dtype(function, a._source)
+        dtype = calls.result_dtype(function, a)
         if not returned:
-            return _reduced(a, Mean(axes, _wide(a.dtype)), dtype, keepdims)
-        weights = a._apply(np.ones_like, a)
-    weights = calls.lazy(weights)
-    stand_ins = (np.ones(1, each.dtype) for each in (a, weights))
+            return _reduced(a, Mean(axes, _wide(a.row_dtype)), dtype, keepdims)
+        weights = _each(np.ones_like, a)
+    weights = weights if isinstance(weights, Source) else calls.source(calls.held(weights, a))
+    stand_ins = (np.ones(1, each.row_dtype) for each in (a, weights))
     dtype = probed(lambda values, w: function(values, weights=w), *stand_ins).dtype
-    given = weights._source.full_shape
+    given = weights.full_shape
     if given != shape and (None not in shape + given or len(given) != len(shape)):
-        if len(axes) != 1 or axis is None or given != (shape[axes[0]],):
-            return NotImplemented
-        weights = weights.reshape([n if at in axes else 1 for at, n in enumerate(shape)])
-    a, weights = a.astype(_wide(dtype)), weights.astype(_wide(dtype))
+        calls.covered(len(axes) == 1 and axis is not None and given == (shape[axes[0]],))
+        weights = moved(calls.dense(weights), [0 if at in axes else None for at in range(a.ndim)])
+    a, weights = (operations.converted(each, _wide(dtype)) for each in (a, weights))
     scale = fold(np.add.reduce, weights, axes, keepdims=keepdims)
-    if (scale == 0).any():
+    if not aggregates.reduce(calls.source(scale), "all", None):
         raise ZeroDivisionError("Weights sum to zero, can't be normalized")
-    mean = (fold(np.add.reduce, a * weights, axes, keepdims=keepdims) / scale).astype(dtype)
+    total = fold(np.add.reduce, _each(np.multiply, a, weights), axes, keepdims=keepdims)
+    as_result = operator.methodcaller("astype", dtype)
+    mean = _each(
+        as_result, _each(np.divide, total, calls.source(scale) if isinstance(total, Source) else scale)
+    )
     if returned and isinstance(mean, np.ndarray):
         scale = np.broadcast_to(scale, mean.shape)
-    return (mean, scale.astype(dtype)) if returned else mean
+    return (mean, _each(as_result, scale)) if returned else mean
 
 
 def cov(
@@ -186,56 +230,39 @@ def cov(
     ddof: int | None = None,
     dtype: Any = None,
 ) -> Any:
-    sources = [operands.array(each) for each in (m, y) if each is not None]
-    if any(isinstance(s, Ragged) or len(s.shape) > 2 or 1 in s.shape[:1] for s in sources) or (ddof or 0) % 1:
-        return NotImplemented
+    sources = [calls.dense(each) for each in (m, y) if each is not None]
+    calls.covered(all(s.ndim <= 2 and s.shape[0] != 1 for s in sources) and not (ddof or 0) % 1)
     # Observations by variables.
     sources = [moved(s, [0, None] if len(s.shape) == 1 else [1, 0] if rowvar else [0, 1]) for s in sources]
     table = Concatenated(sources, 1) if y is not None else sources[0]
     freedom = table.shape[0] - ((not bias) if ddof is None else ddof)
-    if freedom <= 0 or not all(table.shape) or table.dtype.kind == "c":
-        return NotImplemented
-    alignment.warn_if_misaligned(source.origin for source in sources if source.row_axis == 0)
+    calls.covered(freedom > 0 and all(table.shape) and table.dtype.kind != "c")
     total = products.scatter(table, calls.caller.get())
     total /= freedom
     return total.astype(dtype or np.float64, copy=False).squeeze()
 
 
-def array_equal(function: Any, a1: Any, /, a2: Any, equal_nan: bool = False) -> Any:
-    if not all(isinstance(each, list | tuple) or np.ndim(each) for each in (a1, a2)):
-        return False
-    budget = budget_of(filter(None, map(operands.source_of, (a1, a2))))
-    a, b = (calls.wrap(operands.rows(each, budget)) for each in (a1, a2))  # a list's rows may differ
-    if a.ndim != b.ndim or len(a) != len(b):
-        return False
-    if any(isinstance(each._source, Ragged) for each in (a, b)):
-        shapes = [each.shapes if each.shapes.size else np.ones((len(each), 1)) for each in (a, b)]
-        if not np.array_equal(shapes[0], shapes[1]):
-            return False
-    elif a.shape != b.shape:
-        return False
-    return bool(a._apply(_same if equal_nan else np.equal, a, b).all())
-
-
-def _same(a: np.ndarray, b: np.ndarray) -> Any:
-    return (a == b) | ((a != a) & (b != b))
-
-
-def allclose(
-    function: Any, a: Any, /, b: Any, rtol: Any = 1e-5, atol: Any = 1e-8, equal_nan: bool = False
+def corrcoef(
+    function: Function, x: object, /, y: object = None, rowvar: bool = True, dtype: Any = None
 ) -> Any:
-    array = next(each for each in (a, b, rtol, atol) if operands.source_of(each))
-    return bool(array._apply(functools.partial(np.isclose, equal_nan=equal_nan), a, b, rtol, atol).all())
+    covariance = cov(np.cov, x, y, rowvar, dtype=dtype)
+    if not covariance.ndim:
+        return covariance / covariance
+    spread = np.sqrt(np.diag(covariance))
+    covariance /= spread[:, None]
+    covariance /= spread
+    return np.clip(covariance, -1, 1, out=covariance)
 
 
 HANDLERS: calls.Handlers = {
-    **dict.fromkeys(_NAN_FOLDS, fold),
+    **dict.fromkeys(METHODS, method),
+    **dict.fromkeys([np.prod, *_NAN_FOLDS], fold),
     **dict.fromkeys([np.nanmean, np.nanstd, np.nanvar], nan_moment),
     **dict.fromkeys([np.nanargmin, np.nanargmax], nan_position),
     **dict.fromkeys([np.linalg.norm, np.linalg.vector_norm], norm),
     np.count_nonzero: count_nonzero,
     np.average: average,
     np.cov: cov,
-    np.array_equal: array_equal,
-    np.allclose: allclose,
+    np.corrcoef: corrcoef,
+    np.ptp: ptp,
 }

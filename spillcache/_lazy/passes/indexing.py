@@ -1,5 +1,7 @@
 """Reading what a NumPy index expression asks for."""
 
+import collections
+import functools
 import math
 import operator
 from typing import Any
@@ -11,19 +13,22 @@ from spillcache._base.selections import (
     PAGE_ROWS,
     Box,
     Selection,
+    Shape,
     compact,
     compose,
     cuts,
+    everything,
     fitted,
     shape_of,
 )
-from spillcache._lazy.graph import keys
+from spillcache._lazy.graph import alignment, keys
 from spillcache._lazy.graph.source import Source
 from spillcache._lazy.passes import tiling
-from spillcache._lazy.reduce import reductions
+
+_FINDING_NBYTES = 24  # for each element of a tile
 
 
-def read(source: Source, key: Any) -> Any:
+def read(source: Source, key: object) -> Any:
     if source.quick_rows and (type(key) is int or isinstance(key, np.integer)):
         return source.row(keys.position(int(key), source.shape[0]))
     axes, basic_shape, _, points_shape, points_axis, scalar = keys.parse(key, source.shape)
@@ -49,15 +54,47 @@ def read(source: Source, key: Any) -> Any:
 
 def read_masked(source: Source, mask: Source) -> np.ndarray:
     """`source[mask]` for a lazy mask of the same shape. It counts first, and never holds the mask whole."""
-    count = int(reductions.reduce(mask, "sum", None))
+    alignment.require_paired([source, mask])
+    count = count_true(mask)
     machine.require_memory(count * source.dtype.itemsize, "loading these elements")
-    out = np.empty(count, source.dtype)
-    if count:
-        done = 0
+    out, done = np.empty(count, source.dtype), 0
+    if not count:
+        return out
+    if all(s.axes == tuple(range(s.ndim)) and not s.locality.scattered for s in (source, mask)):
         for values in tiling.in_order([source, mask], operator.getitem, source.dtype.itemsize):
-            out[done : done + len(values)] = values
-            done += len(values)
+            out[done : (done := done + len(values))] = values
+        return out
+    machine.require_memory(count * (source.dtype.itemsize + 8), "loading these elements")
+    find_true(mask, positions := np.empty(count, np.intp))
+
+    def put(tile: Box, values: np.ndarray, chosen: np.ndarray) -> None:
+        out[np.searchsorted(positions, _flat_positions(mask.shape, tile, chosen))] = values[chosen]
+
+    collections.deque(tiling.Tiling([source, mask], everything(mask.shape), _FINDING_NBYTES).map(put), 0)
     return out
+
+
+def count_true(mask: Source) -> int:
+    if not all(mask.shape):
+        return 0
+    grid = tiling.Tiling([mask], everything(mask.shape))
+    return sum(grid.map(lambda _, block: int(np.count_nonzero(block))))
+
+
+def find_true(mask: Source, out: np.ndarray) -> None:
+    """Fill `out` with the mask's true positions, counted in C order. It is read in stored order."""
+    done, ordered = 0, True
+    grid = tiling.Tiling([mask], everything(mask.shape), _FINDING_NBYTES)
+    for found in filter(len, grid.map(functools.partial(_flat_positions, mask.shape))):
+        ordered = ordered and (not done or out[done - 1] < found[0])
+        out[done : (done := done + len(found))] = found
+    if not ordered:
+        out.sort()
+
+
+def _flat_positions(shape: Shape, tile: Box, chosen: np.ndarray) -> np.ndarray:
+    places = np.unravel_index(np.flatnonzero(chosen), chosen.shape)
+    return np.asarray(np.ravel_multi_index(tuple(map(compose, tile, places)), shape))
 
 
 def _pointwise(source: Source, box: Box, paired: list[int]) -> np.ndarray:

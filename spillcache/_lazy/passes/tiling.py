@@ -222,18 +222,24 @@ def in_order(sources: Sequence[Source], function: Callable[..., T], work_nbytes:
     return threads.map_in_order(piece, tiles(shape, max(1, int(allowance(budget) / nbytes))), width)
 
 
-def _fill(sources: Sequence[Source], box: Box) -> list[np.ndarray]:
-    outs = [np.empty(shape_of(box) + source.shape[len(box) :], source.dtype) for source in sources]
+def fill(outs: Sequence[np.ndarray], sources: Sequence[Source], box: Box | None = None) -> None:
+    """Load a box of each source, or all of it, into memory that is already there."""
+    box = everything(sources[0].shape) if box is None else box
     if outs[0].size == len(outs) == 1:
         outs[0][...] = evaluate([Request(sources[0], box)])[0]
     elif outs[0].size:
         grid = Tiling(sources, box)
 
-        def fill(tile: Box) -> None:
+        def put(tile: Box) -> None:
             for out, values in zip(outs, grid.evaluate(tile), strict=True):
                 out[outer_key(tile)] = values
 
-        threads.run_all(fill, grid.tiles(), grid.width)
+        threads.run_all(put, grid.tiles(), grid.width)
+
+
+def _fill(sources: Sequence[Source], box: Box) -> list[np.ndarray]:
+    outs = [np.empty(shape_of(box) + source.shape[len(box) :], source.dtype) for source in sources]
+    fill(outs, sources, box)
     return outs
 
 

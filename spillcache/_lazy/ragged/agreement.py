@@ -6,7 +6,21 @@ import numpy as np
 
 from spillcache._base import checks
 from spillcache._base.selections import PAGE_ROWS, Shape, as_array
+from spillcache._lazy.graph.source import Source
+from spillcache._lazy.ragged.rows import as_ragged
 from spillcache._lazy.ragged.source import Ragged
+
+
+def same_shapes(a: Source, b: Source) -> bool:
+    """Whether every row has one shape in both, or is missing from both."""
+    if (a.ndim, a.shape[0]) != (b.ndim, b.shape[0]):
+        return False
+    if not isinstance(a, Ragged) and not isinstance(b, Ragged):
+        return a.shape == b.shape
+    other = as_ragged(b)
+    return all(
+        np.array_equal(shapes, other.layout(rows).shapes) for rows, shapes in as_ragged(a).shape_pages()
+    )
 
 
 def require_same_rows(

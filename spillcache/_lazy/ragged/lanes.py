@@ -8,7 +8,7 @@ import numpy as np
 from spillcache._base.selections import Box, Selection, Shape, everything, outer_key
 from spillcache._lazy.graph.evaluation import Memo
 from spillcache._lazy.graph.source import RowShape, Source
-from spillcache._lazy.nodes.expressions import Constant
+from spillcache._lazy.nodes.constants import Constant
 from spillcache._lazy.nodes.lanes import Along, Kernel, working_itemsize
 from spillcache._lazy.passes.tiling import load_all
 from spillcache._lazy.ragged.rowwise import RowWise
@@ -22,8 +22,6 @@ def needs_whole_rows(kernel: Kernel, reduces: bool) -> bool:
 
 class _Held(Source):
     """A row that is computed whole. The last rows of its `owner` are kept for other tiles."""
-
-    fresh = False
 
     def __init__(self, row: Source, owner: Source, rows: Selection) -> None:
         self.shape, self.dtype, self._owner, self._rows = row.shape, row.dtype, owner, rows

@@ -1,16 +1,17 @@
 """Ragged sources made of rows that come as Python objects: a list, or the results of a caller's function."""
 
+import copy
 import threading
 from collections.abc import Iterable, Sequence
 from typing import Any
 
 import numpy as np
 
-from spillcache._base import threads
+from spillcache._base import checks, threads
 from spillcache._base.budget import Budget
 from spillcache._base.selections import Box, Selection, as_array, as_key, compact, everything
 from spillcache._lazy.graph.source import Request, Source
-from spillcache._lazy.nodes.expressions import Constant
+from spillcache._lazy.nodes.constants import Constant, plain, snapshot
 from spillcache._lazy.passes.tiling import Tiling
 from spillcache._lazy.ragged.rows import Forwarded, Listed, TakenRows
 from spillcache._lazy.ragged.source import Ragged
@@ -20,7 +21,45 @@ from spillcache._store.files.temporary import TemporaryFolder
 _SCRATCH = "values"
 
 
-def from_list(rows: Sequence[np.ndarray | None], budget: Budget) -> Ragged:
+def from_rows(value: object, budget: Budget) -> Source:
+    """A copy of an array or a list. A list may hold strings, rows of differing shapes and `None`."""
+    if not isinstance(value, list | tuple | range):
+        values = plain(value)
+        if not values.ndim:
+            raise TypeError(f"expected an array or a list with a row for each sample, got {value!r:.100}")
+        if values.dtype.kind not in "OUST":
+            return Constant(snapshot(values, budget), budget)
+        return from_rows(values.tolist(), budget)
+    if any(map(_is_text, value)):
+        if kinds := {type(row).__name__ for row in value if not (row is None or _is_text(row) or row == [])}:
+            raise TypeError(f"expected strings in every row, as in the others, got {checks.listed(kinds)}")
+        return Constant(np.fromiter(map(copy.copy, value), object, len(value)), budget)
+    found = [None if row is None else plain(row) for row in value]
+    shapes = {None if row is None else row.shape for row in found}
+    ragged = None in shapes or len(shapes) > 1
+    source = _from_arrays(found, budget) if ragged else Constant(np.array(found), budget)
+    if (dtype := source.row_dtype).kind in "fc" and (rounded := _rounded(value)):
+        raise ValueError(
+            f"together these numbers make {dtype}, which would round {rounded}. "
+            "Give them a dtype, as in np.array(values, np.uint64)."
+        )
+    return source
+
+
+def _rounded(value: object) -> int:
+    """The first integer in nested lists that a float64 cannot hold, or 0."""
+    if isinstance(value, list | tuple):
+        return next(filter(None, map(_rounded, value)), 0)
+    return int(value) if isinstance(value, int | np.integer) and float(value) != int(value) else 0
+
+
+def _is_text(row: object) -> bool:
+    return isinstance(row, str | bytes) or (
+        isinstance(row, list) and any(isinstance(each, str) for each in row)
+    )
+
+
+def _from_arrays(rows: Sequence[np.ndarray | None], budget: Budget) -> Ragged:
     telling = [row for row in rows if row is not None and row.size] or [
         row for row in rows if row is not None
     ]

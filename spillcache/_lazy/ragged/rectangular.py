@@ -34,8 +34,6 @@ from spillcache._lazy.ragged.source import Ragged, Reading
 class Padded(Reading):
     """Rows of at most `row_shape`, filled up with `value`. With none, every row has that shape."""
 
-    fresh = False
-
     def __init__(self, ragged: Ragged, row_shape: Shape, value: np.ndarray | None, side: str) -> None:
         super().__init__(ragged)
         self.shape, self.dtype = (*ragged.shape, *row_shape), ragged.row_dtype
@@ -94,8 +92,6 @@ def padded(ragged: Ragged, value: Any, side: str) -> Source:
 
 class Joined(Reading):
     """The rows end to end along their first axis, whose entries are called tokens."""
-
-    fresh = False
 
     def __init__(self, ragged: Ragged) -> None:
         super().__init__(ragged)

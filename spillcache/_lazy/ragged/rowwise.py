@@ -16,7 +16,8 @@ import numpy as np
 from spillcache._base.ragged import RaggedBlock, alike, row_sizes, take_runs
 from spillcache._base.selections import Box, Selection, Shape, edges_of, replaced
 from spillcache._lazy.graph.source import Request, RowShape, Source
-from spillcache._lazy.nodes.expressions import Constant, Elementwise
+from spillcache._lazy.nodes.constants import Constant
+from spillcache._lazy.nodes.expressions import Elementwise
 from spillcache._lazy.nodes.selecting import Concatenated, indexed
 from spillcache._lazy.nodes.shaping import moved, reshaped, squeezed
 from spillcache._lazy.ragged.source import Layout, Ragged

@@ -63,7 +63,6 @@ class Ragged(Source):
 
     dtype = np.dtype(object)
     uneven = True
-    fresh = False
     row_dtype: np.dtype
     row_ndim: int
 

@@ -31,7 +31,7 @@ def contract(left: Source, right: Source, caller: str) -> Any:
         )
     dtype = (np.empty((0, 0), left.dtype) @ np.empty((0, 0), right.dtype)).dtype
     sources = [moved(left, range(len(left.shape))[::-1]), right]
-    alignment.warn_if_misaligned(source.origin for source in sources if source.row_axis == 0)
+    alignment.require_aligned(source.origin for source in sources if source.row_axis == 0)
     # Given one array twice, BLAS does half the work.
     twice = (
         isinstance(left, Moved)

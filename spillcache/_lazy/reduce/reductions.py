@@ -13,7 +13,8 @@ from spillcache._base.selections import Box, Selection, Shape, compose, outer_ke
 from spillcache._lazy.graph import alignment
 from spillcache._lazy.graph.evaluation import Memo, footprint
 from spillcache._lazy.graph.source import Request, Source
-from spillcache._lazy.nodes.expressions import Constant, Elementwise, widened
+from spillcache._lazy.nodes.constants import Constant
+from spillcache._lazy.nodes.expressions import Elementwise, widened
 from spillcache._lazy.nodes.selecting import sliced
 from spillcache._lazy.passes.tiling import LEAST_TILE_NBYTES, Tiling, allowance, limit
 from spillcache._lazy.reduce.reducers import Fold, Mean, Position, Reducer, Spread, Summary, Top
@@ -68,8 +69,7 @@ def reduce(source: Source, name: str, axis: Any, **options: Any) -> Any:
 
 def mask_for(source: Source, where: Source) -> Source:
     """`where`, broadcast to the source."""
-    if len(where.shape) == len(source.shape) and where.row_axis == source.row_axis:
-        alignment.warn_if_misaligned([source.origin, where.origin])
+    alignment.require_paired([source, where], lambda each: each.row_axis - each.ndim)
     try:
         if where.dtype == bool and np.broadcast_shapes(source.shape, where.shape) == source.shape:
             return Elementwise(np.logical_and, [where, Constant(np.broadcast_to(True, source.shape))])
@@ -160,8 +160,6 @@ class Reduced(Source):
     A tile of it is worked out from a tile of the source. Where that would be too large, the source is
     streamed instead, and the result is kept for other tiles.
     """
-
-    fresh = False
 
     def __init__(
         self, source: Source, reducer: Reducer, output: int = 0, where: Source | None = None

@@ -114,7 +114,7 @@ class _Row(Source):
 
 
 class _Joined(Joined):
-    direct = fresh = True
+    direct = True
     _ragged: RaggedSource
 
     def needs(self, box: Box) -> Sequence[Request]:

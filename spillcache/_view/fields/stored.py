@@ -24,5 +24,9 @@ class FieldSource(Source):
             self.origin = Origin(subset.snapshot.root, self.order.index)
 
     @property
+    def name(self) -> str:
+        return f"field {self.field.path!r}"
+
+    @property
     def identity(self) -> Hashable:
         return id(self.subset), self.field.path, self._as_written

@@ -13,7 +13,7 @@ from spillcache._lazy.graph import alignment
 from spillcache._lazy.graph.boxes import RUN_OVERHEAD_NBYTES
 from spillcache._lazy.graph.offsets import Offsets
 from spillcache._lazy.graph.source import Source, walk
-from spillcache._lazy.nodes.expressions import Constant
+from spillcache._lazy.nodes.constants import Constant
 from spillcache._lazy.nodes.selecting import Repeated
 from spillcache._lazy.passes import tiling
 from spillcache._lazy.ragged.agreement import require_same_rows

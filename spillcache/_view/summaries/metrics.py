@@ -25,7 +25,7 @@ def update(metric: Any, arguments: Sequence[Any], output: Output) -> None:
     if len({source.shape[0] for source in sources}) != 1:
         got = [source.shape[0] for source in sources]
         raise ValueError(f"compute needs one or more fields with as many rows each, got {got} rows")
-    alignment.warn_if_misaligned(source.origin for source in sources)
+    alignment.require_aligned(source.origin for source in sources)
     ragged = [int(node) for node in trees if isinstance(node, str) and isinstance(sources[int(node)], Ragged)]
 
     def feed(blocks: list[np.ndarray]) -> None:

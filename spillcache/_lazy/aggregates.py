@@ -1,0 +1,64 @@
+"""The results of reductions, over any axes of dense and ragged sources alike."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from spillcache._base.selections import Shape
+from spillcache._lazy import operations
+from spillcache._lazy.graph.evaluation import Memo
+from spillcache._lazy.graph.source import Source
+from spillcache._lazy.nodes.expressions import widened
+from spillcache._lazy.passes import tiling
+from spillcache._lazy.ragged.source import Ragged
+from spillcache._lazy.reduce.reducers import Reducer
+from spillcache._lazy.reduce.reductions import collect, reducer_for
+
+Axes = int | tuple[int, ...] | None
+
+
+def reduce(
+    source: Source, name: str, axis: Axes, keepdims: bool = False, where: Source | None = None, **options: Any
+) -> Any:
+    """An array method's result. It is a source while a ragged axis is left."""
+    if isinstance(source, Ragged) and source.row_ndim and axis is None and name in ("argmin", "argmax"):
+        return reduce(operations.raveled(source), name, 0).reshape((1,) * source.ndim * keepdims)[()]
+    return results(source, name, reducer_of(source, name, axis, where, **options), keepdims, where)[0]
+
+
+def reducer_of(source: Source, name: str, axis: Axes, where: Source | None, **options: Any) -> Reducer:
+    shape = tuple(length or 1 for length in source.full_shape)
+    return reducer_for(source.row_dtype, shape, name, axis, where is not None, **options)
+
+
+def results(
+    source: Source, name: str, reducer: Reducer, keepdims: bool, where: Source | None
+) -> Sequence[Any]:
+    """Each of the reducer's results. `name` is what the caller asked for."""
+    if isinstance(source, Ragged) and 0 not in reducer.axes:
+        lazy = operations.reduced(source, reducer, keepdims, where)
+        if isinstance(lazy[0], Ragged):
+            return lazy
+        _announce(source, name, reducer, lazy[0].shape)
+        return tiling.load_rows(lazy, range(source.shape[0]))
+    if isinstance(source, Ragged) and reducer.finds and source.row_ndim:
+        raise ValueError(
+            f"{name} cannot go along the samples of a ragged array. Use joined, or padded(value)."
+        )
+    shape = reducer.result_shape(tuple(length or 0 for length in source.full_shape))
+    shape = tuple(length for at, length in enumerate(shape) if keepdims or at not in reducer.axes)
+    dense, reducer.axes, mask = operations.over_samples(source, reducer.axes, where)
+    _announce(source, name, reducer, reducer.result_shape(dense.shape))
+    found = Memo.current().run(collect, widened(dense), reducer, mask)
+    if isinstance(source, Ragged) and reducer.finds:  # from among the values, to among the samples
+        found[-1] = source.offsets.find(found[-1].ravel())[0]
+    return [result.reshape(shape)[()] for result in found]
+
+
+def _announce(source: Source, name: str, reducer: Reducer, shape: Shape) -> None:
+    nbytes = math.prod(shape) * sum(dtype.itemsize for dtype in reducer.dtypes)
+    member = f"lazy.{name}" if hasattr(np.ndarray, name) or name == "topk" else "map"
+    way = f"a.{member}(...) keeps it lazy, for further steps that stream."
+    source.budget.announce(nbytes, f"the result of {name}", way)
