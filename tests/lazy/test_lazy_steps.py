@@ -71,8 +71,7 @@ def test_a_lazy_mask_chooses_rows(x):
 @pytest.mark.parametrize(
     ("step", "error", "words"),
     [
-        (lambda a: a.reshape(9, -1), ValueError, r"cannot be lazy.*a\[:\]\.reshape"),
-        (lambda a: a.reshape(-1, order="F"), ValueError, r"a\[:\]"),
+        (lambda a: a.reshape(-1, order="K"), ValueError, "order"),
         (lambda a: a.reshape(5, -1), ValueError, "cannot reshape"),
         (lambda a: a.transpose(0, 1), ValueError, "axes"),
         (lambda a: a.squeeze(1), ValueError, "squeeze"),
@@ -214,8 +213,8 @@ def runs(tmp_path_factory):
         lambda a, b: a.map(np.add, b),
     ],
 )
-def test_pairing_different_samples_warns(runs, pair):
-    with pytest.warns(UserWarning, match="row 1 has index 1 .* and 2"):
+def test_pairing_different_samples_is_refused(runs, pair):
+    with pytest.raises(ValueError, match="row 1 has index 1 .* and 2"):
         pair(*(run["x"] for run in runs))
     pair(*(run.loc([4, 0, 2])["x"] for run in runs))
     pair(runs[0].take([0, 1])["x"], runs[0].take([3, 2])["x"])
@@ -250,8 +249,11 @@ def test_properties_that_are_indexed_in_a_loop_are_made_once(path):
         )
     view = spillcache.open(path)
     assert view.index is view.index
-    mine = view["x"].offsets
-    mine += 5
+    assert view["x"].offsets is view["x"].offsets
+    assert view["x"].shapes is view["x"].shapes
+    for shared in [view["x"].offsets, view["x"].shapes]:
+        with pytest.raises(ValueError, match="read-only"):
+            shared += 5
     assert view["x"].offsets[[0, -1]].tolist() == [0, count]
 
 
@@ -264,7 +266,7 @@ def test_a_tuple_with_a_value_for_each_row_is_one_result_of_map():
     assert_same_bits(doubled, values * 2)
 
 
-def test_a_mask_from_other_samples_warns(tmp_path):
+def test_a_mask_from_other_samples_is_refused(tmp_path):
     view, other = (store(tmp_path / str(n), {"x": noise(3, 2)}, index=np.array([0, 1, n])) for n in (2, 3))
     x, mask = view["x"], other["x"] > 0
     rows = mask.lazy[:, 0]
@@ -275,7 +277,7 @@ def test_a_mask_from_other_samples_warns(tmp_path):
         lambda: x.lazy[rows],
         lambda: view.take(rows),
     ]:
-        with pytest.warns(UserWarning, match="not of the same samples"):
+        with pytest.raises(ValueError, match="not of the same samples"):
             call()
 
 

@@ -87,12 +87,12 @@ def take_along_axis(function: Function, arr: object, /, indices: object, axis: i
         calls.covered(source.row_dtype.kind != "O")
         return along.along(function, source, indices=indices, axis=axis)
     calls.covered(calls.dense(source).ndim == calls.ndim(indices))
-    if (positions := plain(calls.loaded(indices))).dtype.kind not in "iu":
+    if (given := calls.dense(indices)).dtype.kind not in "iu":
         raise IndexError("`indices` must be an integer array")
-    shape = tuple(n if at == axis else max(n, source.shape[at]) for at, n in enumerate(positions.shape))
+    shape = tuple(n if at == axis else max(n, source.shape[at]) for at, n in enumerate(given.shape))
     calls.announce(source, shape, source.dtype)
     others = np.indices(replaced(source.shape, axis, 1), sparse=True)
-    return indexing.read(source, replaced(tuple(others), axis, positions))
+    return indexing.read(source, replaced(tuple(others), axis, tiling.load_all(given)))
 
 
 def flip(function: Function, m: Source, /, axis: Axes = None) -> calls.Result:

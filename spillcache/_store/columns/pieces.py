@@ -9,6 +9,8 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from spillcache._base.budget import Budget
+from spillcache._base.rereads import Meter
 from spillcache._base.selections import as_slice, cuts, expand_runs
 from spillcache._store import kernel
 from spillcache._store.columns import widening
@@ -58,7 +60,9 @@ def by_chunk(pieces: Pieces) -> list[tuple[int, Pieces]]:
 class Decoder:
     """Puts pieces of one column in results, which have the stored dtype or a wider one."""
 
-    def __init__(self, grid: Grid, column: ColumnRecord) -> None:
+    def __init__(self, grid: Grid, column: ColumnRecord, budget: Budget) -> None:
+        self._budget = budget
+        self._nbytes = -(-column.rows // grid.chunk_rows) * grid.band_chunks * grid.chunk_nbytes
         self._grid = grid
         self._dtype = column.dtype
         self._compressed = column.codec is not None
@@ -106,7 +110,15 @@ class Decoder:
         files = [(shard.file.fd, shard.entries) for shard in shards if isinstance(shard.file, OpenFile)]
         if not self.compiled or len(files) < len(shards) or (number := self._widening(out)) is None:
             return 0
-        return kernel.read(self._layout, files, pieces, out, number, threads)
+        done = kernel.read(self._layout, files, pieces, out, number, threads)
+        self._count(pieces[:done])
+        return done
+
+    def _count(self, pieces: Pieces) -> None:
+        """Tell the meter of the pass that these were read. A chunk is always read whole."""
+        if (meter := Meter.current.get()) and len(pieces):
+            chunks = 1 + np.count_nonzero(pieces[1:, CHUNK] != pieces[:-1, CHUNK])
+            meter.add(self, self._nbytes, int(chunks) * self._grid.chunk_nbytes, self._budget.nbytes)
 
     def decode(self, shard: OpenShard, jobs: Sequence[tuple[Pieces, np.ndarray]]) -> None:
         """Read each job's pieces, of which it has at least one: by the kernel, and then by numcodecs."""
@@ -114,6 +126,7 @@ class Decoder:
         for pieces, out in jobs:
             done = self.by_kernel([shard], pieces, out)
             if done < len(pieces):
+                self._count(pieces[done:])
                 left += [(chunk, some, out) for chunk, some in by_chunk(pieces[done:])]
         if left:
             fetched = shard.fetch([chunk for chunk, _, _ in left], self._grid)

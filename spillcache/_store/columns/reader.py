@@ -90,7 +90,7 @@ class ColumnReader:
         self._writer = writer
         self._number = next(_numbers)
         self._planner = Planner(self.grid, max(1, _TASK_NBYTES // self.grid.chunk_nbytes), files.store.remote)
-        self._decoder = pieces.Decoder(self.grid, column)
+        self._decoder = pieces.Decoder(self.grid, column, context.budget)
         self._last_chunk = -1
 
     @property

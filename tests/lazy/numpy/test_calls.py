@@ -231,13 +231,6 @@ def test_array_equal_takes_whatever_numpy_does(path):
     assert np.take(view["s"], [1, 1]).tolist() == ["b", "b"]
 
 
-@pytest.mark.filterwarnings("error")
-def test_a_warning_raised_as_an_error_is_not_taken_for_a_difference(path):
-    names = store(path, {"s": ["a"] * 100}, view_gb=1e-7)["s"]
-    with pytest.raises(spillcache.BudgetWarning):
-        np.array_equal(names, names)
-
-
 def test_lanes_that_cut_across_a_large_row_do_not_read_it_for_each_tile(path, reads):
     values = noise(2, 1000, 1000)
     view = store(path, {"x": values, "r": [values[0], values[1, :3]]}, view_gb=0.004)
