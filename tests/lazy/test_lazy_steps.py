@@ -214,7 +214,7 @@ def runs(tmp_path_factory):
     ],
 )
 def test_pairing_different_samples_is_refused(runs, pair):
-    with pytest.raises(ValueError, match="row 1 has index 1 .* and 2"):
+    with pytest.raises(ValueError, match=r"row 1 has index 1 .* and 2"):
         pair(*(run["x"] for run in runs))
     pair(*(run.loc([4, 0, 2])["x"] for run in runs))
     pair(runs[0].take([0, 1])["x"], runs[0].take([3, 2])["x"])

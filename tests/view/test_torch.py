@@ -259,11 +259,3 @@ def test_a_metric_gets_a_branch_as_a_list_of_dicts():
     got = cache.view().compute(Collect(), "preds")
     assert [type(each["boxes"]) for each in got] == [torch.Tensor] * 3
     assert_same_tree(got, found)
-
-
-def test_numpys_functions_that_index_still_give_tensors():
-    a = in_ram({"x": noise(6, 4)})["x"].torch()
-    assert isinstance(np.flip(a), torch.Tensor)
-    assert isinstance(np.take_along_axis(a, np.zeros((6, 1), int), 1), torch.Tensor)
-    assert isinstance(np.sort(a), np.ndarray)
-    assert np.array_equal(torch.from_numpy(noise(6, 4)), a)

@@ -8,7 +8,9 @@ import pytest
 import spillcache
 from tests.lazy.caches import BFLOAT16, append_all, assert_like_numpy, noise, store, widen
 
-pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning", "ignore:the result of")
+pytestmark = pytest.mark.filterwarnings(
+    "ignore::RuntimeWarning", "ignore:the result of", "ignore:.*passes over the data"
+)
 
 # `a` has three axes, `b` is another like it, `axis` is one of them or out of range, `axes` may also be `None`
 # or several, and `keep` is a boolean. None of these may load.
