@@ -201,6 +201,14 @@ def cuts(selection: S, step: int = PAGE_ROWS) -> Iterator[S]:
     return (cast(S, selection[start : start + step]) for start in range(0, len(selection), step))
 
 
+def fitting(edges: np.ndarray, most: float) -> Iterator[range]:
+    """Runs of rows that each take at most `most`, or are one row, given `edges_of` the rows' sizes."""
+    stop = 0
+    while (start := stop) < len(edges) - 1:
+        stop = max(start + 1, int(edges.searchsorted(edges[start] + most, "right")) - 1)
+        yield range(start, stop)
+
+
 def fitted(
     selection: Selection, fullness: Callable[[Selection], float], step: int, unit: int = 1
 ) -> Iterator[Selection]:

@@ -259,3 +259,10 @@ def test_a_metric_gets_a_branch_as_a_list_of_dicts():
     got = cache.view().compute(Collect(), "preds")
     assert [type(each["boxes"]) for each in got] == [torch.Tensor] * 3
     assert_same_tree(got, found)
+
+
+def test_numpys_functions_give_ndarrays_and_take_tensors():
+    a = in_ram({"x": noise(6, 4)})["x"].torch()
+    for result in [np.flip(a), np.take_along_axis(a, np.zeros((6, 1), int), 1), np.sort(a)]:
+        assert isinstance(result, np.ndarray)
+    assert np.array_equal(torch.from_numpy(noise(6, 4)), a)

@@ -3,22 +3,30 @@
 import copy
 import threading
 from collections.abc import Iterable, Sequence
-from typing import Any
 
 import numpy as np
 
 from spillcache._base import checks, threads
 from spillcache._base.budget import Budget
-from spillcache._base.selections import Box, Selection, as_array, as_key, compact, everything
+from spillcache._base.scratch import Scratch
+from spillcache._base.selections import (
+    Box,
+    Selection,
+    as_array,
+    as_key,
+    by_part,
+    compact,
+    cuts,
+    edges_of,
+    everything,
+)
 from spillcache._lazy.graph.source import Request, Source
 from spillcache._lazy.nodes.constants import Constant, plain, snapshot
 from spillcache._lazy.passes.tiling import Tiling
 from spillcache._lazy.ragged.rows import Forwarded, Listed, TakenRows
 from spillcache._lazy.ragged.source import Ragged
-from spillcache._store.files.local import Folder
-from spillcache._store.files.temporary import TemporaryFolder
 
-_SCRATCH = "values"
+_PAGE_SIZE = 1 << 16  # values that are read from the scratch file together
 
 
 def from_rows(value: object, budget: Budget) -> Source:
@@ -74,7 +82,7 @@ class FromObjects(Forwarded):
     """The rows of a source of objects, whose shapes are unknown until they are computed.
 
     Plain reading goes straight to that source. Anything that needs the shapes computes all rows once, into a
-    temporary file, which goes when this source does.
+    scratch file, which goes when this source does.
     """
 
     optional = True
@@ -96,7 +104,7 @@ class FromObjects(Forwarded):
         return [Request(self._kept, (rows,))]
 
     def _keep(self) -> Ragged:
-        folder, size = TemporaryFolder(None), 0
+        scratch, sizes = Scratch[np.ndarray](), list[int]()
         shapes = [np.empty((0, max(self.row_ndim, 1)), np.int64)]
         visited = [np.empty(0, np.int64)]
 
@@ -104,28 +112,35 @@ class FromObjects(Forwarded):
             flat = [np.empty(0, self.row_dtype), *(np.ravel(row) for row in rows if row is not None)]
             return tile[0], shapes_of(rows, self.row_ndim), np.concatenate(flat)
 
-        for rows, found, values in (
-            Tiling([self._objects], everything(self.shape)).map(packed) if self.shape[0] else ()
-        ):
-            folder.write(_SCRATCH, size * values.itemsize, values.view(np.uint8))
-            size += len(values)
+        tiles = Tiling([self._objects], everything(self.shape)).map(packed) if self.shape[0] else ()
+        for rows, found, values in tiles:
+            for page in cuts(values, _PAGE_SIZE):
+                scratch.add(page, len(sizes))
+                sizes.append(len(page))
             shapes.append(found)
             visited.append(as_array(rows))
-        kept = Listed(_File(folder, size, self.row_dtype, self.budget), np.concatenate(shapes), self.row_ndim)
+        pages = _Pages(scratch, edges_of(sizes).tolist(), self.row_dtype, self.budget)
+        kept = Listed(pages, np.concatenate(shapes), self.row_ndim)
         return TakenRows(kept, compact(np.argsort(np.concatenate(visited))))
 
 
-class _File(Source):
-    def __init__(self, folder: Folder, size: int, dtype: np.dtype, budget: Budget) -> None:
-        self._folder, self.shape, self.dtype, self.budget = folder, (size,), dtype, budget
+class _Pages(Source):
+    """Values that lie in a scratch file, in numbered pages between these `edges`."""
+
+    def __init__(
+        self, scratch: Scratch[np.ndarray], edges: list[int], dtype: np.dtype, budget: Budget
+    ) -> None:
+        self._scratch, self._edges = scratch, edges
+        self.shape, self.dtype, self.budget = (edges[-1],), dtype, budget
 
     def compute(self, box: Box, inputs: list[np.ndarray]) -> np.ndarray:
-        # Mapped anew each time, or every page that was read would count as the process's memory.
-        values = np.memmap(self._folder.locate(_SCRATCH), self.dtype, "r", shape=self.shape)
-        return np.array(values[as_key(box[0])])
+        out = np.empty(len(box[0]), self.dtype)
+        for number, own, places in by_part(box[0], self._edges):
+            out[as_key(places)] = next(self._scratch.read(number))[as_key(own)]
+        return out
 
 
-def shapes_of(rows: Iterable[Any], row_ndim: int) -> np.ndarray:
+def shapes_of(rows: Iterable[np.ndarray | None], row_ndim: int) -> np.ndarray:
     width = max(row_ndim, 1)
     missing, shapeless = (-1,) * width, (0,) * width
     shapes = [missing if r is None else r.shape or (1,) if r.ndim == row_ndim else shapeless for r in rows]

@@ -2,10 +2,9 @@
 
 import os
 import shutil
-import tempfile
 import weakref
 
-from spillcache._base import machine
+from spillcache._base.scratch import disk_folder
 from spillcache._store.files.local import Folder
 
 _alive: weakref.WeakValueDictionary[str, Folder] = weakref.WeakValueDictionary()
@@ -14,7 +13,7 @@ _alive: weakref.WeakValueDictionary[str, Folder] = weakref.WeakValueDictionary()
 class TemporaryFolder(Folder):
     def __init__(self, parent: str | None) -> None:
         name = f"spillcache-{os.urandom(8).hex()}"
-        super().__init__(os.path.join(parent or _default_parent(), name), durable=False)
+        super().__init__(os.path.join(parent or disk_folder(), name), durable=False)
         _alive[self.root] = self
         weakref.finalize(self, _remove, self.root, os.getpid())
 
@@ -33,12 +32,3 @@ def _find(root: str) -> Folder:
 def _remove(root: str, owner: int) -> None:
     if os.getpid() == owner:
         shutil.rmtree(root, ignore_errors=True)
-
-
-def _default_parent() -> str:
-    # tempfile.gettempdir() proves its answer by writing a file, so it comes last.
-    usual = [tempfile.tempdir, *map(os.environ.get, ("TMPDIR", "TEMP", "TMP")), "/tmp", "/var/tmp"]
-    for folder in filter(None, [*usual, os.path.expanduser("~/.cache")]):
-        if os.access(folder, os.W_OK | os.X_OK) and not machine.memory_backed(folder):
-            return os.path.abspath(folder)
-    return tempfile.gettempdir()
