@@ -70,8 +70,15 @@ def as_numpy(value):
 
 
 def assert_same_bits(actual, expected):
-    """Same dtype, shape and bytes, so that NaN equals NaN and -0.0 differs from 0.0."""
-    actual, expected = as_numpy(actual), as_numpy(expected)
+    """Same dtype, shape and bytes, so that NaN equals NaN and -0.0 differs from 0.0.
+
+    What NumPy reads may be the float32 that holds an expected bfloat16 or float8.
+    """
+    read = actual[...] if type(actual).__name__ == "LazyArray" else actual
+    actual, expected = as_numpy(read), as_numpy(expected)
+    narrow = expected.dtype.name.startswith(("bfloat", "float8"))
+    if narrow and actual.dtype == np.float32 and isinstance(read, np.ndarray | np.generic):
+        expected = expected.astype(np.float32)
     assert actual.dtype == expected.dtype
     assert actual.shape == expected.shape
     if actual.tobytes() != expected.tobytes():

@@ -16,6 +16,14 @@ class SchemaError(SpillCacheError, ValueError):
     _about_index = False
 
 
+class UnsuitableError(TypeError):
+    """A value that cannot be a field. The arguments: what was expected, what came, and optionally the fix."""
+
+    def __str__(self) -> str:
+        expected, got, *fix = self.args
+        return f"expected {expected}, got {got}. {fix[0] if fix else 'Convert it'}."
+
+
 class CacheExistsError(SpillCacheError, FileExistsError):
     """The path already holds a cache, or something else that must not be touched."""
 

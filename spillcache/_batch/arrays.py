@@ -3,12 +3,13 @@
 import functools
 import math
 import sys
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import numpy as np
 
-from spillcache._base import dtypes
+from spillcache._base import dtypes, series
+from spillcache._base.errors import UnsuitableError
 from spillcache._base.selections import tiles
 from spillcache._base.tensors import bits_of, is_tensor
 from spillcache._batch import cuda
@@ -17,17 +18,11 @@ Array = Any  # an ndarray, or a tensor on any device
 # Elements in a piece that has to be made, by a cast, a mask or a copy from a device.
 PIECE_SIZE = 1 << 19
 GPU_PIECE_SIZE = 1 << 24  # these take none of the host's memory, and each costs it several launches
-# Asking a class for what it lacks builds an exception, which is slow.
-_defines: Callable[[Any, str], bool] = functools.lru_cache(256)(hasattr)
-
-
-class UnsuitableError(Exception):
-    """A value that cannot be stored. The arguments: what was expected, what came, and optionally the fix."""
 
 
 def is_lazy(value: Any) -> bool:
     """Whether it is one of this library's lazy arrays, dense or ragged, whose classes lie above this."""
-    return _defines(type(value), "regroup")
+    return series.defines(type(value), "regroup")
 
 
 def is_lazy_block(value: Any) -> bool:
@@ -57,40 +52,20 @@ def checked(value: Any) -> Array:
         return value.detach() if value.requires_grad else value
     if type(value) is np.ndarray:
         return value
-    if isinstance(value, np.ma.MaskedArray):
-        raise UnsuitableError("an array", "a MaskedArray", "Pass .filled(value), or Rows(data, mask=...)")
-    if with_gaps(value):
-        raise UnsuitableError("an array", f"a {type(value).__name__} with missing values", "Fill them in")
-    array = _converted(value)
-    if array.dtype.kind == "f" and hasattr(value, "is_null") and "Int" in str(getattr(value, "dtype", "")):
-        raise UnsuitableError(
-            "integers that stay exact", f"{value.dtype}, which converts to floats", "Unnest it"
-        )
-    return array
-
-
-def _converted(value: Any) -> np.ndarray:
     try:
-        return np.asarray(value)
+        array = series.read(value) if series.is_column(value) else np.asanyarray(value)
+    except UnsuitableError:
+        raise
     except (TypeError, ValueError, RuntimeError) as error:
         raise UnsuitableError(
             "an array", f"a {type(value).__name__} that does not convert ({error})"
         ) from error
-
-
-def with_gaps(value: Any) -> tuple[np.ndarray, np.ndarray] | None:
-    """For a column of pandas, Arrow or polars with nulls: its other values, and where the nulls are.
-
-    `None` for anything else, and for floats, whose nulls become NaN without harm to the rest.
-    """
-    of_pandas = _defines(type(value), "isna")
-    if not (of_pandas or _defines(type(value), "is_null")):
-        return None
-    missing = _converted(value.isna() if of_pandas else value.is_null())
-    if missing.ndim != 1 or not missing.any():
-        return None
-    present = checked(value[~missing] if of_pandas else value.filter(~missing))
-    return None if present.dtype.kind in "fc" else (present, missing)
+    if isinstance(array, series.Uneven):
+        got = f"a {type(value).__name__} with missing values, or rows of several shapes"
+        raise UnsuitableError("an array", got, "Fill them in")
+    if isinstance(array, np.ma.MaskedArray):
+        raise UnsuitableError("an array", "a MaskedArray", "Pass .filled(value), or Rows(data, mask=...)")
+    return np.asarray(array)
 
 
 def is_shapeless(value: Any) -> bool:
@@ -112,42 +87,26 @@ def dtype_name(dtype: Any) -> str:
 
 
 def pieces(array: Array, dtype: str) -> Iterable[Array]:
-    """The array as `dtype`, in C order. A tensor on a GPU stays there; all else comes as NumPy bits."""
-    if dtype_name(array.dtype) == dtype:
-        if isinstance(array, np.ndarray):
-            return (exported(array, dtype),)
-        if array.is_cpu and not (array.is_conj() or array.is_neg() or cuda.driver.owns(array)):
-            return (bits_of(array, dtype),)
+    """An array of `dtype`, in C order. A tensor on a GPU stays there; all else comes as NumPy bits."""
+    if isinstance(array, np.ndarray):
+        return (exported(array, dtype),)
+    if array.is_cpu and not (array.is_conj() or array.is_neg() or cuda.driver.owns(array)):
+        return (bits_of(array, dtype),)
+    # Lazily, or a batch would hold every field's copy at once.
+    return (exported(part, dtype) for part in parts(array))
+
+
+def parts(array: Array) -> Iterable[Array]:
+    """Views of the array that follow each other in C order, each small enough to copy."""
     if math.prod(array.shape) <= (most := piece_size(array)):
-        return map(exported, [array], [dtype])  # lazily, or a batch would hold every field's copy at once
-    return (exported(array[key], dtype) for key in tiles(tuple(array.shape), most))
+        return (array,)
+    return (array[key] for key in tiles(tuple(array.shape), most))
 
 
 def exported(array: Array, dtype: str) -> Array:
-    found = dtype_name(array.dtype)
-    if found != dtype and dtype in dtypes.INTEGERS and not np.can_cast(found, dtype):
-        _check_range(array, dtype)
     if isinstance(array, np.ndarray):
-        if found != dtype:
-            with np.errstate(over="ignore"):  # rounding to infinity is what was asked for, as torch does it
-                array = array.astype(dtypes.as_read(dtype))
         return array.view(dtypes.stored(dtype)) if dtype in dtypes.AS_BITS else array
-    if found != dtype:
-        array = array.to(getattr(sys.modules["torch"], dtype))
     return array.resolve_conj().resolve_neg() if cuda.driver.owns(array) else bits_of(array, dtype)
-
-
-def _check_range(array: Array, dtype: str) -> None:
-    """This waits for the array's device: by the next call, it would be too late to refuse the batch."""
-    if not math.prod(array.shape):
-        return
-    if is_tensor(array):  # torch cannot compare its wide unsigned integers
-        array = bits(sys.modules["torch"].stack(array.aminmax()) if array.dtype.is_signed else array)
-    limits = np.iinfo(dtype)
-    for value in (int(array.min()), int(array.max())):
-        if not limits.min <= value <= limits.max:
-            expected = f"integers from {limits.min} to {limits.max}, which is what {dtype} holds"
-            raise UnsuitableError(expected, str(value), "Store the field with a wider Field(dtype=)")
 
 
 def bits(tensor: Array) -> np.ndarray:

@@ -3,16 +3,21 @@
 import dataclasses
 import functools
 import sys
-from collections import Counter, UserDict
+from collections import UserDict
 from collections.abc import Mapping
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from spillcache._base import series
+from spillcache._base.errors import UnsuitableError
+from spillcache._base.selections import edges_of, expand_runs
 from spillcache._base.tensors import is_array, is_tensor
 from spillcache._batch import arrays, structure
-from spillcache._batch.arrays import UnsuitableError
 from spillcache._batch.options import Rows
+
+if TYPE_CHECKING:
+    from torch.nn.utils.rnn import PackedSequence
 
 _DATA = (str, bytes, int, float, list, tuple, Rows)
 
@@ -30,8 +35,8 @@ def contents(value: Any) -> Mapping[Any, Any] | None:
         declared = dataclasses.fields(value) if dataclasses.is_dataclass(value) else ()  # of a tensorclass
         held = _of_tensordict(getattr(value, "_tensordict", value), tensordict)
         return {field.name: None for field in declared} | held
-    if hasattr(type(value), "columns") and is_array(value):
-        return _of_table(value)
+    if (columns := series.columns_of(value)) is not None:
+        return columns
     found = structure.members(value)
     if found is None:
         return None
@@ -59,6 +64,19 @@ def attachments(value: Any, members: Mapping[Any, Any]) -> dict[Any, Any]:
         and not (name == "data" and isinstance(value, UserDict))
         and not isinstance(getattr(type(value), str(name), None), functools.cached_property)
     }
+
+
+def unpacked(packed: "PackedSequence") -> Rows:
+    """A row for each sequence, in their original order. This waits for the device that has that order."""
+    counts = packed.batch_sizes.numpy()  # how many sequences reach each step
+    places = (
+        np.arange(counts[0]) if packed.unsorted_indices is None else arrays.on_host(packed.unsorted_indices)
+    )
+    lengths = np.searchsorted(-counts, -places)
+    steps = expand_runs(np.zeros_like(lengths), lengths)
+    positions = np.stack([np.zeros_like(steps), edges_of(counts)[steps] + np.repeat(places, lengths)])
+    (data,) = arrays.gathered(arrays.checked(packed.data)[None], positions, len(steps))
+    return Rows(data, lengths=lengths)
 
 
 def check_attributes(array: Any) -> None:
@@ -99,16 +117,3 @@ def _of_tensordict(value: Any, tensordict: Any) -> dict[Any, Any]:
             got = f"one along axis {value.stack_dim}, whose members differ in {key!r}"
             raise UnsuitableError("a lazy stack along the samples", got, "Stack along axis 0, or pad")
     return found
-
-
-def _of_table(table: Any) -> dict[Any, Any] | None:
-    """By column, since `__array__` gives all of them one dtype, and makes floats of integers with gaps."""
-    names = list(getattr(table, "column_names", table.columns))
-    if repeated := [name for name, count in Counter(names).items() if count > 1]:
-        raise UnsuitableError("columns with distinct names", f"two named {repeated[0]!r}", "Rename one")
-    columns = {name: table[name] for name in names}
-    pandas = sys.modules.get("pandas")
-    if pandas and isinstance(table, pandas.DataFrame):
-        return columns
-    kinds = {str(getattr(column, "dtype", None) or column.type) for column in columns.values()}
-    return columns if len(kinds) > 1 or any(map(arrays.with_gaps, columns.values())) else None

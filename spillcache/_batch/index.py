@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from spillcache._base.errors import SchemaError, index_refusal
+from spillcache._base.errors import SchemaError, UnsuitableError, index_refusal
 from spillcache._base.selections import as_array
 from spillcache._batch import arrays
 
@@ -20,7 +20,7 @@ def as_indices(value: Any, limit: int | None, what: str) -> np.ndarray:
     position = "Pass each sample's position in the data set; store other ids as a field."
     try:
         array = as_array(value) if isinstance(value, range) else np.atleast_1d(arrays.on_host(value))
-    except arrays.UnsuitableError as error:
+    except UnsuitableError as error:
         raise refuse("one integer for each sample", error.args[1], position) from None
     if array.ndim != 1 or (array.size and array.dtype.kind not in "iu"):
         raise refuse("one integer for each sample", f"{array.dtype} of shape {array.shape}", position)

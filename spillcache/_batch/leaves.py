@@ -2,39 +2,49 @@
 
 import itertools
 import math
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
-from spillcache._base import dtypes
+from spillcache._base import dtypes, series, text
+from spillcache._base.errors import UnsuitableError
 from spillcache._base.selections import Shape
 from spillcache._base.tensors import is_array
 from spillcache._batch import arrays, containers, lists, runs
-from spillcache._batch.arrays import Array, UnsuitableError
+from spillcache._batch.arrays import Array
+from spillcache._batch.casts import Cast
 from spillcache._batch.options import Rows, Rule
+from spillcache._store.format import topk
 from spillcache._store.format.names import Keys
 from spillcache._store.format.record import FieldType, Scope
 from spillcache._store.format.record_file import MAX_ROW_NDIM
 from spillcache._store.write.schema import Leaf
 
 
-class Stream(NamedTuple):
-    """A lazy array, ready to be read. Only ragged rows and text need more than the first three."""
+class Reader(Protocol):
+    """Reads lazy arrays, whose classes lie above this package."""
 
-    dtype: str
-    size: int  # of ragged rows and text, only a guess
-    blocks: Iterator[np.ndarray]  # all its elements, in C order
-    shapes: Iterable[np.ndarray] = ()
-    row_ndim: int = 0
-    optional: bool = False
+    def adopted(self, value: Any) -> Any:
+        """A lazy array for another library's array that is too large to load. Any other value as it is."""
+
+    def stream(self, array: Any) -> "Stream": ...
+
+
+class Stream(NamedTuple):
+    """A lazy array, ready to be read."""
+
+    type: FieldType
+    size: int  # a guess at its elements
+    windows: Callable[[Cast], Iterator[Leaf]]  # its rows in order, some at a time
 
 
 class Context(NamedTuple):
     """What the leaves of all of a cache's batches share."""
 
-    stream: Callable[[Any], Stream]
+    reader: Reader
     trailing: dict[str, Shape]  # by path, the other axes of the latest row, which a shapeless one then takes
+    elsewhere: Mapping[str, FieldType]  # the fields of the cache's other parts
 
 
 class LeafMaker:
@@ -46,7 +56,8 @@ class LeafMaker:
         self.squeezed = False  # a ragged field's value was taken for one row, which the batch must bear out
         self._keys = keys
         self._rule = rule
-        self._known = known
+        self._known = known and topk.as_read(known)
+        self._cast: Cast | None = None
         self._context = context
         self._optional = rule.field.optional or bool(known and known.optional)
         self._scope = Scope.SAMPLE if rule.field.per_sample else Scope.OWN
@@ -61,8 +72,12 @@ class LeafMaker:
             return self._lone(value)
         if arrays.is_lazy(value) and not arrays.is_lazy_block(value):
             return self._streamed(value)
-        if column := arrays.with_gaps(value):
-            return self._gapped(*column)
+        if series.is_column(value):
+            value = series.read(value)
+            if isinstance(value, series.Uneven):
+                return self._uneven(value)
+            if value.dtype == object and value.ndim == 1:
+                return self._cells(value)
         array = self._array(value)
         if _is_text(array):
             return self._text_array(array)
@@ -75,25 +90,23 @@ class LeafMaker:
         return self._dense(array)
 
     def _dense(self, array: Array) -> Leaf:
-        dtype, shape = self._cast(arrays.dtype_name(array.dtype)), tuple(array.shape)
-        return self._leaf(dtype, shape[0], math.prod(shape), self._pieces(array, dtype), row_shape=shape[1:])
+        cast, shape = self._cast_for(array), tuple(array.shape)
+        pieces = self._pieces(array, cast)
+        return self._leaf(cast.dtype, shape[0], math.prod(shape), pieces, row_shape=shape[1:])
 
     def _streamed(self, value: Any) -> Leaf:
         """A lazy array of ragged rows, or of text."""
-        stream, self.lazy = self._context.stream(value), True
-        self._optional |= stream.optional
-        dtype = self._cast(stream.dtype)
-        pieces: Iterable[Array] = stream.blocks
-        if dtype not in dtypes.TEXT:
-            pieces = (piece for block in stream.blocks for piece in arrays.pieces(block, dtype))
-        return self._leaf(dtype, len(value), stream.size, pieces, stream.row_ndim, stream.shapes)
+        (kind, size, windows), self.lazy = self._context.reader.stream(value), True
+        self._optional |= kind.optional
+        cast = self._cast_of(kind.read_as, kind)
+        leaf = self._leaf(cast.dtype, len(value), size, (), kind.row_ndim)
+        leaf.windows = windows(cast)
+        return leaf
 
-    def _pieces(self, array: Array, dtype: str) -> Iterable[Array]:
+    def _pieces(self, array: Array, cast: Cast) -> Iterable[Array]:
         if not arrays.is_lazy(array):
-            return arrays.pieces(array, dtype)
-        return (
-            piece for block in self._context.stream(array).blocks for piece in arrays.pieces(block, dtype)
-        )
+            return cast.pieces(array)
+        return (piece for leaf in self._context.reader.stream(array).windows(cast) for piece in leaf.pieces)
 
     def _lone(self, value: Any) -> Leaf:
         """A number or a string: one value for the batch, or a batch of one that was squeezed."""
@@ -110,7 +123,7 @@ class LeafMaker:
         if gaps and not self._optional:
             fix = f"If that is to be expected, pass fields={{{self._rule.path!r}: Field(optional=True)}}"
             raise UnsuitableError("a value for every sample", "None, or no such key, for one", fix)
-        if dtype := lists.text_dtype(kinds):
+        if dtype := text.dtype_of(kinds):
             return self._texts(dtype, items)
         if lists.all_sequences(kinds):
             return self._lists(items)
@@ -126,22 +139,24 @@ class LeafMaker:
         most = lists.most_text_nbytes(rows)
         return self._leaf(dtype, len(rows), most, lists.text_pieces(rows), 1, lists.text_shapes(rows))
 
-    def _gapped(self, present: np.ndarray, missing: np.ndarray) -> Leaf:
-        """A column with nulls, whose own type says that they are to be expected."""
-        self._optional = True
-        if _is_text(present) and len(present):
-            rows = np.full(len(missing), None, object)
-            rows[~missing] = present
-            return self._text_array(rows)
-        shapes = [np.where(missing, -1, 1)[:, None]]
-        if _is_text(present):  # with no value, only the earlier batches can say what it holds
-            known = self._known if self._known and self._known.dtype else None
-            dtype, ndim = (known.dtype, known.row_ndim) if known else ("str", 1)
-            return self._leaf(dtype, len(missing), 0, (), ndim, [np.full((len(missing), ndim or 1), -1)])
-        if present.ndim > 1:
-            raise UnsuitableError("nulls only among numbers or strings", "some among arrays", "Fill them in")
-        dtype = self._cast(arrays.dtype_name(present.dtype))
-        return self._leaf(dtype, len(missing), len(present), self._pieces(present, dtype), 0, shapes)
+    def _uneven(self, rows: series.Uneven) -> Leaf:
+        """A column's own type says that nulls are to be expected, here and in `_cells`."""
+        values, shapes, row_ndim = rows
+        self._optional |= bool((shapes < 0).any())
+        cast = self._cast_for(values)
+        return self._leaf(cast.dtype, len(shapes), len(values), cast.pieces(values), row_ndim, [shapes])
+
+    def _cells(self, cells: np.ndarray) -> Leaf:
+        """A column of objects."""
+        missing = sum(cell is None for cell in cells)
+        self._optional |= bool(missing)
+        if missing < len(cells):
+            return self._items(cells.tolist())
+        # With no value, only the earlier batches can say what it holds.
+        known = self._known if self._known and self._known.dtype else None
+        dtype, ndim = (None, known.row_ndim) if known and known.dtype not in dtypes.TEXT else ("str", 1)
+        dtype = known.dtype if known and dtype else dtype
+        return self._leaf(dtype, missing, 0, (), ndim, [np.full((missing, ndim or 1), -1)])
 
     def _rows(self, rows: Rows) -> Leaf:
         """`Rows` of one array."""
@@ -165,11 +180,11 @@ class LeafMaker:
 
     def _runs(self, array: Array, lengths: np.ndarray, axes: int, blocks: Iterable[Array]) -> Leaf:
         """Ragged rows that were cut from the first `axes` axes of the array."""
-        dtype, rest = self._cast(arrays.dtype_name(array.dtype)), tuple(array.shape[axes:])
+        cast, rest = self._cast_for(array), tuple(array.shape[axes:])
         self._context.trailing[self._rule.path] = rest
         size = int(lengths.sum()) * math.prod(rest)
-        pieces = (piece for block in blocks for piece in self._pieces(block, dtype))
-        return self._leaf(dtype, len(lengths), size, pieces, 1 + len(rest), runs.shapes(lengths, rest))
+        pieces = (piece for block in blocks for piece in self._pieces(block, cast))
+        return self._leaf(cast.dtype, len(lengths), size, pieces, 1 + len(rest), runs.shapes(lengths, rest))
 
     def _arrays(self, items: Sequence[Any], gaps: bool) -> Leaf:
         found = [None if item is None else self._array(item) for item in items]
@@ -188,8 +203,8 @@ class LeafMaker:
             got = " and ".join(f"{name} with {ndim} axes" for name, ndim in sorted(kinds))
             raise UnsuitableError("rows of one dtype and one number of axes", got, "Convert or reshape them")
         name, ndim = kinds.pop()
-        dtype = self._cast(name)
-        pieces = (piece for array in shaped for piece in self._pieces(array, dtype))
+        cast = self._cast_of(name)
+        dtype, pieces = cast.dtype, (piece for array in shaped for piece in self._pieces(array, cast))
         if ndim == 0 and not gaps:
             return self._leaf(dtype, len(found), len(found), pieces, row_shape=())
         rest = self._context.trailing[self._rule.path] = tuple(shaped[-1].shape[1:])
@@ -200,7 +215,7 @@ class LeafMaker:
         """Rows like `torch.Tensor([])`. Their dtype stands only until a row with a shape comes."""
         if self._may_stay_unsettled():
             wanted = self._rule.field.dtype if self._rule.named else None
-            return self._leaf(wanted or self._cast(dtype), len(rows), 0, (), None)
+            return self._leaf(wanted or self._wanted(dtype) or dtype, len(rows), 0, (), None)
         known = self._known
         ndim = (known and known.row_ndim) or 1
         rest = (
@@ -213,7 +228,7 @@ class LeafMaker:
 
     def _lists(self, rows: Sequence[Any]) -> Leaf:
         ndim, kinds = lists.nesting(rows)
-        if ndim == 1 and lists.text_dtype(kinds) == "str":
+        if ndim == 1 and text.dtype_of(kinds) == "str":
             return self._texts("str_list", rows)
         if not lists.all_numbers(kinds):
             names = " and ".join(sorted(kind.__name__ for kind in kinds))
@@ -232,14 +247,16 @@ class LeafMaker:
 
     def _numbers(self, numbers: Iterable[Any], kinds: set[type]) -> tuple[str, Iterator[np.ndarray]]:
         found = lists.number_dtype(kinds, self._known.dtype if self._known else None)
-        dtype = self._cast(found)
-        return dtype, lists.number_pieces(numbers, found, dtype)
+        cast = self._cast_of(found)
+        return cast.dtype, (
+            piece for group in lists.number_pieces(numbers, found) for piece in cast.pieces(group)
+        )
 
     def _text_array(self, array: np.ndarray) -> Leaf:
         kinds = set(map(type, array.flat)) - {lists.NONE}
         if array.ndim == 2 and array.dtype.kind != "S":
             return self._items(array.tolist())
-        if array.ndim > 1 or not (lists.text_dtype(kinds) or (array.dtype.kind != "O" and not array.size)):
+        if array.ndim > 1 or not (text.dtype_of(kinds) or (array.dtype.kind != "O" and not array.size)):
             got = f"an array of dtype {array.dtype} and shape {array.shape}"
             raise UnsuitableError("numbers, or a string or a row of strings for each sample", got)
         if not array.size:
@@ -274,16 +291,41 @@ class LeafMaker:
         self.squeezed = known.row_shape is None and bool(shape)
         return known.row_shape in (None, shape)
 
-    def _cast(self, found: str) -> str:
+    def _cast_for(self, array: Array) -> Cast:
+        if not arrays.is_lazy(array):
+            return self._cast_of(arrays.dtype_name(array.dtype))
+        kind = self._context.reader.stream(array).type
+        return self._cast_of(kind.read_as, kind)
+
+    def _cast_of(self, found: str, stored: FieldType | None = None) -> Cast:
+        """How to store values of the dtype `found`. `stored` is their type in another cache, if any."""
+        rule, known = self._rule, self._known or self._context.elsewhere.get(self._rule.path)
+        known = known if known and known.dtype else None
+        dtype = self._wanted(found)
+        if rule.topk_part == "indices":
+            self._cast = Cast(dtype or found, "int64")
+        elif dtype is None and stored and stored.dtype and not (known and known.dtype == found):
+            self._cast = Cast(stored.dtype, stored.read_dtype, stored.packed_topk)
+        elif rule.topk_part == "values" and dtype in topk.UNITS:
+            # A field that an earlier release began stays unpacked.
+            packs = known is None or known.packed_topk
+            self._cast = Cast(dtype, "float32", rule.field.topk or 0 if packs else 0)
+        else:
+            narrows = dtype in dtypes.INTEGERS and not np.can_cast(found, dtype)
+            self._cast = Cast(dtype or found, found if narrows else None)
+        return self._cast
+
+    def _wanted(self, found: str) -> str | None:
+        """The `Field`'s dtype, if it applies to values of the dtype `found`."""
         wanted: str | None = self._rule.field.dtype
         if wanted is None:
-            return found
+            return None
         narrows = wanted in dtypes.INTEGERS
         suits = found in (dtypes.INTEGERS if narrows else dtypes.FLOATS)
         if self._rule.named and not suits:
             expected = f"{'integers' if narrows else 'floats'}, for Field(dtype={wanted!r})"
             raise UnsuitableError(expected, found, "Drop that option")
-        return wanted if suits and (self._rule.named or not narrows) else found
+        return wanted if suits and (self._rule.named or not narrows) else None
 
     def _leaf(
         self,
@@ -313,9 +355,25 @@ class LeafMaker:
         if optional and row_shape is not None:
             shapes = [np.broadcast_to(np.array(row_shape or (1,), np.int64), (rows, row_ndim or 1))]
             row_shape = None
-        kind = FieldType(self._keys, self._scope, dtype, row_ndim, row_shape, optional, stacked)
+        cast = self._cast or Cast("uint8")
+        kind = FieldType(
+            self._keys,
+            self._scope,
+            dtype,
+            row_ndim,
+            row_shape,
+            optional,
+            stacked,
+            cast.read_dtype,
+            cast.packed_topk,
+        )
+        if k := cast.packed_topk:
+            kind, shapes, size = topk.as_stored(kind), list(map(topk.stored_shapes, shapes)), size + size // k
         nbytes = size * dtypes.stored(dtype).itemsize if dtype else 0
-        return Leaf(rule.path, kind, rows, nbytes, pieces, shapes, chunks or None, rule.field.compression)
+        leaf = Leaf(rule.path, kind, rows, nbytes, pieces, shapes, chunks or None, rule.field.compression)
+        if self.on_gpu:
+            leaf.pieces, leaf.check = cast.reporting(pieces), cast.check
+        return leaf
 
 
 def _is_text(array: Array) -> bool:

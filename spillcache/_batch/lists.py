@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 
 from spillcache._base import dtypes, text
+from spillcache._base.errors import UnsuitableError
 from spillcache._batch import arrays
-from spillcache._batch.arrays import UnsuitableError
 from spillcache._store.format.record_file import MAX_ROW_NDIM
 
 NONE = type(None)
@@ -27,12 +27,6 @@ def all_numbers(kinds: Collection[type]) -> bool:
 
 def all_sequences(kinds: Collection[type]) -> bool:
     return all(issubclass(kind, list | tuple) and not hasattr(kind, "__match_args__") for kind in kinds)
-
-
-def text_dtype(kinds: Collection[type]) -> str | None:
-    if kinds and all(issubclass(kind, str | os.PathLike) for kind in kinds):
-        return "str"
-    return "bytes" if kinds and all(issubclass(kind, bytes) for kind in kinds) else None
 
 
 def is_lone(value: Any) -> bool:
@@ -63,8 +57,8 @@ def _usable(kind: type) -> bool:
     return issubclass(kind, np.generic) or kind in (bool, int, float, complex)
 
 
-def number_pieces(numbers: Iterable[Any], found: str, dtype: str) -> Iterator[np.ndarray]:
-    """Numbers that are to fit `found` exactly, rounded to `dtype`."""
+def number_pieces(numbers: Iterable[Any], found: str) -> Iterator[np.ndarray]:
+    """Numbers that are to fit `found` exactly, as arrays of it."""
     for group in _groups(numbers):
         try:
             with np.errstate(over="ignore"):
@@ -73,7 +67,7 @@ def number_pieces(numbers: Iterable[Any], found: str, dtype: str) -> Iterator[np
             piece = None
         if piece is None or (piece.dtype.kind not in "biu" and _rounded(group, piece)):
             raise UnsuitableError(f"numbers that {found} holds exactly", "an integer too large for it")
-        yield arrays.exported(piece, dtype)
+        yield piece
 
 
 def _rounded(numbers: Iterable[Any], piece: np.ndarray) -> bool:
@@ -84,7 +78,7 @@ def _rounded(numbers: Iterable[Any], piece: np.ndarray) -> bool:
 def as_array(values: Sequence[Any]) -> np.ndarray:
     """A list as one array, unless NumPy would unmask or round some of it. Strings stay objects."""
     ndim, kinds = nesting([values])
-    if text_dtype(kinds - {NONE}):
+    if text.dtype_of(kinds - {NONE}):
         return np.array(values, object)
     if not all_numbers(kinds):
         for entry in list_elements([values], ndim):

@@ -7,7 +7,7 @@ from typing import Any
 from spillcache._base import checks, dtypes
 from spillcache._base.globs import matches, may_match_below, patterns
 from spillcache._store.format import codec, names
-from spillcache._store.format.names import Keys
+from spillcache._store.format.names import Key, Keys
 
 _CASTS = ("float16", "bfloat16", "float32", *dtypes.INTEGERS)
 
@@ -20,7 +20,8 @@ class Field:
 
     Args:
         dtype: Round floats to "float16", "bfloat16" or "float32", before they leave their device.
-            An integer dtype narrows the integers at an exact path, and refuses any that do not fit.
+            An integer dtype narrows the integers at an exact path, which read back in their own dtype.
+            A value that does not fit is refused.
         topk: Keep only this many of the largest along the last axis. The field becomes `values`, `indices`
             and `logsumexp`, which are worked out on its device.
         batch_dim: The axis that counts samples. It is stored, and read back, as the first.
@@ -101,6 +102,7 @@ class Rule:
     excluded: bool
     selected: bool
     leads_to_selected: bool
+    topk_part: Key | None = None  # "values", "indices" or "logsumexp", if `topk` made this field
 
 
 class Rules:
@@ -131,8 +133,11 @@ class Rules:
         field = rule.field if rule.named else whole.field
         dtype = field.dtype if rule.named or keys[-1] == "values" else None
         optional = field.optional or whole.field.optional
-        field = replace(field, dtype=dtype, batch_dim=0, per_sample=whole.field.per_sample, optional=optional)
-        return replace(rule, field=field)
+        k = whole.field.topk if keys[-1] == "values" else None
+        field = replace(
+            field, dtype=dtype, topk=k, batch_dim=0, per_sample=whole.field.per_sample, optional=optional
+        )
+        return replace(rule, field=field, topk_part=keys[-1])
 
     def _rule(self, keys: Keys) -> Rule:
         parent = self.at(keys[:-1]) if len(keys) > 1 else None

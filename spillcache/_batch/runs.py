@@ -6,9 +6,10 @@ from collections.abc import Iterator
 
 import numpy as np
 
+from spillcache._base.errors import UnsuitableError
 from spillcache._base.selections import Shape, cuts, edges_of, tiles
 from spillcache._batch import arrays
-from spillcache._batch.arrays import Array, UnsuitableError
+from spillcache._batch.arrays import Array
 
 # From this many elements in the average run, a copy for each run beats gathering them all first.
 _LONG_RUN, _LONG_RUN_ON_GPU = 1 << 11, 1 << 18

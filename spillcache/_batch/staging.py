@@ -15,6 +15,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from spillcache._base import dtypes
+from spillcache._base.errors import SchemaError
 from spillcache._base.selections import tiles
 from spillcache._batch import arrays, cuda
 from spillcache._store.format.record import FieldType
@@ -98,7 +99,16 @@ class Staging:
         self._wait(events)
         # Ctrl-C may have come between storing it and taking it off the queue.
         if batch.after.num_batches > self._writer.tally.num_batches:
-            self._writer.store(batch)
+            try:
+                self._writer.store(batch)
+            except SchemaError as error:  # a value overflowed, which only the device could tell
+                self._wait(event for staged in self._queue for event in staged.events)
+                self._queue.clear()
+                kept = self._writer.tally.num_batches
+                error.add_note(
+                    f"That showed only now. The cache keeps the {kept:,} batches before it, and no later one."
+                )
+                raise
         self._queue.popleft()
 
     def _make_room(self, batch: Batch) -> bool:

@@ -4,14 +4,15 @@ import copy
 import dataclasses
 import sys
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence, Sized
-from typing import Any
+from typing import Any, TypeGuard
 
 import numpy as np
 
+from spillcache._base import text
+from spillcache._base.errors import UnsuitableError
 from spillcache._base.selections import Shape
 from spillcache._base.tensors import is_array
 from spillcache._batch import arrays, lists
-from spillcache._batch.arrays import UnsuitableError
 from spillcache._batch.options import Rows
 from spillcache._store.format import names
 
@@ -22,6 +23,8 @@ def members(value: Any) -> Mapping[Any, Any] | None:
     """A mapping, dataclass, named tuple or DataFrame, by key. `None` for anything else."""
     if isinstance(value, dict | Mapping):
         return value
+    if is_packed(value):
+        return None
     if isinstance(value, tuple):  # torch.topk's result is no namedtuple, but has __match_args__ like one
         keys = getattr(value, "_fields", None) or getattr(value, "__match_args__", None)
         return dict(zip(keys, value, strict=False)) if keys else None
@@ -33,6 +36,17 @@ def members(value: Any) -> Mapping[Any, Any] | None:
     return None
 
 
+def is_packed(value: object) -> bool:
+    """Whether `value` is torch's `PackedSequence`: ragged rows, though its class is a named tuple."""
+    rnn = sys.modules.get("torch.nn.utils.rnn")
+    return rnn is not None and isinstance(value, rnn.PackedSequence)
+
+
+def is_sequence(value: object) -> TypeGuard[Sequence[Any]]:
+    """Whether `value` is a list or tuple whose entries stand on their own."""
+    return isinstance(value, list | tuple) and not is_packed(value)
+
+
 def is_key_value_cache(value: Any) -> bool:
     return any(
         k.__name__ == "Cache" and k.__module__.startswith("transformers.") for k in type(value).__mro__
@@ -42,7 +56,7 @@ def is_key_value_cache(value: Any) -> bool:
 def plainly_rows(entries: Sequence[Any]) -> bool:
     """Whether these are strings, or a list of numbers or of lists of numbers."""
     kinds = set(map(type, entries)) - {lists.NONE}
-    if not kinds or lists.text_dtype(kinds):
+    if not kinds or text.dtype_of(kinds):
         return bool(kinds)
     if isinstance(entries, tuple):
         return False
@@ -68,7 +82,7 @@ def are_rows(
     sizes = {shape[0] for shape in shapes}
     present = [entry for entry in entries if entry is not None]
     mappings = all(members(entry) is not None for entry in present)
-    if all(isinstance(entry, list) for entry in present) and lists.text_dtype(lists.nesting(present)[1]):
+    if all(isinstance(entry, list) for entry in present) and text.dtype_of(lists.nesting(present)[1]):
         return len(entries) == batch_size or sizes != {batch_size}
     if batch_size is None:
         if mappings or (len(sizes) > 1 and all(map(is_array, present))):
@@ -92,7 +106,7 @@ def are_rows(
 def is_one_array(rows: Rows) -> bool:
     """Whether the tuple that a mask or lengths cut holds the rows of one array, and cannot be structure."""
     entries = rows.items
-    if lists.all_numbers(kinds := set(map(type, entries))) or lists.text_dtype(kinds):
+    if lists.all_numbers(kinds := set(map(type, entries))) or text.dtype_of(kinds):
         return True
     if not all(is_array(entry) or _holds_numbers(entry) for entry in entries):
         return False
@@ -121,6 +135,8 @@ def _shapes(entries: Sequence[Any], batch_dim: int) -> Iterator[Shape]:
             counted = next(x for x in (value.lengths, value.mask, value.items) if x is not None)
             if isinstance(counted, Sized) and getattr(counted, "ndim", None) != 0:
                 yield (len(counted),)
+        elif is_packed(value):
+            yield (int(value.batch_sizes[0]),)
         elif isinstance(value, list | tuple) and members(value) is None and plainly_rows(value):
             yield (len(value),)
         elif (inner := children(value)) is not None:
@@ -141,14 +157,14 @@ def children(value: Any) -> Iterable[tuple[Any, Any]] | None:
     """The keys or positions of any container, with its members. `None` for anything else."""
     if (found := members(value)) is not None:
         return found.items()
-    return enumerate(value) if isinstance(value, list | tuple) else None
+    return enumerate(value) if is_sequence(value) else None
 
 
 def map_leaves(
     change: Callable[[str, Any], Any], value: Any, sequence: type | None = None, path: str = ""
 ) -> Any:
     """Plain dicts, lists and tuples, or only `sequence`s, with `change(path, leaf)` for each leaf."""
-    if not isinstance(value, Mapping | list | tuple):
+    if not (isinstance(value, Mapping) or is_sequence(value)):
         return change(path, value)
     items = value.items() if isinstance(value, Mapping) else enumerate(value)
     prefix = f"{path}/" if path else ""
@@ -168,6 +184,8 @@ def rebuilt(value: Any, change: Callable[[Any], Any]) -> Any:
         for key, member in changed.items():
             twin[key] = member
         return twin
+    if is_packed(value):  # its batch sizes must stay on the host
+        return type(value)(change(value.data), value.batch_sizes, *map(change, value[2:]))
     if isinstance(value, list | tuple):
         return (
             type(value)(*map(change, value)) if hasattr(value, "_fields") else type(value)(map(change, value))

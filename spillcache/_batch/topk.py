@@ -9,16 +9,17 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from spillcache._base import dtypes
+from spillcache._base import dtypes, series
+from spillcache._base.errors import UnsuitableError
 from spillcache._base.selections import tiles
 from spillcache._base.tensors import is_array
 from spillcache._batch import arrays, runs
-from spillcache._batch.arrays import Array, UnsuitableError
+from spillcache._batch.arrays import Array
 from spillcache._batch.options import Rows, Rule
 from spillcache._store.format.record import FieldType
+from spillcache._store.format.topk import PARTS
 
-PARTS = ("values", "indices", "logsumexp")
-Parts = tuple[Any, ...]  # one for each of those names
+Parts = tuple[Any, ...]  # one for each of `PARTS`
 
 
 class _NoScoresError(UnsuitableError):
@@ -61,10 +62,10 @@ def parts(value: Any, rule: Rule, values: FieldType | None, indices: FieldType |
 
 
 def _scores(value: Any) -> Array:
-    if arrays.with_gaps(value):
-        raise _NoScoresError("floats", "a column with nulls")
+    if series.is_column(value) and isinstance(value := series.read(value), series.Uneven):
+        raise _NoScoresError("an array of floats", "a column with nulls, or with lists of several lengths")
     array = value if arrays.is_lazy(value) else arrays.checked(value)
-    name = str(array.dtype).removeprefix("torch.")
+    name = dtypes.name_of(array.dtype)
     if name not in dtypes.FLOATS:
         raise _NoScoresError("floats", name if is_array(value) else f"{name} from Python values")
     if not array.ndim:

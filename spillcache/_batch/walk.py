@@ -1,5 +1,6 @@
 """One walk over a batch, from its containers down to its leaves."""
 
+import contextlib
 import enum
 import itertools
 import numbers
@@ -9,17 +10,17 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from spillcache._base import dtypes
-from spillcache._base.errors import SchemaError
+from spillcache._base import dtypes, series
+from spillcache._base.errors import SchemaError, UnsuitableError
 from spillcache._base.selections import Shape
 from spillcache._base.tensors import is_array, is_tensor
 from spillcache._batch import arrays, containers, lists, runs, structure, topk
-from spillcache._batch.arrays import UnsuitableError
 from spillcache._batch.leaves import Context, LeafMaker
 from spillcache._batch.options import Rows, Rule, Rules
 from spillcache._store.format import field_types, names, tree
 from spillcache._store.format.names import Key, Keys
 from spillcache._store.format.record import Scope
+from spillcache._store.format.topk import PARTS
 from spillcache._store.format.tree import Tree
 from spillcache._store.write import schema
 from spillcache._store.write.schema import Leaf, Tally
@@ -42,20 +43,12 @@ class Evidence(NamedTuple):
     shapes: set[Shape]  # of its dense fields
 
 
-class Attachments(NamedTuple):
-    """The places of what containers carry beside their members."""
-
-    unfit: set[Keys]  # a walk leaves these out
-    new: set[Keys]  # it adds those that are no fields yet
-
-
 class Walk:
     def __init__(
         self,
         rules: Rules,
         before: Tally,
         context: Context,
-        attachments: Attachments,
         evidence: Evidence | None,
     ) -> None:
         """Without `evidence`, a value that needs some is left out, and `undecided` is set."""
@@ -63,12 +56,12 @@ class Walk:
         self.empties: set[Keys] = set()
         self.counts: dict[str, int] = {}  # the lengths of lists of None, whose samples count all the same
         self.nones: list[str] = []
-        self.passed_over: list[str] = []
+        self.passed_over: list[str] = []  # the leaves that `keys=` could have named
+        self.unopened: list[str] = []  # what was left out, with all that lies below it
         self.key_value_cache: str | None = None
         self.on_gpu: set[str] = set()
         self.lazy: set[str] = set()
         self.undecided = False
-        self._attachments = attachments
         self._rules = rules
         self._before = before
         self._context = context
@@ -120,33 +113,25 @@ class Walk:
             self.nones.append(rule.path)
             return None if rule.selected else _OMITTED
         if isinstance(value, np.ndarray) or is_tensor(value):
-            if getattr(value, "is_nested", False):
+            if is_tensor(value) and value.is_nested:
                 return self._items(value.unbind(), keys, known, rule)
             if value.shape == (0,):
                 return self._shapeless(value, keys, known, rule)
             return self._field(value, keys, rule)
-        if (members := self._contents(value, keys, known)) is not None:
+        if (members := _contents(value)) is not None:
             return self._mapping(self._value, members.items(), keys, known)
+        if structure.is_packed(value):
+            rule = replace(rule, field=replace(rule.field, batch_dim=0))
+            return self._field(containers.unpacked(value), keys, rule)
         if isinstance(value, list | tuple):
             return self._sequence(value, keys, known, rule)
         if isinstance(value, Rows):
             return self._rows(value, keys, known, rule)
         if not is_array(value) and structure.is_key_value_cache(value):
             self.key_value_cache = rule.path if rule.selected else self.key_value_cache
+            self.unopened.append(rule.path)
             return _OMITTED
-        return self._field(value, keys, rule)
-
-    def _contents(self, value: Any, keys: Keys, known: Tree) -> Mapping[Any, Any] | None:
-        members = containers.contents(value)
-        if members is None or type(value) is dict:
-            return members
-        found = {}
-        for key, member in containers.attachments(value, members).items():
-            if (*keys, key) not in self._attachments.unfit:
-                found[key] = member
-                if tree.child(known, key) is None and not self._rules.at((*keys, str(key))).excluded:
-                    self._attachments.new.add((*keys, key))
-        return {**members, **found} if found else members
+        return self._field(self._context.reader.adopted(value), keys, rule)
 
     def _shapeless(self, array: Any, keys: Keys, known: Tree, rule: Rule) -> _Node:
         """`torch.Tensor([])` is no rows of any field, or the one empty row of a squeezed batch."""
@@ -192,9 +177,9 @@ class Walk:
             return self._cut(Rows(rows.items, mask=arrays.on_host(rows.mask)), keys, known, rule)
         if rows.lengths is not None:
             return self._cut(Rows(rows.items, lengths=arrays.on_host(rows.lengths)), keys, known, rule)
-        items = rows.items
+        items = self._context.reader.adopted(rows.items)
         in_rows = arrays.is_lazy(items) and not (arrays.is_lazy_block(items) and items.ndim > 1)
-        if in_rows or arrays.is_nested(items) or arrays.with_gaps(items):
+        if in_rows or arrays.is_nested(items) or series.is_column(items) or structure.is_packed(items):
             return self._value(items, keys, known, rule)
         if (
             isinstance(items, str | bytes | Mapping)
@@ -205,7 +190,7 @@ class Walk:
                 "Rows of a list with one item for each sample", f"Rows of a {type(items).__name__}"
             )
         if getattr(items, "ndim", 0) > 1 and is_array(items):
-            return self._field(rows, keys, rule)
+            return self._field(Rows(items), keys, rule)
         return self._items(items if isinstance(items, list | tuple) else list(items), keys, known, rule)
 
     def _cut(self, rows: Rows, keys: Keys, known: Tree, rule: Rule) -> _Node:
@@ -213,7 +198,9 @@ class Walk:
         items = rows.items
         if items is None or structure.is_key_value_cache(items):
             return self._value(items, keys, known, rule)
-        if (members := self._contents(items, keys, known)) is not None:
+        if structure.is_packed(items):
+            raise UnsuitableError("padded or flat data", "a PackedSequence", "Pass it without Rows")
+        if (members := _contents(items)) is not None:
             inner = ((key, replace(rows, items=member)) for key, member in members.items())
             return self._mapping(self._cut, inner, keys, known)
         if rows.lengths is not None and (arrays.is_shapeless(items) or (type(items) is list and not items)):
@@ -221,7 +208,7 @@ class Walk:
             return self._items([items] * (len(rows.lengths) if rows.lengths.ndim else 0), keys, known, rule)
         if isinstance(items, tuple) and not isinstance(known, str) and not structure.is_one_array(rows):
             return self._tuple(self._cut, [replace(rows, items=entry) for entry in items], keys, known)
-        return self._field(rows, keys, rule)
+        return self._field(replace(rows, items=self._context.reader.adopted(items)), keys, rule)
 
     def _items(self, items: Sequence[Any], keys: Keys, known: Tree, rule: Rule) -> _Node:
         """One item for each sample. Items that are structure give a field for each of their leaves."""
@@ -234,8 +221,12 @@ class Walk:
             if rule.selected:
                 self.counts[rule.path] = len(items)
             return self._value(None, keys, known, rule)
+        if structure.is_packed(first):
+            raise UnsuitableError(
+                "a row for each sample", "a PackedSequence for each", "Pass one for the batch"
+            )
         if containers.contents(first) is not None:
-            found = [{} if item is None else self._contents(item, keys, known) for item in items]
+            found = [{} if item is None else _contents(item) for item in items]
             mappings = [mapping for mapping in found if mapping is not None]
             if len(mappings) < len(found):
                 raise UnsuitableError(
@@ -291,13 +282,13 @@ class Walk:
         if not rule.field.topk or rule.excluded:
             return self._leaf(value, keys, rule)
         home = keys or tree.BARE
-        rules = [self._rules.part(rule, (*home, name)) for name in topk.PARTS]
+        rules = [self._rules.part(rule, (*home, name)) for name in PARTS]
         known = (self._before.schema.settled(part.path) for part in rules[:2])
         parts = topk.parts(value, rule, *known) if any(part.selected for part in rules) else None
         if parts is None:
             return self._leaf(value, keys, rule)
         found: dict[Key, Tree] = {}
-        for name, part, part_rule in zip(topk.PARTS, parts, rules, strict=True):
+        for name, part, part_rule in zip(PARTS, parts, rules, strict=True):
             if (node := self._leaf(part, (*home, name), part_rule)) is not _OMITTED:
                 found[name] = node
         return _OMITTED if not found else found if keys else {home[0]: found}
@@ -313,10 +304,7 @@ class Walk:
             raise schema.too_many_fields(number)
         maker = LeafMaker(keys, rule, self._before.schema.settled(rule.path), self._context)
         leaf = self.leaves[rule.path] = maker.leaf(value)
-        if isinstance(leaf.pieces, Iterator):
-            leaf.pieces = _explained(leaf.pieces, number, rule.path)
-        if isinstance(leaf.shapes, Iterator):
-            leaf.shapes = _explained(leaf.shapes, number, rule.path)
+        _explain(leaf, number, rule.path)
         if maker.on_gpu:
             self.on_gpu.add(rule.path)
         if maker.lazy:
@@ -326,8 +314,8 @@ class Walk:
         return rule.path
 
     def _pass_over(self, rule: Rule, value: Any) -> None:
-        """Note what `keys=` could have named."""
         if not self._before.num_batches:
+            self.unopened.append(rule.path)
             members = structure.members(value)
             inner = (
                 members.keys() if members is not None else range(len(value) if type(value) is tuple else 0)
@@ -347,10 +335,35 @@ def _key(key: Any) -> Key:
     raise UnsuitableError("keys that are strings or integers", f"the key {key!r:.100}", "Rename it")
 
 
-def _explained(pieces: Iterator[Any], number: int, path: str) -> Iterator[Any]:
-    """Some faults show only while the data is converted."""
+def _contents(value: Any) -> Mapping[Any, Any] | None:
+    members = containers.contents(value)
+    if members is None or type(value) is dict:
+        return members
+    return {**members, **extras} if (extras := containers.attachments(value, members)) else members
+
+
+def _explain(leaf: Leaf, number: int, path: str) -> Leaf:
+    """Have a leaf word the faults that show only while its data is converted."""
+
+    def explained(items: Iterable[Any]) -> Iterator[Any]:
+        with _refusing(number, path):
+            yield from items
+
+    if isinstance(leaf.pieces, Iterator):
+        leaf.pieces = explained(leaf.pieces)
+    if isinstance(leaf.shapes, Iterator):
+        leaf.shapes = explained(leaf.shapes)
+    if leaf.windows:
+        leaf.windows = explained(_explain(window, number, path) for window in leaf.windows)
+    if leaf.check:
+        leaf.check = _refusing(number, path)(leaf.check)
+    return leaf
+
+
+@contextlib.contextmanager
+def _refusing(number: int, path: str) -> Iterator[None]:
     try:
-        yield from pieces
+        yield
     except UnsuitableError as error:
         raise _refusal(number, path, error) from None
 

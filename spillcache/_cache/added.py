@@ -12,7 +12,6 @@ from spillcache._base.errors import IncompleteCacheError, SchemaError
 from spillcache._cache import filling
 from spillcache._cache.computed import Computed
 from spillcache._cache.errors import failing_to, passing_through
-from spillcache._lazy.array import operands
 from spillcache._store.files.local import Folder
 from spillcache._store.files.store import Location, local_path
 from spillcache._store.format import codec, names
@@ -21,6 +20,7 @@ from spillcache._store.read.snapshot import Snapshot, Subset
 from spillcache._store.write import additions
 from spillcache._store.write.arguments import new_commit
 from spillcache._view.cache_view import CacheView
+from spillcache._view.fields import assigning
 from spillcache._view.fields.table import Table
 from spillcache._view.open import open as open_cache
 
@@ -99,7 +99,7 @@ def drop_fields(path: Location, keys: str | Iterable[str]) -> CacheView:
 
 
 def _computed(snapshot: Snapshot, fields: Mapping[str, Any]) -> list[Computed]:
-    given = operands.fields(Table(Subset(snapshot)), fields, within_cache=True)
+    given = assigning.fields(Table(Subset(snapshot)), fields, within_cache=True)
     if not given:
         raise ValueError("fields must hold at least one field, got none")
     return [Computed.of(source, kind, (names.field_path(kind.keys),)) for source, kind in given]

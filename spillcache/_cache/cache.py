@@ -2,6 +2,7 @@
 
 import functools
 import weakref
+from collections import ChainMap
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from types import TracebackType
@@ -17,7 +18,7 @@ from spillcache._batch.flatten import Flattener
 from spillcache._batch.index import as_indices
 from spillcache._batch.options import Field, Rules
 from spillcache._batch.staging import reading_nbytes
-from spillcache._cache import lazy
+from spillcache._cache.computed import BatchReader
 from spillcache._cache.session import Session
 from spillcache._store.files.local import Folder
 from spillcache._store.files.store import Location, local_path
@@ -113,7 +114,8 @@ class SpillCache:
             threads=writing_threads(threads, world_size),
             checkpoint_s=None if checkpoint_s is None else checks.seconds("checkpoint_s", checkpoint_s),
         )
-        self._flattener = Flattener(rules, functools.partial(lazy.stream, reading_nbytes(self._writer)))
+        others = [Part(self._writer.folder, commit).types() for commit in self._writer.others]
+        self._flattener = Flattener(rules, BatchReader(reading_nbytes(self._writer)), ChainMap(*others))
         self._session = Session(self._writer)
         self._finalizer = weakref.finalize(self, self._session.finalize)
         # A lone process that continues the work of several ranks answers for their parts too.

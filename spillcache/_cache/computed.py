@@ -1,27 +1,35 @@
-"""Sources as leaves to store: a window of rows of all of them at a time, so that they share their reads."""
+"""Lazy arrays as leaves to store: a window of rows of all of them at a time, so that they share reads."""
 
 import dataclasses
 import functools
-from collections.abc import Callable, Iterator, Sequence
+import math
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
 from spillcache._base import dtypes, text
+from spillcache._base.budget import Budget
 from spillcache._base.errors import SchemaError
 from spillcache._base.selections import PAGE_ROWS, Selection, cuts, fitted, tiles
+from spillcache._batch import leaves
+from spillcache._batch.casts import Cast
 from spillcache._cache.errors import passing_through
+from spillcache._lazy import stored
+from spillcache._lazy.array.arrays import Array, LazyArray
 from spillcache._lazy.graph.evaluation import Memo
 from spillcache._lazy.graph.locality import Locality, passes_over
 from spillcache._lazy.graph.source import Source, localities_of
+from spillcache._lazy.nodes.chunked import Chunked, is_chunked
 from spillcache._lazy.passes import iteration, tiling
-from spillcache._lazy.ragged.objects import shapes_of
+from spillcache._lazy.ragged.objects import FromObjects, shapes_of
 from spillcache._lazy.ragged.source import Ragged
-from spillcache._store.format import names
+from spillcache._store.format import names, topk, tree
 from spillcache._store.format.names import Keys
 from spillcache._store.format.record import FieldType
 from spillcache._store.format.record_file import MAX_ROW_NDIM
 from spillcache._store.write.schema import Leaf
+from spillcache._view.fields.types import EachRow, as_field, known_kinds
 
 R = TypeVar("R")
 
@@ -31,26 +39,65 @@ _MAX_PASSES = 2
 
 
 class Computed(NamedTuple):
+    """A source to store: `source` has the rows, with text as its bytes, and `cast` converts them."""
+
     source: Source
-    type: FieldType
+    type: FieldType  # as the record will have it
+    cast: Cast
 
     @classmethod
     def of(cls, source: Source, kind: FieldType, keys: Keys) -> "Computed":
-        """`kind` says what text it has, if any. Numbers are stored as the source gives them."""
-        kind = dataclasses.replace(kind, keys=keys)
-        _check_limits(keys, source.ndim - 1)
-        if isinstance(source, Ragged):
-            dtype, ndim, shape, optional = source.row_dtype.name, source.row_ndim, None, source.optional
-        elif source.dtype != object:
-            dtype, ndim, shape, optional = source.dtype.name, len(source.shape) - 1, source.shape[1:], False
-        else:
-            return cls(source, kind)
-        return cls(
-            source, dataclasses.replace(kind, dtype=dtype, row_ndim=ndim, row_shape=shape, optional=optional)
+        """`kind` is the field's type in a table, but the source has the last word on its rows' shape."""
+        _check_limits(keys, source.row_ndim)
+        if kind.dtype in dtypes.TEXT:
+            source, dtype, optional = _as_bytes(source, kind)
+            return cls(
+                source, dataclasses.replace(kind, keys=keys, dtype=dtype, optional=optional), Cast("uint8")
+            )
+        cast = Cast(kind.dtype or source.row_dtype.name, kind.read_dtype, kind.packed_topk)
+        kind = dataclasses.replace(
+            kind,
+            keys=keys,
+            dtype=cast.dtype,
+            row_ndim=source.row_ndim,
+            row_shape=None if isinstance(source, Ragged) else source.shape[1:],
+            optional=source.optional,
         )
+        narrow = stored.as_stored(source)
+        return cls(narrow if narrow.row_dtype.name == cast.dtype else source, topk.as_stored(kind), cast)
 
-    def leaf(self, rows: int = 0, **data: Any) -> Leaf:
-        return Leaf(names.field_path(self.type.keys), self.type, rows, **data)
+    def leaf(
+        self, rows: int = 0, blocks: Iterable[np.ndarray] = (), shapes: np.ndarray | None = None
+    ) -> Leaf:
+        """`blocks` have the elements of the rows, in C order."""
+        if shapes is not None and self.cast.packed_topk:
+            shapes = topk.stored_shapes(shapes)
+        pieces = (piece for block in blocks for piece in self.cast.pieces(block))
+        path = names.field_path(self.type.keys)
+        return Leaf(path, self.type, rows, pieces=pieces, shapes=[] if shapes is None else [shapes])
+
+
+class BatchReader:
+    """Reads the lazy arrays in a batch, in `room` bytes beside the budgets of their own views."""
+
+    def __init__(self, room: int) -> None:
+        self._room = room
+
+    def adopted(self, value: Any) -> Any:
+        if not is_chunked(value) or math.prod(value.shape) * value.dtype.itemsize <= self._room // 4:
+            return value
+        return LazyArray(Chunked(value, Budget(self._room, 1)))
+
+    def stream(self, array: Array) -> leaves.Stream:
+        source, kind = as_field(tree.BARE, array._source, trial_rows=0)
+        field = Computed.of(source, kind, kind.keys)
+
+        def windows(cast: Cast) -> Iterator[Leaf]:
+            converted = field if kind.dtype in dtypes.TEXT else field._replace(cast=cast)
+            return (leaf for (leaf,) in Stream([converted], self._room // 4).leaves(range(len(array))))
+
+        size = self._room if source.dtype == object else math.prod(source.shape)
+        return leaves.Stream(topk.as_read(field.type), size, windows)
 
 
 class Stream:
@@ -112,37 +159,44 @@ class Stream:
         return self._run(iteration.rows_nbytes, self._sources, rows)
 
     def _leaf(self, field: Computed, rows: Selection, block: np.ndarray) -> Leaf:
-        if isinstance(field.source, Ragged):
-            # The shapes come from these very rows: asking for the layout would run a caller's function again.
-            values, shapes = (
-                [row for row in block if row is not None],
-                shapes_of(block, field.source.row_ndim),
-            )
-            pieces = (
-                _bits(field, np.concatenate(values[at : at + 1024], axis=None))
-                for at in range(0, len(values), 1024)
-            )
-            return field.leaf(len(rows), pieces=pieces, shapes=[shapes])
-        if block.dtype != object:
-            return field.leaf(len(rows), pieces=[_bits(field, block)])
-        encoded = [_encoded(field, row) for row in block]
-        shapes = np.array([[-1 if row is None else len(row)] for row in encoded], np.int64)
-        data = np.frombuffer(b"".join(filter(None, encoded)), np.uint8)
-        return field.leaf(len(rows), pieces=[data], shapes=[shapes])
+        if not isinstance(field.source, Ragged):
+            return field.leaf(len(rows), [block])
+        # The shapes come from these very rows: asking for the layout would run a caller's function again.
+        values = [row for row in block if row is not None]
+        blocks = (np.concatenate(values[at : at + 1024], axis=None) for at in range(0, len(values), 1024))
+        return field.leaf(len(rows), blocks, shapes_of(block, field.source.row_ndim))
 
     def _large_row(self, field: Computed, rows: Selection) -> Leaf:
         """One row, which is computed piece by piece as it is stored."""
-        source, first, shapes = field.source, rows, []
-        if isinstance(source, Ragged) and (row := self._run(source.lazy_row, int(rows[0]))):
-            shapes = [self._run(source.layout, rows).shapes]
-            source, first = row, range(1)
+        source, first, shapes = field.source, rows, None
+        is_text = field.type.dtype in dtypes.TEXT  # a string is in memory whole anyway
+        if isinstance(source, Ragged) and not is_text and (row := self._run(source.lazy_row, int(rows[0]))):
+            source, first, shapes = row, range(1), self._run(source.layout, rows).shapes
         if source.dtype == object:
             return self._leaf(field, rows, self._run(tiling.load, source, (rows,)))
         shape = source.shape[1:]
-        keys = tiles(shape, max(1, self._window_nbytes // source.dtype.itemsize))
+        keys = tiles(shape, max(1, field.cast.packed_topk, self._window_nbytes // source.dtype.itemsize))
         boxes = ((first, *(range(n)[part] for n, part in zip(shape, key, strict=True))) for key in keys)
-        pieces = (_bits(field, self._run(tiling.load, source, box)) for box in boxes)
-        return field.leaf(1, pieces=pieces, shapes=shapes)
+        return field.leaf(1, (self._run(tiling.load, source, box) for box in boxes), shapes)
+
+
+def _as_bytes(source: Source, kind: FieldType) -> tuple[Source, str | None, bool]:
+    """Text as ragged rows of bytes, with its dtype and whether any row is missing.
+
+    Only all its rows can say what a caller's function gives, so those are computed into a temporary file.
+    """
+    kinds: set[str] = set()
+
+    def encoded(row: Any) -> np.ndarray | None:
+        kinds.add(found := text.kind_of(row))
+        return np.frombuffer(text.encode_row(row), np.uint8) if found in dtypes.TEXT else None
+
+    rows: Ragged = FromObjects(EachRow(source, encoded), np.dtype(np.uint8), 1)
+    if known_kinds(source) is not None:
+        return rows, kind.dtype, kind.optional
+    with passing_through():
+        rows.layout(range(min(rows.shape[0], 1)))
+    return rows, *text.type_of(kinds)
 
 
 def _check_limits(keys: Keys, row_ndim: int) -> None:
@@ -164,24 +218,3 @@ def _check_limits(keys: Keys, row_ndim: int) -> None:
 def _run(memo: Memo, function: Callable[..., R], *args: Any) -> R:
     with passing_through():
         return memo.run(function, *args)
-
-
-def _bits(field: Computed, values: np.ndarray) -> np.ndarray:
-    name = field.type.dtype or ""
-    return values.astype(dtypes.as_read(name), copy=False).view(dtypes.stored(name))
-
-
-def _encoded(field: Computed, row: Any) -> bytes | None:
-    match field.type.dtype, row:
-        case _, None if field.type.optional:
-            return None
-        case "str", str():
-            return text.encode(row)
-        case "bytes", bytes():
-            return bytes(row)
-        case "str_list", list() if all(isinstance(string, str) for string in row):
-            return b"".join(text.encode(string) + text.END for string in row)
-    raise SchemaError(
-        f"field {field.leaf().path!r}: expected {field.type.dtype} in every row, as in its first rows, got "
-        f"{row!r:.100}. Give all its rows one type."
-    )

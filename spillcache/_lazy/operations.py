@@ -10,6 +10,7 @@ import numpy as np
 from numpy.lib.array_utils import normalize_axis_index
 from numpy.typing import DTypeLike
 
+from spillcache._base import dtypes
 from spillcache._base.selections import Selection, compose
 from spillcache._lazy.graph import alignment, keys
 from spillcache._lazy.graph.source import Source
@@ -69,6 +70,9 @@ def _beside(ragged: Ragged, source: Source) -> Ragged | np.ndarray:
 
 
 def converted(source: Source, dtype: DTypeLike) -> Source:
+    # NumPy knows no dtype of torch's, and bfloat16 by name only once ml_dtypes is imported.
+    if not isinstance(dtype, np.dtype) and (name := dtypes.name_of(dtype)) in dtypes.NUMBERS:
+        dtype = dtypes.as_read(name)
     if isinstance(source, Ragged):
         return elementwise(operator.methodcaller("astype", dtype), [source])
     return expressions.cast(source, dtype)

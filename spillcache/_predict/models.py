@@ -8,6 +8,7 @@ from typing import Any
 import google_crc32c
 import numpy as np
 
+from spillcache._base.errors import UnsuitableError
 from spillcache._base.tensors import is_tensor
 from spillcache._batch import arrays
 
@@ -106,7 +107,7 @@ def _summary(tensor: Any) -> str:
     try:
         plain = arrays.checked(tensor.dequantize() if tensor.is_quantized else tensor)
         pieces = arrays.pieces(plain.reshape(-1), arrays.dtype_name(plain.dtype))
-    except arrays.UnsuitableError:
+    except UnsuitableError:
         return str(tuple(tensor.shape))
     crc = 0
     for piece in pieces:

@@ -6,9 +6,8 @@ from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 from spillcache._base import checks
-from spillcache._base.errors import SchemaError
+from spillcache._base.errors import SchemaError, UnsuitableError
 from spillcache._batch import containers
-from spillcache._batch.arrays import UnsuitableError
 from spillcache._batch.options import Field, Rules
 from spillcache._cache.cache import SpillCache
 from spillcache._predict import models, resume

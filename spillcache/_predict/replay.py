@@ -18,6 +18,7 @@ from typing import Any
 import google_crc32c
 import numpy as np
 
+from spillcache._base.errors import UnsuitableError
 from spillcache._base.tensors import is_array, is_tensor
 from spillcache._batch import arrays, structure
 from spillcache._predict import samples
@@ -194,7 +195,7 @@ def _rows(value: Any, fetch: bool) -> np.ndarray | None:
         if is_tensor(value):
             value = arrays.on_host(value.to_dense())
         array = np.atleast_1d(np.asarray(value, object if isinstance(value, str | bytes) else None))
-    except (arrays.UnsuitableError, TypeError, ValueError, RuntimeError):  # the model may still take it
+    except (UnsuitableError, TypeError, ValueError, RuntimeError):  # the model may still take it
         return None
     if array.dtype.kind in "UST" or array.dtype.hasobject:  # their bytes are padded, or only addresses
         array = np.array([google_crc32c.value(repr(row).encode()) for row in array.tolist()], np.uint32)

@@ -29,7 +29,7 @@ from spillcache._store.format.record import Scope
 from spillcache._store.format.tree import Tree
 from spillcache._view import display
 from spillcache._view.exports import arrow, files, frames
-from spillcache._view.fields import tables
+from spillcache._view.fields import assigning, tables
 from spillcache._view.fields.table import Table
 from spillcache._view.sequences import Batches, Samples
 from spillcache._view.summaries import describing, metrics
@@ -214,6 +214,10 @@ class CacheView(_Branch):
             self._table.take(tables.located(self._table, plain(operands.key(indices)))), self._output
         )
 
+    def drop_index(self) -> "CacheView":
+        """The per-sample fields without an index, so that they pair with any other rows by position."""
+        return CacheView(tables.without_index(self._table), self._output)
+
     def select(self, keys: Iterable[str]) -> "CacheView":
         """A view of the fields that these paths or glob patterns match."""
         return CacheView(self._table.select(self._table.matching(keys, per_sample=False)), self._output)
@@ -223,7 +227,7 @@ class CacheView(_Branch):
 
         Each is a lazy or ragged array, an ndarray or a list, with a row for each sample, or a dict of those.
         """
-        return CacheView(self._table.with_fields(operands.fields(self._table, fields)), self._output)
+        return CacheView(self._table.with_fields(assigning.fields(self._table, fields)), self._output)
 
     def explode(self, keys: Iterable[str]) -> "CacheView":
         """A view with one sample for each token of these fields, whose lengths must agree.
@@ -275,7 +279,9 @@ class CacheView(_Branch):
                 f"Use batches for {checks.listed(self.fields)}."
             )
         shown = tree.prune(self._table.sample_tree, set(paths), nones=keys is None)
-        found = iteration.batches(list(map(self._table.source, paths)), size, shuffle, seed, drop_last)
+        found = iteration.batches(
+            [self._output.source(self._table.source(path)) for path in paths], size, shuffle, seed, drop_last
+        )
         values = (dict(zip(paths, map(self._output.rows, blocks), strict=True)) for blocks in found)
         return (tree.build(shown, batch.__getitem__) for batch in values)
 

@@ -19,7 +19,7 @@ class Samples(Sequence[Any]):
 
     def __init__(self, table: Table, output: Output) -> None:
         self._table, self._output = table, output
-        self._sources = {path: table.source(path) for path in table.per_sample}
+        self._sources = {path: output.source(table.source(path)) for path in table.per_sample}
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Samples, (self._table, self._output)
@@ -63,7 +63,9 @@ class Batches(Sequence[Any]):
         self._table, self._snapshot, self._output = table, table.subset.snapshot, output
         self._numbers = range(self._snapshot.num_batches) if numbers is None else numbers
         appended = [path for path in table.types if path in self._snapshot.fields]
-        self._sources = {path: field_source(table.subset, path, as_written=True) for path in appended}
+        self._sources = {
+            path: output.source(field_source(table.subset, path, as_written=True)) for path in appended
+        }
         self._tree = self._snapshot.tree if table.plain else tree.prune(table.tree, self._sources)
 
     def __len__(self) -> int:
@@ -85,13 +87,13 @@ class Batches(Sequence[Any]):
         rows = self._snapshot.batch_rows(number)
 
         def value(path: str) -> Any:
-            source = self._sources[path]
-            (block,) = tiling.load_rows([source], rows[path])
-            if source.field.type.scope == Scope.BATCH:
+            kind = self._table.types[path]
+            (block,) = tiling.load_rows([self._sources[path]], rows[path])
+            if kind.scope == Scope.BATCH:
                 return self._output(block[0])
-            if source.field.type.optional and len(block) and all(row is None for row in block):
+            if kind.optional and len(block) and all(row is None for row in block):
                 return None
-            if block.dtype == object and source.field.type.stacked:
+            if block.dtype == object and kind.stacked:
                 shapes = {getattr(row, "shape", None) for row in block}
                 block = np.stack(list(block)) if len(shapes) == 1 else block
             return self._output.rows(block)

@@ -178,7 +178,7 @@ class _Evaluation:
             else:
                 array = field.padded(_PAD) if isinstance(field, RaggedArray) else field
                 array = array.joined if path in self._grouped else array
-            return array.astype(np.float32) if array.dtype.name == "bfloat16" else array
+            return array
 
         return dict(structure.map_leaves(lazy, self._paths))
 

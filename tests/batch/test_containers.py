@@ -10,9 +10,9 @@ import polars as pl
 import pyarrow as pa
 import pytest
 
-from spillcache import Rows, SchemaError, SpillCache
+from spillcache import Field, Rows, SchemaError, SpillCache
 from tests.batch.refusal import assert_refused
-from tests.support import assert_same_bits, assert_same_rows, assert_same_tree
+from tests.support import assert_same_rows, assert_same_tree
 
 BIG = 1234567890123456789  # float64 rounds it
 X = np.arange(6.0).reshape(2, 3)
@@ -47,8 +47,8 @@ def test_each_column_of_a_table_keeps_its_dtype(store, table):
     assert_same_tree(store(table(columns)), columns)
 
 
-def test_a_polars_table_of_one_dtype_is_a_matrix_unless_it_has_nulls(store):
-    assert_same_bits(store(pl.DataFrame({"a": [BIG], "b": [1]}))["output"], np.array([[BIG, 1]]))
+def test_a_polars_table_of_one_dtype_is_stored_by_column_too(store):
+    assert_same_tree(store(pl.DataFrame({"a": [BIG], "b": [1]})), {"a": np.array([BIG]), "b": np.array([1])})
     assert_same_rows(store(pl.DataFrame({"a": [BIG, None], "b": [1, 2]}))["a"], [np.int64(BIG), None])
 
 
@@ -104,20 +104,16 @@ def test_a_container_that_is_set_on_another_is_stored(store):
     ],
     ids=["other rows", "settings", "dates"],
 )
-def test_what_a_container_carries_and_cannot_be_stored_is_left_out_with_one_warning(store, batch):
-    with pytest.warns(UserWarning, match="'extra', is not stored.*exclude=") as caught:
-        view = store(batch, batch)
-    assert [warning.filename.endswith("conftest.py") for warning in caught] == [True]
-    assert_same_tree(view, {"x": np.concatenate([batch["x"]] * 2)})
+def test_what_a_container_carries_and_cannot_be_stored_is_refused(store, batch):
+    with pytest.raises(SchemaError, match=r"'extra.*exclude="):
+        store(batch)
     assert list(store(batch, exclude=["extra"])) == ["x"]
 
 
-def test_a_cache_that_was_begun_without_an_attribute_goes_on_without_it(path):
-    with SpillCache(path) as cache:
-        cache.append(carrying(early=X))
-    with SpillCache(path, mode="a") as cache, pytest.warns(UserWarning, match="late.*not stored"):
-        cache.append(carrying(early=-X, late=X))
-    assert_same_tree(cache.view(), {"x": np.concatenate([X, X]), "early": np.concatenate([X, -X])})
+def test_an_attribute_that_comes_late_is_refused_unless_it_is_optional(store):
+    assert_refused(carrying(early=-X, late=X), "'late'", "optional=True", good=carrying(early=X))
+    view = store(carrying(), carrying(late=X), fields={"late": Field(optional=True)})
+    assert_same_rows(view["late"][:], [None, None, *X])
 
 
 def test_a_batch_that_is_refused_anyway_does_not_rule_its_attributes_out():

@@ -86,6 +86,6 @@ def test_named_tuples_keep_their_names_and_what_is_set_on_them_is_noticed():
         for batch in top, top, top, swapped:
             cache.append(batch)
         swapped.extra = X
-        with pytest.warns(UserWarning, match="extra"):
+        with pytest.raises(SchemaError, match="extra"):
             cache.append(swapped)
-    assert_same_tree(cache.view(), {"values": top.values.repeat(5, 1), "indices": top.indices.repeat(5, 1)})
+    assert_same_tree(cache.view(), {"values": top.values.repeat(4, 1), "indices": top.indices.repeat(4, 1)})

@@ -6,7 +6,7 @@ import pytest
 import zarr
 
 import spillcache
-from spillcache import Field, RaggedArray, Rows, SpillCache
+from spillcache import Field, RaggedArray, Rows, SchemaError, SpillCache
 from tests.batch.refusal import assert_refused
 from tests.support import assert_same_bits, assert_same_rows, assert_same_tree, files_in
 
@@ -62,7 +62,7 @@ class TestNarrowIntegers:
             "one": int(ends[1]),
         }
         view = store(batch, fields=dict.fromkeys(batch, Field(dtype=dtype)))
-        ends = ends.astype(dtype)
+        assert {field.stored_dtype for field in view.fields.values()} == {np.dtype(dtype)}
         assert_same_tree(view, {"dense": ends, "rows": [ends[:0], ends], "list": ends, "one": ends[1:]})
 
     def test_only_an_exact_path_narrows(self, store):
@@ -72,7 +72,7 @@ class TestNarrowIntegers:
     def test_padding_need_not_fit(self, store):
         ids = np.array([[7, -100]])
         view = store(Rows(ids, mask=ids >= 0), fields={"output": Field(dtype="uint8")})
-        assert_same_rows(view["output"], [np.uint8([7])])
+        assert_same_rows(view["output"], [np.int64([7])])
 
     @pytest.mark.parametrize(
         ("bad", "got"),
@@ -232,9 +232,30 @@ def test_an_exact_parent_wins_over_a_glob_that_also_matches_it(store):
     assert [field.dtype for field in view.fields.values()] == ["float16", "float32", "float64"]
 
 
-def test_options_for_a_path_that_is_not_there_warn(store):
-    with pytest.warns(UserWarning, match="'logit'.*'logits'"):
-        store({"logits": np.ones(2)}, fields={"logit": Field(dtype="float16")})
+@pytest.mark.parametrize(
+    ("options", "closest"),
+    [
+        ({"fields": {"logit": Field(dtype="float16")}}, "logits"),
+        ({"exclude": ["emial"]}, "email"),
+        ({"exclude": ["user/nmae"]}, "user/name"),
+        ({"exclude": ["usr"]}, "user"),
+        ({"exclude": ["email/address"]}, "email"),
+        ({"keys": ["logit"]}, "logits"),
+    ],
+)
+def test_an_option_that_names_no_path_is_refused_with_the_closest(options, closest):
+    batch = {"logits": np.ones(1), "email": ["a@example.org"], "user": {"name": ["a"]}}
+    with SpillCache(**options) as cache:
+        with pytest.raises(SchemaError, match=f"Did you mean '{closest}'"):
+            cache.append(batch)
+        assert cache.num_batches == 0
+
+
+def test_an_option_may_name_what_could_still_come_or_is_left_out_anyway(store):
+    batch = {"x": np.ones(1), "none": None, "other": {"deep": {"er": [1]}}}
+    exclude = ["mail*", "none/below", "other", "other/deep/er", "late"]
+    fields = {"y*": Field(dtype="float16"), "late": Field(optional=True), "none": Field(topk=1)}
+    assert list(store(batch, exclude=exclude, fields=fields)) == ["x"]
 
 
 def test_samples_count_even_if_all_their_values_are_missing(store):

@@ -87,7 +87,9 @@ def test_the_result_of_topk_is_two_fields_under_one_mask(store):
 def test_integer_tensors_are_narrowed_if_they_fit(store, dtype):
     fits, too_large = torch.tensor([0, 65_535]).to(dtype), torch.tensor([0, 65_536]).to(dtype)
     fields = {"output": Field(dtype=torch.uint16)}
-    assert_same_bits(store(fits, fields=fields)["output"], np.uint16([0, 65_535]))
+    stored = store(fits, fields=fields)["output"]
+    assert stored.stored_dtype == np.uint16
+    assert_same_bits(stored, fits)
     assert_refused(too_large, "uint16", "65536", good=fits, fields=fields)
 
 
@@ -105,7 +107,9 @@ def test_a_squeezed_last_batch_is_one_row(store):
 @pytest.mark.parametrize("name", ["float16", "bfloat16", "float32"])
 @pytest.mark.parametrize("spell", [str, lambda name: getattr(torch, name)], ids=["string", "torch.dtype"])
 def test_rounding_gives_what_torch_gives(store, name, spell):
-    x = torch.cat([X.flatten(), torch.tensor([1e30, -0.0, float("inf"), 1e-30])])
+    x = torch.cat(
+        [X.flatten(), torch.tensor([65_519 if name == "float16" else 1e30, -0.0, float("inf"), 1e-30])]
+    )
     batch = {"tensor": x, "array": x.numpy(), "double": x.double(), "rows": Rows(x, lengths=[1] * len(x))}
     view = store(batch, fields={"*": Field(dtype=spell(name))})
     rounded = x.to(getattr(torch, name))

@@ -79,7 +79,8 @@ def test_a_batch_of_many_slabs(given):
 def test_indices_are_the_narrowest_integers_that_fit(given, width, dtype):
     with SpillCache(fields={"output": Field(topk=1)}) as cache:
         cache.append(given(torch.arange(float(width))[None]))
-    assert_same_bits(cache.view()["output/indices"], np.array([[width - 1]], dtype))
+    assert cache.view()["output/indices"].stored_dtype == dtype
+    assert_same_bits(cache.view()["output/indices"], np.array([[width - 1]]))
 
 
 @both
@@ -101,8 +102,9 @@ def test_the_last_axis_may_vary(store):
 
 def test_dtype_rounds_only_the_values(store):
     view = store({"logits": X}, fields={"logits": Field(topk=3, dtype="bfloat16")})["logits"]
-    assert_same_bits(view["values"], X.topk(3).values.bfloat16())
-    assert_same_bits(view["indices"], X.topk(3).indices.numpy().astype(np.uint16))
+    values, indices = X.topk(3)
+    assert_same_bits(view["values"], (values - values[..., :1]).bfloat16().float() + values[..., :1])
+    assert_same_bits(view["indices"], indices)
     np.testing.assert_allclose(view["logsumexp"][:], X.logsumexp(-1), rtol=1e-6)
 
 

@@ -92,7 +92,8 @@ def test_options(source):
         {"x": source["x"].swapaxes(0, 1), "ids": source["ids"], "rows": source["rows"]}, fields=fields
     )
     rows = [row.astype("f2") for row in ROWS]
-    assert_same_tree(view, {"x": X.astype("f2"), "ids": np.arange(300, dtype="i2"), "rows": rows})
+    assert_same_tree(view, {"x": X.astype("f2"), "ids": np.arange(300), "rows": rows})
+    assert view["ids"].stored_dtype == "i2"
 
 
 def test_topk_gives_what_it_gives_for_the_loaded_values(source):
@@ -147,7 +148,7 @@ def test_a_failure_half_way_stores_nothing_of_the_batch(source, path):
         with pytest.raises(SchemaError, match="one number of rows"):
             cache.append({"x": source["x"], "ids": [1]})
         cache.append({"x": X[3:5], "ids": [3, 4]})
-    assert_same_tree(spillcache.open(path), {"x": X[:5], "ids": np.arange(5, dtype="u1")})
+    assert_same_tree(spillcache.open(path), {"x": X[:5], "ids": np.arange(5)})
 
 
 def test_a_cache_may_append_its_own_rows():

@@ -58,8 +58,8 @@ def test_bfloat16_keeps_its_bits_in_two_bytes_each(path):
     with SpillCache(path, compression="none") as cache:
         cache.append(values)
     stored = spillcache.open(path)["output"]
-    assert stored.nbytes == 2 * values.numel()
-    assert cache.stats().total_gb == pytest.approx(stored.nbytes / 1e9, rel=0.01)
+    assert stored.stored_dtype.itemsize == 2
+    assert cache.stats().total_gb == pytest.approx(2 * values.numel() / 1e9, rel=0.01)
     assert_same_bits(stored, values)
     assert torch.equal(stored.torch()[:].view(torch.int16), values.view(torch.int16))
 

@@ -91,7 +91,7 @@ def test_views_concatenate_along_their_samples(view, tmp_path):
     assert_same_rows(both["x"][:], [*X, *data["x"]])
     assert both["rows"].sum(axis=1).tolist() == [1, 0, 0, 3, 0, 1, 4, 4]
     assert both.loc([3, 2])["name"].tolist() == ["z", "b"]
-    assert spillcache.concatenate([mine, mine]).index is None
+    assert spillcache.concatenate([mine, mine]).index.tolist() == 2 * mine.index.tolist()
     with pytest.raises(ValueError, match="inner/name"):
         spillcache.concatenate([view, other])
     with pytest.raises(ValueError, match=r"'x'.*float32.*int64"):

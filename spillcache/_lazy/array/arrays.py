@@ -14,7 +14,7 @@ from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
 
 from spillcache._base import checks, dtypes
 from spillcache._base.selections import Shape, as_key
-from spillcache._lazy import operations, softmax
+from spillcache._lazy import operations, softmax, stored
 from spillcache._lazy.array import exports, functions, operands
 from spillcache._lazy.array.output import Output
 from spillcache._lazy.array.reducing import Axes, Lazy, Reductions
@@ -66,7 +66,7 @@ class Array(Reductions):
     def __contains__(self, value: object) -> bool:
         """As in NumPy, whether any element equals `value`. `None` stands for a missing row."""
         if self.dtype == object and self.ndim == 1:
-            return any(row == value for (row,) in iteration.rows([self._source]))
+            return any(row == value for (row,) in iteration.rows([self._shown]))
         if value is None:
             return self._source.optional and bool((self.shapes < 0).any())  # type: ignore[attr-defined]
         return bool((self == value).any())
@@ -82,12 +82,22 @@ class Array(Reductions):
         return arrow.chunked_array(self._source).__arrow_c_stream__(requested_schema)
 
     def __iter__(self) -> Iterator[Any]:
-        return (self._output(row) for (row,) in iteration.rows([self._source]))
+        return (self._output(row) for (row,) in iteration.rows([self._shown]))
 
     @property
     def dtype(self) -> np.dtype:
         """NumPy's dtype, also after `torch()`. Strings are `object`."""
         return self._source.row_dtype
+
+    @property
+    def stored_dtype(self) -> np.dtype:
+        """The dtype that a field's values take on disk. For a computed array it is `dtype`."""
+        return stored.stored_dtype(self._source)
+
+    @functools.cached_property
+    def _shown(self) -> Source:
+        """What indexing and iteration read."""
+        return self._output.source(self._source)
 
     @property
     def ndim(self) -> int:
@@ -265,9 +275,9 @@ class LazyArray(Array):
     def __getitem__(self, key: Any) -> Any:
         lazy_mask = isinstance(key, LazyArray) and key.dtype == bool and key.shape == self.shape
         if lazy_mask and (self.ndim > 1 or len(self) > _MAX_LOADED_MASK):
-            return self._output(indexing.read_masked(self._source, key._source))
+            return self._output(indexing.read_masked(self._shown, key._source))
         return self._output(
-            indexing.read(self._source, operands.key(key, self._source.origin, self._source.row_axis))
+            indexing.read(self._shown, operands.key(key, self._source.origin, self._source.row_axis))
         )
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
@@ -284,15 +294,15 @@ class LazyArray(Array):
     def __dlpack__(self, *, copy: bool | None = None, **options: Any) -> Any:
         if copy is False:
             raise BufferError("a LazyArray cannot be exported without a copy")
-        values = self.__array__()
+        values = calls.load(stored.for_tensors(self._source))
         # NumPy cannot export bfloat16 or float8.
-        return (Output(True)(values) if self.dtype.name in dtypes.AS_BITS else values).__dlpack__(**options)
+        return (Output(True)(values) if values.dtype.name in dtypes.AS_BITS else values).__dlpack__(**options)
 
     def __dlpack_device__(self) -> tuple[int, int]:
         return np.empty(0).__dlpack_device__()
 
     def __arrow_array__(self, type: Any = None) -> Any:
-        values = self.__array__(np.float32 if self.dtype.name in dtypes.AS_BITS else None)
+        values = calls.load(stored.widened(self._source))
         pyarrow = sys.modules["pyarrow"]  # which is what calls this
         array = pyarrow.array(values.reshape(-1), type if self.ndim == 1 else None)
         for length in reversed(self.shape[1:]):
@@ -305,17 +315,14 @@ class LazyArray(Array):
         """Arrays of `size` rows, read ahead. A shuffle mixes randomly chosen chunks within the budget."""
         return (
             self._output(block)
-            for (block,) in iteration.batches([self._source], size, shuffle, seed, drop_last)
+            for (block,) in iteration.batches([self._shown], size, shuffle, seed, drop_last)
         )
 
     def to_dask(self, dtype: Any = None) -> Any:
-        """A Dask array, whose blocks fit the view's budget and can be read by other processes.
-
-        Without `dtype`, bfloat16 and float8 become float32, since Dask would add in them.
-        """
-        if dtype is None:
-            dtype = np.float32 if self.dtype.name in dtypes.AS_BITS else self.dtype
-        return exports.dask_array(self._source if dtype == self.dtype else cast(self._source, dtype))
+        """A Dask array, whose blocks fit the view's budget and can be read by other processes."""
+        return exports.dask_array(
+            self._source if dtype is None else operations.converted(self._source, dtype)
+        )
 
     # What a RaggedArray has, so that one piece of code serves both
 
@@ -394,7 +401,7 @@ class RaggedArray(Array):
             raise AttributeError(f"a RaggedArray has no {name!r}{hint}")
 
     def __getitem__(self, key: Any) -> Any:
-        source = self._source
+        source = self._shown
         if isinstance(key, RaggedArray):  # as for a dense array, the elements that a mask chooses
             if key.dtype != bool:
                 raise IndexError(f"a ragged array as an index must hold booleans, got {key.dtype}")

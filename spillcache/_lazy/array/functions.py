@@ -29,7 +29,7 @@ def map_blocks(
     block_rows = None if block_rows is None else checks.integer("block_rows", block_rows, least=1)
     alignment.require_paired(sources)
     call = _OnBlocks(function, output)
-    return call.arrays(mapped(call, sources, block_rows), wrap)
+    return call.arrays(mapped(call, list(map(output.source, sources)), block_rows), wrap)
 
 
 def map_rows(
@@ -37,7 +37,7 @@ def map_rows(
 ) -> Any:
     alignment.require_paired(sources)
     call = (_OnRaggedRows if ragged else _OnRows)(function, output)
-    results = mapped(call, sources)
+    results = mapped(call, list(map(output.source, sources)))
     return call.arrays(call.ragged(results) if isinstance(call, _OnRaggedRows) else results, wrap)
 
 

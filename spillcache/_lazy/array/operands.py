@@ -1,6 +1,5 @@
 """What callers pass beside lazy arrays, as sources."""
 
-from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -12,10 +11,6 @@ from spillcache._lazy.nodes.constants import Constant, plain, snapshot
 from spillcache._lazy.passes import tiling
 from spillcache._lazy.ragged.objects import from_rows
 from spillcache._lazy.ragged.source import Ragged
-from spillcache._store.format import names
-from spillcache._store.format.names import Keys
-from spillcache._view.fields import tables
-from spillcache._view.fields.table import Given, Table
 
 
 def source_of(value: object) -> Source | None:
@@ -64,29 +59,3 @@ def _require_same_samples(origin: Origin, chosen: np.ndarray, others: list[Sourc
     if positions.dtype.kind in "iu" and ((-count <= positions) & (positions < count)).all():
         alike = [other.origin for other in others if other.shape[other.row_axis] == len(positions)]
         require_aligned([origin.taken(positions.astype(np.int64) % max(count, 1), count), *alike])
-
-
-def fields(
-    table: Table, values: Mapping[Any, Any], *, within_cache: bool = False, keys: Keys = ()
-) -> list[Given]:
-    """New fields for a table, checked against it. A name with slashes is a path."""
-    if not isinstance(values, Mapping):
-        raise TypeError(f"fields must be a dict from names to arrays, got {values!r:.100}")
-    found = []
-    for name, value in values.items():
-        if not isinstance(name, str | int) or name == "":
-            raise TypeError(f"a field's name must be a string that is not empty, got {name!r:.100}")
-        own = (*keys, *(name.split("/") if isinstance(name, str) else [name]))
-        path = names.field_path(own)
-        own = table.types[path].keys if path in table.types else own
-        if isinstance(value, tuple) and value and all(map(source_of, value)):  # such as what `topk` gives
-            value = dict(enumerate(value))
-        if isinstance(value, Mapping):
-            found += fields(table, value, within_cache=within_cache, keys=own)
-            continue
-        try:
-            source = rows(value, table.budget)
-        except (TypeError, ValueError) as error:
-            raise type(error)(f"field {path!r}: {error}") from None
-        found.append(tables.given(table, own, source, within_cache=within_cache))
-    return found

@@ -6,6 +6,8 @@ from typing import Any
 import numpy as np
 
 from spillcache._base import dtypes
+from spillcache._lazy import stored
+from spillcache._lazy.graph.source import Source
 
 
 @dataclass(frozen=True)
@@ -27,6 +29,10 @@ class Output:
         else:
             tensor = torch.from_numpy(array)
         return tensor if self.device is None else tensor.to(self.device)
+
+    def source(self, source: Source) -> Source:
+        """The source to read for results of this form."""
+        return stored.for_tensors(source) if self.tensors else source
 
     def rows(self, block: np.ndarray) -> Any:
         """Several rows of a field: a list if they are ragged or strings."""

@@ -37,17 +37,17 @@ class Padded(Reading):
     def __init__(self, ragged: Ragged, row_shape: Shape, value: np.ndarray | None, side: str) -> None:
         super().__init__(ragged)
         self.shape, self.dtype = (*ragged.shape, *row_shape), ragged.row_dtype
-        self._value, self._side = value, side
+        self.value, self._side = value, side
 
     def wanted(self, box: Box) -> tuple[Selection, np.ndarray | bool]:
         return box[0], shape_of(box[1:]) != self.shape[1:]
 
     def compute(self, box: Box, inputs: list[RaggedBlock]) -> np.ndarray:
         alone = self.division(box).alone
-        if self._value is None and not alone.any():
+        if self.value is None and not alone.any():
             block = inputs[0].values.reshape(len(box[0]), *self.shape[1:])
             return np.asarray(block[outer_key((range(len(block)), *box[1:]))])
-        out = np.full(shape_of(box), 0 if self._value is None else self._value, self.dtype)
+        out = np.full(shape_of(box), 0 if self.value is None else self.value, self.dtype)
         shapes, axes = self._ragged.layout(box[0]).shapes, list(map(ascending, box[1:]))
         together = np.flatnonzero(~alone)
         for places in alike(shapes[together]):

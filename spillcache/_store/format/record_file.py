@@ -168,7 +168,7 @@ def _field(data: dict[str, Any], paths: Collection[Keys]) -> FieldRecord:
     )
     if kind.packed_topk:
         width = kind.row_shape[-1:] if kind.row_shape is not None else (kind.packed_topk + 1,)
-        fits = kind.dtype in topk.DTYPES and kind.row_ndim and width == (kind.packed_topk + 1,)
+        fits = kind.dtype in topk.UNITS and kind.row_ndim and width == (kind.packed_topk + 1,)
         _expect(fits and kind.read_as == "float32", "packed_topk does not suit its field")
     columns = _typed(data, "columns", dict)
     return FieldRecord(kind, {Role(_among(role, _FIELD_ROLES)): _column(columns[role]) for role in columns})
@@ -176,7 +176,7 @@ def _field(data: dict[str, Any], paths: Collection[Keys]) -> FieldRecord:
 
 def _read_dtypes(stored: str | None) -> Collection[str]:
     """Those that a field of this dtype may be read as."""
-    return dtypes.INTEGERS if stored in dtypes.INTEGERS else ("float32",) if stored in topk.DTYPES else ()
+    return dtypes.INTEGERS if stored in dtypes.INTEGERS else ("float32",) if stored in topk.UNITS else ()
 
 
 def _implied_read_dtype(keys: Keys, stored: str | None, paths: Collection[Keys]) -> str | None:

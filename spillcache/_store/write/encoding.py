@@ -45,10 +45,13 @@ def catch_up(kind: FieldType, columns: Columns, before: Tally, *, blank: bool) -
 
 
 def append(kind: FieldType, columns: Columns, leaf: Leaf) -> None:
-    if kind.row_shape is not None:
-        _append_pieces(columns[Role.DENSE], leaf.pieces, leaf.rows)
-    elif Role.SHAPES in columns and leaf.rows:
-        _append_ragged(columns, leaf, kind.shape_width)
+    for window in leaf.windows or (leaf,):
+        if kind.row_shape is not None:
+            _append_pieces(columns[Role.DENSE], window.pieces, window.rows)
+        elif Role.SHAPES in columns and window.rows:
+            _append_ragged(columns, window, kind.shape_width)
+    if leaf.check:
+        leaf.check()
 
 
 def _append_ragged(columns: Columns, leaf: Leaf, width: int) -> None:

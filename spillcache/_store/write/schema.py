@@ -1,7 +1,7 @@
 """What the batches so far have settled, and whether the next one agrees. Nothing here stores anything."""
 
 import dataclasses
-from collections.abc import Collection, Iterable
+from collections.abc import Callable, Collection, Iterable
 from dataclasses import dataclass
 from typing import Any
 
@@ -29,6 +29,8 @@ class Leaf:
     shapes: Iterable[np.ndarray] = ()  # if ragged: (n, shape_width) arrays, with -1s for a missing row
     chunk_shape: Shape | None = None
     compression: str | None = None
+    windows: Iterable["Leaf"] | None = None  # in place of pieces and shapes, if both come of one computation
+    check: Callable[[], None] | None = None  # may refuse the batch once its pieces were read
 
 
 @dataclass(frozen=True)

@@ -12,14 +12,13 @@ from spillcache._base.ragged import row_sizes
 from spillcache._base.selections import Selection, edges_of, everything
 from spillcache._lazy import operations
 from spillcache._lazy.graph.source import Source, budget_of
-from spillcache._lazy.nodes.expressions import is_narrow
 from spillcache._lazy.passes import iteration, tiling
 from spillcache._lazy.ragged.source import Ragged
 from spillcache._store.format import names
 from spillcache._view.exports.columns import is_text
-from spillcache._view.fields import tables
 from spillcache._view.fields.stored import FieldSource
 from spillcache._view.fields.table import Table
+from spillcache._view.fields.types import as_field
 
 _LEAST_BATCH_NBYTES, _MOST_BATCH_NBYTES = 1 << 21, 1 << 25  # a batch is also a row group in Parquet
 _NUMBER_OVERHEAD_NBYTES = 4
@@ -40,14 +39,14 @@ def chunked_array(source: Source) -> Any:
     pa = require("pyarrow", "arrow")
     nbytes = tiling.loaded_nbytes(source, everything(source.shape))
     source.budget.announce(nbytes, "converting this array to Arrow", "Stream it with view.to_arrow().")
-    kind = source.field.type if isinstance(source, FieldSource) else tables.type_of(("array",), source)
+    source, kind = as_field(source.field.type.keys if isinstance(source, FieldSource) else ("array",), source)
     column = _Column(pa, names.field_path(kind.keys), source, kind.dtype)
     return pa.chunked_array([array for (array,) in _batches([column])], column.type)
 
 
 class _Column:
     def __init__(self, pa: Any, path: str, source: Source, dtype_name: str | None) -> None:
-        if is_narrow(source.row_dtype):  # Arrow has float16, but DuckDB does not
+        if source.row_dtype == np.float16:  # Arrow has float16, but DuckDB does not
             source = operations.converted(source, np.float32)
         self.path, self.source, self._pa, self._dtype_name = path, source, pa, dtype_name
         self.type = self.convert(np.empty((0, *source.shape[1:]), source.dtype)).type

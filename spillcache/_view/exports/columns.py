@@ -1,10 +1,6 @@
 """What every format needs to know of a field."""
 
-import numpy as np
-
-from spillcache._base import dtypes
 from spillcache._base.selections import Shape, tile_shape
-from spillcache._lazy import operations
 from spillcache._lazy.graph.source import Source
 from spillcache._lazy.passes import tiling
 from spillcache._lazy.ragged.source import Ragged
@@ -16,12 +12,6 @@ _OBJECT_NBYTES = 64
 
 def is_text(source: Source) -> bool:
     return source.row_dtype.kind == "O"
-
-
-def portable(source: Source) -> Source:
-    """With float32, which holds them exactly, for the floats that NumPy itself lacks."""
-    lacking = source.row_dtype.name in dtypes.AS_BITS
-    return operations.converted(source, np.float32) if lacking else source
 
 
 def dimensions(table: Table, path: str, name: str) -> list[str]:

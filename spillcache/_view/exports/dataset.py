@@ -21,7 +21,7 @@ def dataset(table: Table, dropped: Collection[str] = ()) -> xarray.Dataset:
     dimensions = {path: columns.dimensions(table, path, path) for path in paths}
     reserved, variables = {"sample"}.union(*dimensions.values()), {}
     for path in paths:
-        name, source = path, columns.portable(table.source(path))
+        name, source = path, table.source(path)
         while name in reserved or (name != path and name in table.types):  # or it would be a coordinate
             name += "_"
         encoding = {"preferred_chunks": dict(zip(dimensions[path], columns.chunk_shape(source), strict=True))}

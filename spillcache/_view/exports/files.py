@@ -15,7 +15,6 @@ from spillcache._lazy.passes import iteration
 from spillcache._store.files.store import Location, is_url
 from spillcache._store.format import field_types
 from spillcache._view.exports import arrow
-from spillcache._view.exports.columns import portable
 from spillcache._view.fields.table import Table
 
 
@@ -69,7 +68,7 @@ def _npy(table: Table, keys: Any, file: BinaryIO, report: progress.Report) -> No
     paths = table.matching(keys, per_sample=False)
     if len(paths) != 1:
         raise ValueError(f"a .npy file holds one field, got {checks.listed(paths)}. Choose it with keys.")
-    source = portable(table.source(paths[0]))
+    source = table.source(paths[0])
     if source.dtype == object:
         raise ValueError(
             f"field {paths[0]!r}: a .npy file needs numbers in rows of one shape, got "

@@ -9,7 +9,6 @@ from spillcache._base import machine
 from spillcache._base.extras import require
 from spillcache._base.selections import as_array, everything
 from spillcache._lazy.graph.source import Source
-from spillcache._lazy.nodes.expressions import is_narrow
 from spillcache._lazy.passes import tiling
 from spillcache._lazy.ragged.source import Ragged
 from spillcache._view.fields.table import Table
@@ -48,7 +47,7 @@ def _is_column(source: Source) -> bool:
 
 def _column(pandas: Any, source: Source, values: np.ndarray) -> Any:
     dtype = source.row_dtype
-    if is_narrow(dtype):  # pandas cannot sort or describe those, and float32 holds them all exactly
+    if dtype == np.float16:  # pandas cannot sort or describe those
         dtype = np.dtype(np.float32)
     if not isinstance(source, Ragged):
         return values.astype(dtype, copy=False)

@@ -90,7 +90,7 @@ def nodes_of(table: Table) -> Nodes:
     nodes: Nodes = {"": metadata.group(table.subset.snapshot.attrs)}
     for path, kind in table.types.items():
         (directory,) = names.field_directories([kind.keys])  # alone, since no file system folds its case
-        source, name = columns.portable(table.source(path)), directory.replace("/", ".")
+        source, name = table.source(path), directory.replace("/", ".")
         dimensions = columns.dimensions(table, path, name)
         text = kind.dtype if kind.dtype in dtypes.TEXT else None
         if isinstance(source, Ragged):

@@ -8,8 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from spillcache._base import dtypes, machine
-from spillcache._base.ragged import RaggedBlock, block_of, row_sizes
+from spillcache._base import machine
+from spillcache._base.ragged import RaggedBlock, block_of, row_sizes, take_runs
 from spillcache._base.recent import Recent
 from spillcache._base.selections import (
     Box,
@@ -17,6 +17,7 @@ from spillcache._base.selections import (
     Shape,
     compact,
     compose,
+    edges_of,
     expand_runs,
     hashable,
     shape_of,
@@ -26,22 +27,23 @@ from spillcache._lazy.graph.boxes import RUN_OVERHEAD_NBYTES, box_runs, planning
 from spillcache._lazy.graph.source import Request, RowShape, Source
 from spillcache._lazy.ragged.rectangular import Joined
 from spillcache._lazy.ragged.source import Layout, Ragged
+from spillcache._store.format import topk
 from spillcache._store.read.fields import FieldReader
 from spillcache._store.read.snapshot import Subset
-from spillcache._view.fields.stored import FieldSource
+from spillcache._view.fields.numbers import NumberSource
 
 _PAGE_ROWS = 1024
 _row_shapes: weakref.WeakKeyDictionary[FieldReader, RowShape] = weakref.WeakKeyDictionary()
 
 
-class RaggedSource(FieldSource, Ragged):
+class RaggedSource(NumberSource, Ragged):
     quick_rows = True
 
-    def __init__(self, subset: Subset, path: str, as_written: bool) -> None:
-        super().__init__(subset, path, as_written)
+    def __init__(self, subset: Subset, path: str, as_written: bool, widen: bool = True) -> None:
+        super().__init__(subset, path, as_written, widen)
         kind = self.field.type
         self._located: Recent[Hashable, tuple[np.ndarray, np.ndarray]] = Recent(16 * _PAGE_ROWS)
-        self.row_dtype, self.optional = dtypes.as_read(self.field.dtype_name), kind.optional
+        self.optional = kind.optional
         self.row_ndim = 1 if kind.row_ndim is None else kind.row_ndim
 
     @functools.cached_property
@@ -50,7 +52,7 @@ class RaggedSource(FieldSource, Ragged):
         if self.row_ndim < 2:
             return (None,) * self.row_ndim
         if self.field not in _row_shapes:
-            _row_shapes[self.field] = RaggedSource(self.subset, self.field.path, True).bounds.row_shape
+            _row_shapes[self.field] = type(self)(self.subset, self.field.path, True).bounds.row_shape
         return _row_shapes[self.field]
 
     @property
@@ -76,7 +78,7 @@ class RaggedSource(FieldSource, Ragged):
 
     def runs(self, starts: np.ndarray, lengths: np.ndarray) -> np.ndarray:
         """These runs of the flat sequence, end to end."""
-        return self.field.take_runs(starts, lengths).view(self.row_dtype)
+        return self.field.take_runs(starts, lengths, self.decoded).view(self.row_dtype)
 
     def row(self, position: int) -> Any:
         starts, shapes = self.locate(range(position, position + 1))
@@ -97,6 +99,24 @@ class RaggedSource(FieldSource, Ragged):
     def row_from(self, rows: Selection, operands: list[Source | None]) -> Source | None:
         (start,), (shape,) = (array.tolist() for array in self.locate(rows))
         return None if shape[0] < 0 else _Row(self, start, (1, *shape[: self.row_ndim]))
+
+
+class RaggedTopK(RaggedSource):
+    """Packed top-k values. Starts and shapes count the values, of which each run of k is stored as k + 1."""
+
+    def locate(self, rows: Selection) -> tuple[np.ndarray, np.ndarray]:
+        (starts, shapes), k = super().locate(rows), self.field.type.packed_topk
+        if (starts % (k + 1)).any() or (shapes[row_sizes(shapes) > 0, -1] != k + 1).any():
+            raise self.field.implausible()
+        return starts // (k + 1) * k, np.hstack([shapes[:, :-1], np.minimum(shapes[:, -1:], k)])
+
+    def runs(self, starts: np.ndarray, lengths: np.ndarray) -> np.ndarray:
+        k = self.field.type.packed_topk
+        firsts = starts // k
+        counts = -(-(starts + lengths) // k) - firsts
+        bits = self.field.take_runs(firsts * (k + 1), counts * (k + 1)).reshape(-1, k + 1)
+        values = topk.unpacked(bits, self.field.dtype_name).reshape(-1)
+        return take_runs(values, edges_of(counts)[:-1] * k + starts % k, lengths)
 
 
 class _Row(Source):

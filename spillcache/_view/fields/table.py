@@ -12,12 +12,12 @@ from spillcache._base.selections import Selection, compose
 from spillcache._lazy import operations
 from spillcache._lazy.graph.alignment import Origin
 from spillcache._lazy.graph.source import Source, walk
-from spillcache._store.format import names, tree
+from spillcache._store.format import names, topk, tree
 from spillcache._store.format.record import FieldType, Scope
 from spillcache._store.format.tree import Tree
 from spillcache._store.read.snapshot import Subset
-from spillcache._view.fields.dense import DenseSource
-from spillcache._view.fields.ragged import RaggedSource
+from spillcache._view.fields.dense import DenseSource, DenseTopK
+from spillcache._view.fields.ragged import RaggedSource, RaggedTopK
 from spillcache._view.fields.stored import FieldSource
 from spillcache._view.fields.text import TextSource
 
@@ -53,7 +53,8 @@ class Table:
         self.tree = subset.tree if shown is None else shown
         self.plain = shown is None  # it shows just what the subset has
         self.types = {
-            path: (self.given.get(path) or subset.fields[path]).type for _, path in tree.leaves(self.tree)
+            path: self.given[path].type if path in self.given else topk.as_read(subset.fields[path].type)
+            for _, path in tree.leaves(self.tree)
         }
         self.per_sample = {path: kind for path, kind in self.types.items() if kind.scope == Scope.SAMPLE}
         self.sample_tree = tree.prune(self.tree, self.per_sample)
@@ -146,14 +147,11 @@ class Table:
 
 def field_source(subset: Subset, path: str, *, as_written: bool = False) -> FieldSource:
     field = subset.fields[path]
-    kind = (
-        TextSource
-        if field.dtype_name in dtypes.TEXT
-        else RaggedSource
-        if field.row_shape is None
-        else DenseSource
-    )
-    return kind(subset, path, as_written)
+    if field.dtype_name in dtypes.TEXT:
+        return TextSource(subset, path, as_written)
+    if field.row_shape is None:
+        return (RaggedTopK if field.type.packed_topk else RaggedSource)(subset, path, as_written)
+    return (DenseTopK if field.type.packed_topk else DenseSource)(subset, path, as_written)
 
 
 def _unpickle(graph: list[Source], *arguments: Any) -> Table:

@@ -1,4 +1,4 @@
-"""Tables that are made from others: with more fields, exploded into tokens, or concatenated."""
+"""Tables that are made from others: exploded into tokens, concatenated, or without an index."""
 
 import dataclasses
 import functools
@@ -6,41 +6,23 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from spillcache._base import checks, dtypes
+from spillcache._base import checks
 from spillcache._base.selections import Box, Selection, as_array, ascending, compact
 from spillcache._lazy import operations
-from spillcache._lazy.graph import alignment
 from spillcache._lazy.graph.boxes import RUN_OVERHEAD_NBYTES
 from spillcache._lazy.graph.offsets import Offsets
-from spillcache._lazy.graph.source import Source, walk
-from spillcache._lazy.nodes.constants import Constant
+from spillcache._lazy.graph.source import Source
 from spillcache._lazy.nodes.selecting import Repeated
-from spillcache._lazy.passes import tiling
+from spillcache._lazy.nodes.shaping import Moved
 from spillcache._lazy.ragged.agreement import require_same_rows
-from spillcache._lazy.ragged.rows import RepeatedRows, as_ragged
+from spillcache._lazy.ragged.rows import RepeatedRows, TakenRows, as_ragged
 from spillcache._lazy.ragged.rowwise import Emptied
 from spillcache._lazy.ragged.source import Ragged
-from spillcache._store.format import field_types, names
-from spillcache._store.format.names import Keys
-from spillcache._store.format.record import FieldType, Scope
+from spillcache._store.format import field_types
 from spillcache._view.fields.table import Given, Samples, Table
-from spillcache._view.fields.text import TextSource
+from spillcache._view.fields.types import as_field, widest
 
 SAMPLE, POSITION = "_sample", "_position"
-_TRIAL_ROWS = 256
-
-
-def given(table: Table, keys: Keys, source: Source, *, within_cache: bool = False) -> Given:
-    """A source as a per-sample field of the table, which it is checked against."""
-    path = names.field_path(keys)
-    if source.shape[0] != table.num_samples:
-        raise ValueError(
-            f"field {path!r}: expected a row for each of the {table.num_samples:,} samples, got "
-            f"{source.shape[0]:,}. For a value for each token, use regroup."
-        )
-    if problem := alignment.mismatch([table.origin, source.origin], within_cache=within_cache):
-        raise ValueError(f"field {path!r}: {problem}")
-    return Given(source, type_of(keys, source))
 
 
 def located(table: Table, indices: np.ndarray) -> Selection:
@@ -79,12 +61,12 @@ def exploded(table: Table, paths: Sequence[str]) -> Table:
     first = sources[paths[0]]
     samples, positions = _Places(first, 0), _Places(first, 1)
     fields = {SAMPLE: samples, POSITION: positions}
-    found = {path: Given(source, type_of((path,), source)) for path, source in fields.items()}
+    found = {path: as_field((path,), source) for path, source in fields.items()}
     repeated = {}
     for path, kind in table.per_sample.items():
         source = table.source(path)
         if path in sources:
-            repeated[path] = Given(tokens := operations.joined(source), type_of(kind.keys, tokens))
+            repeated[path] = as_field(kind.keys, operations.joined(source))
         else:
             repeated[path] = Given(
                 RepeatedRows(source, samples) if isinstance(source, Ragged) else Repeated(source, samples),
@@ -96,7 +78,7 @@ def exploded(table: Table, paths: Sequence[str]) -> Table:
 
 
 def concatenated(tables: Sequence[Table]) -> Table:
-    """The per-sample fields of several tables, end to end. It has an index if they all do, and share none."""
+    """The per-sample fields of several tables, end to end. It has an index if they all do."""
     first, fields = tables[0], {}
     for number, table in enumerate(tables):
         if odd := sorted(set(first.per_sample) ^ set(table.per_sample)):
@@ -106,6 +88,8 @@ def concatenated(tables: Sequence[Table]) -> Table:
             )
     for path, kind in first.per_sample.items():
         kinds, sources = [table.types[path] for table in tables], [table.source(path) for table in tables]
+        if not all(field_types.compatible(kind, each) for each in kinds):  # they may still read alike
+            kind, kinds = widest(kind), list(map(widest, kinds))
         if other := next((each for each in kinds if not field_types.compatible(kind, each)), None):
             raise ValueError(
                 f"field {path!r}: expected {field_types.describe(kind)} in every view, got "
@@ -120,8 +104,6 @@ def concatenated(tables: Sequence[Table]) -> Table:
         )
     indices = [as_array(table.index) for table in tables if table.index is not None]
     index = np.concatenate(indices) if len(indices) == len(tables) else None
-    if index is not None and len(np.unique(index)) < len(index):
-        index = None
     count = sum(table.num_samples for table in tables)
     return Table(
         first.subset,
@@ -129,6 +111,27 @@ def concatenated(tables: Sequence[Table]) -> Table:
         fields,
         Samples(count, None if index is None else compact(index)),
     )
+
+
+def without_index(table: Table) -> Table:
+    """The per-sample fields, as rows that say nothing of which samples they are."""
+    fields = {}
+    for path, kind in table.per_sample.items():
+        source = table.source(path)
+        fields[path] = Given(_AnyRows(source) if isinstance(source, Ragged) else _AnyArray(source), kind)
+    return Table(table.subset, table.sample_tree or {}, fields, Samples(table.num_samples, None))
+
+
+class _AnyArray(Moved):
+    def __init__(self, source: Source) -> None:
+        super().__init__(source, range(len(source.shape)))
+        self.origin = None
+
+
+class _AnyRows(TakenRows):
+    def __init__(self, ragged: Ragged) -> None:
+        super().__init__(ragged, range(ragged.shape[0]))
+        self.origin = None
 
 
 class _Places(Source):
@@ -146,32 +149,3 @@ class _Places(Source):
 
     def compute(self, box: Box, inputs: list[np.ndarray]) -> np.ndarray:
         return self._offsets.find(box[0])[self._which]
-
-
-def type_of(keys: Keys, source: Source) -> FieldType:
-    dtype, shape, optional = source.row_dtype, source.shape[1:], False
-    if isinstance(source, Ragged):
-        name, ndim, row_shape, optional = dtype.name, source.row_ndim, None, source.optional
-    elif dtype.kind == "O" and not shape:
-        count = source.shape[0] if isinstance(source, Constant) else min(source.shape[0], _TRIAL_ROWS)
-        trial = tiling.load(source, (range(count),))
-        optional = any(value is None for value in trial) or any(
-            isinstance(each, TextSource) and each.field.type.optional for each in walk([source])
-        )
-        value = next((value for value in trial if value is not None), "")
-        name = next(
-            (name for name, kind in _TEXT_TYPES.items() if isinstance(value, kind)),
-            type(value).__name__ + " objects",
-        )
-        ndim, row_shape = 1, None
-    else:
-        name, ndim, row_shape = dtype.name, len(shape), shape
-    if name not in (*dtypes.NUMBERS, *dtypes.TEXT):
-        raise TypeError(
-            f"field {names.field_path(keys)!r}: expected numbers, or a string for each sample, got {name} "
-            f"with shape {source.shape}. Convert it with astype or map."
-        )
-    return FieldType(keys, Scope.SAMPLE, name, ndim, row_shape, optional)
-
-
-_TEXT_TYPES = {"str": str, "bytes": bytes, "str_list": list}

@@ -33,7 +33,7 @@ def update(metric: Any, arguments: Sequence[Any], output: Output) -> None:
 
     singly = bool(ragged) and _wants_tensors(metric)
     proven = singly or not ragged
-    for blocks in iteration.windows(sources):
+    for blocks in iteration.windows(list(map(output.source, sources))):
         if not proven:
             singly, proven = not _accepts(metric, functools.partial(feed, blocks)), True
         elif not singly:

@@ -120,7 +120,7 @@ def test_topk(gpu, dtype, kept):
     mask = {None: places >= 0, "runs": places % 16 < 13, "scattered": places % 3 < 2}[kept]
     top = stored([Rows(gpu.put(x), mask=mask) if kept else gpu.put(x)], fields={"output": Field(topk=8)})
     values, indices, total = (field.joined[:] for field in top.fields.values())
-    assert indices.dtype == np.uint16
+    assert (indices.dtype, top["output/indices"].stored_dtype) == (np.int64, np.uint16)
     assert_same_bits(values, x[mask].topk(8).values)
     assert_same_bits(np.take_along_axis(x[mask].numpy(), indices, 1), values)
     np.testing.assert_allclose(total, x[mask].double().logsumexp(-1), rtol=1e-6)
@@ -132,7 +132,7 @@ def test_integers_are_narrowed_or_refused_by_their_own_append(gpu):
         with pytest.raises(spillcache.SchemaError, match=r"batch 1.*uint16.*-100"):
             cache.append(gpu.put(torch.tensor([5, -100])))
         cache.append(gpu.put(torch.tensor([7])))
-    assert_same_bits(cache.view()["output"], np.uint16([0, 65_535, 7]))
+    assert_same_bits(cache.view()["output"], np.int64([0, 65_535, 7]))
 
 
 def test_every_kind_of_leaf_in_a_batch_larger_than_the_ring(gpu):
