@@ -8,7 +8,18 @@ it stops there, and leaves it to `format/codec.py`, which reads it with numcodec
 
 import os
 
-__all__ = ["IN_USE", "STATUS", "WIDENS", "copy", "encode", "read"]
+__all__ = [
+    "IN_USE",
+    "STATUS",
+    "WIDENS",
+    "challenge_leaders",
+    "copy",
+    "count_bins",
+    "encode",
+    "find_peaks",
+    "read",
+    "sum_runs",
+]
 
 SWITCH = "SPILLCACHE_NO_KERNEL"
 WIDENS = {"bfloat16": 1, "float16": 2}  # what it can give as float32, and the number that asks for that
@@ -18,7 +29,15 @@ if os.environ.get(SWITCH, "0") not in ("", "0"):
     _absence = f"{SWITCH} is set"
 else:
     try:
-        from spillcache._store.kernel._native import copy, encode, read
+        from spillcache._store.kernel._native import (
+            challenge_leaders,
+            copy,
+            count_bins,
+            encode,
+            find_peaks,
+            read,
+            sum_runs,
+        )
     except ModuleNotFoundError:
         _absence = "it was not built"
     except ImportError as error:  # the CPU is too old, or the build is

@@ -28,3 +28,36 @@ def copy(to: np.ndarray, source: np.ndarray, widening: int = 0, /) -> None:
 
 def use_avx512(wanted: bool, /) -> bool:
     """For tests: choose the instructions, and return whether they are AVX-512. They start as the best."""
+
+def sum_runs(
+    values: np.ndarray, width: int, edges: np.ndarray, centres: np.ndarray | None, totals: np.ndarray, /
+) -> None:
+    """Sum each column of each run of rows of float32 `values`, in float64, into that run's row of `totals`.
+
+    Rows have `width` values, and run `i` is those from `edges[i]` to `edges[i + 1]`. With `centres`, which
+    have the shape of `totals`, it sums the squared distances from them.
+    """
+
+def find_peaks(
+    search: tuple[int, int, int, bool], values: np.ndarray, peaks: np.ndarray, rows: np.ndarray, /
+) -> None:
+    """Find the best of float32 `values` along their middle axis, and its place there as uint32.
+
+    `search` is their three lengths, and whether the largest is best. Ties and NaN go as in `argmax`.
+    """
+
+def challenge_leaders(
+    search: tuple[int, int, int, bool],
+    values: np.ndarray,
+    positions: np.ndarray,
+    best: np.ndarray,
+    best_positions: np.ndarray,
+    /,
+) -> None:
+    """Merge float32 `values`, with these int64 `positions` along their middle axis, into the best so far.
+
+    Those have the other two axes and then `k` places, best first. A free place holds NaN, at position -1.
+    """
+
+def count_bins(values: np.ndarray, scale: float, first: float, counts: np.ndarray, /) -> None:
+    """Add 1 to the int64 `counts[floor(value * scale) - first]` of each float32 value, or to the last."""

@@ -3,6 +3,7 @@
 #define Py_LIMITED_API 0x030B0000
 #include <Python.h>
 
+#include "arithmetic_calls.h"
 #include "reading.h"
 
 enum { MAX_CHUNK_NBYTES = 1 << 28 };
@@ -179,6 +180,10 @@ static PyMethodDef functions[] = {
     {"read", py_read, METH_VARARGS, NULL},
     {"copy", py_copy, METH_VARARGS, NULL},
     {"use_avx512", py_use_avx512, METH_O, NULL},
+    {"sum_runs", py_sum_runs, METH_VARARGS, NULL},
+    {"find_peaks", py_find_peaks, METH_VARARGS, NULL},
+    {"challenge_leaders", py_challenge_leaders, METH_VARARGS, NULL},
+    {"count_bins", py_count_bins, METH_VARARGS, NULL},
     {NULL, NULL, 0, NULL},
 };
 
