@@ -9,8 +9,10 @@ from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any, TypeVar, cast
 
 import numpy as np
+from numpy.lib.array_utils import normalize_axis_tuple
 
 Shape = tuple[int, ...]
+Axes = int | tuple[int, ...] | None
 Selection = range | np.ndarray
 Box = tuple[Selection, ...]
 S = TypeVar("S", bound=Selection)
@@ -25,6 +27,10 @@ def everything(shape: Shape) -> Box:
 
 def shape_of(box: Box) -> Shape:
     return tuple(map(len, box))
+
+
+def axes_of(axis: Axes, ndim: int) -> tuple[int, ...]:
+    return tuple(range(ndim)) if axis is None else tuple(sorted(normalize_axis_tuple(axis, ndim)))
 
 
 def replaced(box: tuple[T, ...], axis: int, *items: T, count: int = 1) -> tuple[T, ...]:

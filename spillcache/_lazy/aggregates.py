@@ -6,31 +6,33 @@ from typing import Any
 
 import numpy as np
 
-from spillcache._base.selections import Shape
+from spillcache._base.selections import Axes, Shape
 from spillcache._lazy import operations
 from spillcache._lazy.graph.evaluation import Memo
 from spillcache._lazy.graph.source import Source
 from spillcache._lazy.nodes.expressions import widened
 from spillcache._lazy.passes import tiling
 from spillcache._lazy.ragged.source import Ragged
+from spillcache._lazy.reduce import table
 from spillcache._lazy.reduce.reducers import Reducer
-from spillcache._lazy.reduce.reductions import collect, reducer_for
-
-Axes = int | tuple[int, ...] | None
+from spillcache._lazy.reduce.reductions import collect
+from spillcache._lazy.reduce.table import Reduction
 
 
 def reduce(
-    source: Source, name: str, axis: Axes, keepdims: bool = False, where: Source | None = None, **options: Any
+    source: Source,
+    function: Reduction,
+    axis: Axes,
+    keepdims: bool = False,
+    where: Source | None = None,
+    name: str = "",
+    **options: object,
 ) -> Any:
-    """An array method's result. It is a source while a ragged axis is left."""
-    if isinstance(source, Ragged) and source.row_ndim and axis is None and name in ("argmin", "argmax"):
-        return reduce(operations.raveled(source), name, 0).reshape((1,) * source.ndim * keepdims)[()]
-    return results(source, name, reducer_of(source, name, axis, where, **options), keepdims, where)[0]
-
-
-def reducer_of(source: Source, name: str, axis: Axes, where: Source | None, **options: Any) -> Reducer:
-    shape = tuple(length or 1 for length in source.full_shape)
-    return reducer_for(source.row_dtype, shape, name, axis, where is not None, **options)
+    """The result of one of NumPy's reductions. It is a source while a ragged axis is left."""
+    if isinstance(source, Ragged) and source.row_ndim and axis is None and function in table.POSITIONS:
+        return reduce(operations.raveled(source), function, 0).reshape((1,) * source.ndim * keepdims)[()]
+    reducer = table.reducer_for(function, source, axis, where is not None, **options)
+    return results(source, name or function.__name__, reducer, keepdims, where)[0]
 
 
 def results(
@@ -59,6 +61,7 @@ def results(
 
 def _announce(source: Source, name: str, reducer: Reducer, shape: Shape) -> None:
     nbytes = math.prod(shape) * sum(dtype.itemsize for dtype in reducer.dtypes)
-    member = f"lazy.{name}" if hasattr(np.ndarray, name) or name == "topk" else "map"
+    method = name.removeprefix("np.")
+    member = f"lazy.{method}" if method == "topk" or getattr(np, method, None) in table.METHODS else "map"
     way = f"a.{member}(...) keeps it lazy, for further steps that stream."
     source.budget.announce(nbytes, f"the result of {name}", way)

@@ -1,53 +1,85 @@
-"""`softmax` and its kin, out of reductions and elementwise steps, so that they split as those do."""
+"""`softmax` and its kin, out of reducers and elementwise steps, so that they split as those do."""
 
 import functools
-from typing import Any
 
 import numpy as np
 
+from spillcache._base.selections import Axes, Box, axes_of
 from spillcache._lazy.graph.source import Source
 from spillcache._lazy.nodes.expressions import is_narrow
 from spillcache._lazy.operations import converted, elementwise, reduced
 from spillcache._lazy.ragged.source import Ragged
-from spillcache._lazy.reduce.reductions import reducer_for
+from spillcache._lazy.reduce import arithmetic
+from spillcache._lazy.reduce.arithmetic import Where
+from spillcache._lazy.reduce.reducers import Fold, Reducer, Summary
 
 
-def softmax(source: Source, axis: Any) -> Source:
-    _, _, powers, total = _terms(source, axis)
+def softmax(source: Source, axis: Axes) -> Source:
+    _, powers, total = _terms(source, axis)
     return elementwise(_divide, [powers, total])
 
 
-def log_softmax(source: Source, axis: Any) -> Source:
-    _, centred, _, total = _terms(source, axis)
+def log_softmax(source: Source, axis: Axes) -> Source:
+    centred, _, total = _terms(source, axis)
     return elementwise(_subtract, [centred, elementwise(_log, [total])])
 
 
-def logsumexp(source: Source, axis: Any) -> Source:
-    """It keeps the reduced axes."""
-    centre, _, _, total = _terms(source, axis)
-    return elementwise(np.add, [centre, elementwise(_log, [total])])
+def logsumexp(source: Source, axis: Axes) -> Source:
+    """The result keeps the reduced axes."""
+    source = _real(source)
+    reducer = _LogSumExp(_axes(source, axis))
+    reducer.dtypes = [source.row_dtype]
+    return reduced(source, reducer, True)[0]
 
 
-def _terms(source: Source, axis: Any) -> tuple[Source, Source, Source, Source]:
-    """The largest value, the values less that, their exponentials, and the sum of those."""
-    dtype = source.row_dtype
-    if is_narrow(dtype) or dtype.kind in "biu":
-        dtype = np.dtype(np.float32 if is_narrow(dtype) else np.float64)
-        source = converted(source, dtype)
-    if dtype.kind != "f":
-        raise TypeError(f"softmax and its kin need real numbers, got {dtype}")
+class _LogSumExp(Reducer):
+    """A summary is the result for a part of each lane, in float64."""
 
-    def along(values: Source, name: str, **options: Any) -> Source:
-        reducer = reducer_for(dtype, (1,) * values.ndim, name, axis, False, **options)
-        if isinstance(values, Ragged) and 0 in reducer.axes:
-            raise ValueError("softmax and its kin cannot go along the samples of a ragged array. Use joined.")
-        reducer.dtypes = [dtype]
+    work_nbytes = 4
+
+    def summarise(self, block: np.ndarray, tile: Box, where: Where) -> Summary:
+        if len(self.axes) == 1 and block.size:  # quicker than `max` along short lanes
+            centre = _finite(arithmetic.peaks(block, self.axes[0], True)[0])
+        else:
+            centre = _finite(block.max(self.axes, keepdims=True, initial=-np.inf))
+        with np.errstate(all="ignore"):
+            powers = block - centre
+            total = arithmetic.total(np.exp(powers, out=powers), self.axes, np.dtype(np.float64))
+            return (centre + np.log(total),)
+
+    def combine(self, a: Summary, b: Summary) -> Summary:
+        return (_quietly(np.logaddexp, a[0], b[0]),)
+
+
+def _terms(source: Source, axis: Axes) -> tuple[Source, Source, Source]:
+    """The values less the largest, their exponentials, and the sum of those."""
+    source = _real(source)
+    axes = _axes(source, axis)
+
+    def along(values: Source, reducer: Reducer) -> Source:
+        reducer.dtypes = [source.row_dtype]
         return reduced(values, reducer, True)[0]
 
-    centre = elementwise(_finite, [along(source, "max", initial=-np.inf)])
+    centre = elementwise(_finite, [along(source, Fold(axes, [np.maximum], None, -np.inf))])
     centred = elementwise(np.subtract, [source, centre])
     powers = elementwise(_exp, [centred])
-    return centre, centred, powers, along(powers, "sum")
+    return centred, powers, along(powers, Fold(axes, [np.add], np.dtype(np.float64), None))
+
+
+def _real(source: Source) -> Source:
+    dtype = source.row_dtype
+    if is_narrow(dtype) or dtype.kind in "biu":
+        return converted(source, np.float32 if is_narrow(dtype) else np.float64)
+    if dtype.kind != "f":
+        raise TypeError(f"softmax and its kin need real numbers, got {dtype}")
+    return source
+
+
+def _axes(source: Source, axis: Axes) -> tuple[int, ...]:
+    axes = axes_of(axis, source.ndim)
+    if isinstance(source, Ragged) and 0 in axes:
+        raise ValueError("softmax and its kin cannot go along the samples of a ragged array. Use joined.")
+    return axes
 
 
 def _finite(largest: np.ndarray) -> np.ndarray:
@@ -55,9 +87,9 @@ def _finite(largest: np.ndarray) -> np.ndarray:
 
 
 # Masked logits are -inf, and what follows from that is no mishap.
-def _quietly(ufunc: np.ufunc, *blocks: np.ndarray) -> Any:
+def _quietly(ufunc: np.ufunc, *blocks: np.ndarray) -> np.ndarray:
     with np.errstate(all="ignore"):
-        return ufunc(*blocks)
+        return np.asarray(ufunc(*blocks))
 
 
 _divide, _subtract, _log, _exp = (

@@ -13,11 +13,11 @@ import numpy as np
 from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
 
 from spillcache._base import checks, dtypes
-from spillcache._base.selections import Shape, as_key
+from spillcache._base.selections import Axes, Shape, as_key
 from spillcache._lazy import operations, softmax, stored
 from spillcache._lazy.array import exports, functions, operands
 from spillcache._lazy.array.output import Output
-from spillcache._lazy.array.reducing import Axes, Lazy, Reductions
+from spillcache._lazy.array.reducing import Lazy, Reductions
 from spillcache._lazy.graph import keys
 from spillcache._lazy.graph.evaluation import read_only
 from spillcache._lazy.graph.source import Source, walk

@@ -3,15 +3,15 @@
 from typing import Any
 
 import numpy as np
+from numpy.typing import DTypeLike
 
+from spillcache._base.selections import Axes
 from spillcache._lazy import aggregates, operations
 from spillcache._lazy.array import operands
 from spillcache._lazy.array.output import NUMPY, Output
 from spillcache._lazy.graph.source import Source
 from spillcache._lazy.reduce.reducers import Reducer
-from spillcache._lazy.reduce.reductions import top_reducer
-
-Axes = int | tuple[int, ...] | None
+from spillcache._lazy.reduce.table import Reduction, reducer_for, top_reducer
 
 
 class Reductions:
@@ -28,114 +28,131 @@ class Reductions:
     def sum(
         self,
         axis: Axes = None,
-        dtype: Any = None,
+        dtype: DTypeLike | None = None,
         out: np.ndarray | None = None,
         keepdims: bool = False,
-        initial: Any = None,
-        where: Any = True,
+        initial: object = None,
+        where: object = True,
     ) -> Any:
-        return self._reduce("sum", axis, out, keepdims, where, dtype=dtype, initial=initial)
+        return self._reduce(np.sum, axis, out, keepdims, where, dtype=dtype, initial=initial)
 
     def mean(
         self,
         axis: Axes = None,
-        dtype: Any = None,
+        dtype: DTypeLike | None = None,
         out: np.ndarray | None = None,
         keepdims: bool = False,
         *,
-        where: Any = True,
+        where: object = True,
     ) -> Any:
-        return self._reduce("mean", axis, out, keepdims, where, dtype=dtype)
+        return self._reduce(np.mean, axis, out, keepdims, where, dtype=dtype)
 
     def std(
         self,
         axis: Axes = None,
-        dtype: Any = None,
+        dtype: DTypeLike | None = None,
         out: np.ndarray | None = None,
         ddof: float = 0,
         keepdims: bool = False,
         *,
-        where: Any = True,
+        where: object = True,
     ) -> Any:
-        return self._reduce("std", axis, out, keepdims, where, dtype=dtype, ddof=ddof)
+        return self._reduce(np.std, axis, out, keepdims, where, dtype=dtype, ddof=ddof)
 
     def var(
         self,
         axis: Axes = None,
-        dtype: Any = None,
+        dtype: DTypeLike | None = None,
         out: np.ndarray | None = None,
         ddof: float = 0,
         keepdims: bool = False,
         *,
-        where: Any = True,
+        where: object = True,
     ) -> Any:
-        return self._reduce("var", axis, out, keepdims, where, dtype=dtype, ddof=ddof)
+        return self._reduce(np.var, axis, out, keepdims, where, dtype=dtype, ddof=ddof)
 
     def min(
         self,
         axis: Axes = None,
         out: np.ndarray | None = None,
         keepdims: bool = False,
-        initial: Any = None,
-        where: Any = True,
+        initial: object = None,
+        where: object = True,
     ) -> Any:
-        return self._reduce("min", axis, out, keepdims, where, initial=initial)
+        return self._reduce(np.min, axis, out, keepdims, where, initial=initial)
 
     def max(
         self,
         axis: Axes = None,
         out: np.ndarray | None = None,
         keepdims: bool = False,
-        initial: Any = None,
-        where: Any = True,
+        initial: object = None,
+        where: object = True,
     ) -> Any:
-        return self._reduce("max", axis, out, keepdims, where, initial=initial)
+        return self._reduce(np.max, axis, out, keepdims, where, initial=initial)
 
     def any(
-        self, axis: Axes = None, out: np.ndarray | None = None, keepdims: bool = False, *, where: Any = True
+        self,
+        axis: Axes = None,
+        out: np.ndarray | None = None,
+        keepdims: bool = False,
+        *,
+        where: object = True,
     ) -> Any:
-        return self._reduce("any", axis, out, keepdims, where)
+        return self._reduce(np.any, axis, out, keepdims, where)
 
     def all(
-        self, axis: Axes = None, out: np.ndarray | None = None, keepdims: bool = False, *, where: Any = True
+        self,
+        axis: Axes = None,
+        out: np.ndarray | None = None,
+        keepdims: bool = False,
+        *,
+        where: object = True,
     ) -> Any:
-        return self._reduce("all", axis, out, keepdims, where)
+        return self._reduce(np.all, axis, out, keepdims, where)
 
     def argmin(
         self, axis: int | None = None, out: np.ndarray | None = None, *, keepdims: bool = False
     ) -> Any:
-        return self._reduce("argmin", axis, out, keepdims, True)
+        return self._reduce(np.argmin, axis, out, keepdims, True)
 
     def argmax(
         self, axis: int | None = None, out: np.ndarray | None = None, *, keepdims: bool = False
     ) -> Any:
-        return self._reduce("argmax", axis, out, keepdims, True)
+        return self._reduce(np.argmax, axis, out, keepdims, True)
 
     def topk(self, k: int, axis: int = -1, largest: bool = True) -> tuple[Any, Any]:
         """The `k` largest or smallest along an axis, best first, and their positions.
 
         NaN counts as the largest. Equal values come in no set order.
         """
-        reducer = top_reducer(self._source.row_dtype, self._source.full_shape, k, axis, largest)
+        reducer = top_reducer(self._source, k, axis, largest)
         values, positions = self._results("topk", reducer, True, None)
         return values, positions
 
-    def _reduce(self, name: str, axis: Axes, out: Any, keepdims: bool, where: Any, **options: Any) -> Any:
+    def _reduce(
+        self, function: Reduction, axis: Axes, out: object, keepdims: bool, where: object, **options: object
+    ) -> Any:
         mask = None if where is True else operands.array(where, self._source.budget)
-        result = self._result(name, axis, keepdims, mask, options)
+        result = self._result(function, axis, keepdims, mask, options)
         if out is None:
             return result
         if not isinstance(result, np.ndarray | np.generic):
-            raise TypeError(f"this {name} stays lazy, so it cannot be written to out")
+            raise TypeError(f"this {function.__name__} stays lazy, so it cannot be written to out")
         if not isinstance(out, np.ndarray) or out.shape != result.shape:
             raise ValueError(f"out must be an ndarray of shape {result.shape}, got {out!r:.100}")
         np.copyto(out, result, casting="unsafe")
         return out
 
     def _result(
-        self, name: str, axis: Axes, keepdims: bool, where: Source | None, options: dict[str, Any]
+        self,
+        function: Reduction,
+        axis: Axes,
+        keepdims: bool,
+        where: Source | None,
+        options: dict[str, object],
     ) -> Any:
-        return self._public(aggregates.reduce(self._source, name, axis, keepdims, where, **options))
+        return self._public(aggregates.reduce(self._source, function, axis, keepdims, where, "", **options))
 
     def _results(self, name: str, reducer: Reducer, keepdims: bool, where: Source | None) -> list[Any]:
         return list(map(self._public, aggregates.results(self._source, name, reducer, keepdims, where)))
@@ -174,12 +191,17 @@ class Lazy(Reductions):
     __iter__ = None  # or Python would make one out of `__getitem__`
 
     def _result(
-        self, name: str, axis: Axes, keepdims: bool, where: Source | None, options: dict[str, Any]
+        self,
+        function: Reduction,
+        axis: Axes,
+        keepdims: bool,
+        where: Source | None,
+        options: dict[str, object],
     ) -> Any:
         if axis is None:
-            raise self._over_rows(name)
-        reducer = aggregates.reducer_of(self._source, name, axis, where, **options)
-        return self._results(name, reducer, keepdims, where)[0]
+            raise self._over_rows(function.__name__)
+        reducer = reducer_for(function, self._source, axis, where is not None, **options)
+        return self._results(function.__name__, reducer, keepdims, where)[0]
 
     def _results(self, name: str, reducer: Reducer, keepdims: bool, where: Source | None) -> list[Any]:
         source = self._source

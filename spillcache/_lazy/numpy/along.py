@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from spillcache._base.selections import as_slice, cuts, replaced
+from spillcache._base.selections import Axes, as_slice, axes_of, cuts, replaced
 from spillcache._lazy import operations
 from spillcache._lazy.graph.source import Source, budget_of
 from spillcache._lazy.nodes import lanes
@@ -43,14 +43,12 @@ _RANKING_COST = 3  # of a pass that counts keys, against one that fills a strip
 class _Call:
     """A function with its arguments, whose result keeps every axis. `q` goes on the first reduced one."""
 
-    def __init__(
-        self, function: Function, axis: calls.Axes, names: Sequence[str], options: dict[str, Any]
-    ) -> None:
+    def __init__(self, function: Function, axis: Axes, names: Sequence[str], options: dict[str, Any]) -> None:
         self._function, self._axis, self._names, self._options = function, axis, names, options
 
     def __call__(self, block: np.ndarray, *others: np.ndarray) -> np.ndarray:
         options = self._options | dict(zip(self._names, others, strict=True))
-        axes = calls.axes_of(self._axis, block.ndim)
+        axes = axes_of(self._axis, block.ndim)
         if self._function in _QUANTILES and not block.size:  # as its mean is, an empty row's median is NaN
             result = self(
                 np.zeros([1 if axis in axes else n or 1 for axis, n in enumerate(block.shape)], block.dtype)
@@ -81,7 +79,7 @@ def along(function: Function, array: object, /, keepdims: bool = False, **option
     tiled = {name: options.pop(name) for name in _TILED if np.ndim(options.get(name, 0)) > 1}
     if axis is None and function in _FLATTENING and not tiled:
         source, axis = calls.flat(array), 0
-    axes, shape = calls.axes_of(axis, source.ndim), source.full_shape
+    axes, shape = axes_of(axis, source.ndim), source.full_shape
     calls.covered(
         axes and (reduces or (axis is not None and (function is not np.gradient or len(axes) == 1)))
     )
@@ -96,7 +94,7 @@ def along(function: Function, array: object, /, keepdims: bool = False, **option
         source, axis, _ = operations.over_samples(source, axes, None)
     if not isinstance(source, Ragged) and _fits_its_result(function, source, axes):
         return _in_place(function, source, axes[0], options)
-    kernel = Kernel(_Call(function, axis, list(tiled), options), calls.axes_of(axis, source.ndim))
+    kernel = Kernel(_Call(function, axis, list(tiled), options), axes_of(axis, source.ndim))
     if function in _QUANTILES and _better_ranked(source, kernel.axes, options):
         result = _ranked(function, source, kernel.axes, options)
     else:

@@ -7,14 +7,14 @@ import numpy as np
 from numpy.lib.array_utils import normalize_axis_index
 from numpy.typing import DTypeLike
 
-from spillcache._base.selections import replaced
+from spillcache._base.selections import Axes, axes_of, replaced
 from spillcache._lazy import operations
 from spillcache._lazy.graph import alignment
 from spillcache._lazy.graph.source import Source, budget_of
 from spillcache._lazy.nodes.constants import plain
 from spillcache._lazy.nodes.shaping import in_order, reshaped
 from spillcache._lazy.numpy import along, calls, counting
-from spillcache._lazy.numpy.calls import Axes, Function
+from spillcache._lazy.numpy.calls import Function
 from spillcache._lazy.passes import indexing, tiling
 
 # For each join: the shape that it gives an array first, and its axis.
@@ -97,7 +97,7 @@ def take_along_axis(function: Function, arr: object, /, indices: object, axis: i
 
 def flip(function: Function, m: Source, /, axis: Axes = None) -> calls.Result:
     calls.result_dtype(function, m)
-    axes = {np.flipud: (0,), np.fliplr: (1,)}.get(function) or calls.axes_of(axis, m.ndim)
+    axes = {np.flipud: (0,), np.fliplr: (1,)}.get(function) or axes_of(axis, m.ndim)
     key = tuple(slice(None, None, -1 if at in axes else None) for at in range(m.ndim))
     return calls.result_of(operations.subscripted(m, key))
 

@@ -7,7 +7,6 @@ from collections.abc import Callable, Iterable
 from typing import Any, TypeVar
 
 import numpy as np
-from numpy.lib.array_utils import normalize_axis_tuple
 from numpy.typing import DTypeLike
 
 from spillcache._base import machine
@@ -22,7 +21,6 @@ from spillcache._lazy.ragged.source import Ragged
 T = TypeVar("T")
 Function = Callable[..., Any]
 Handlers = dict[Function, Function]
-Axes = int | tuple[int, ...] | None
 Result = np.ndarray | np.generic | Source
 
 caller: contextvars.ContextVar[str] = contextvars.ContextVar("caller", default="")
@@ -99,10 +97,6 @@ def load(values: Source) -> np.ndarray:
         "Stream it with a.lazy, a reduction, a.map(...) or a.iter_batches(...), or load it with a[:].",
     )
     return tiling.load_all(values)
-
-
-def axes_of(axis: Axes, ndim: int) -> tuple[int, ...]:
-    return tuple(range(ndim)) if axis is None else tuple(sorted(normalize_axis_tuple(axis, ndim)))
 
 
 def result_dtype(function: Function, like: Source, *args: object, **options: object) -> np.dtype:

@@ -138,7 +138,7 @@ def allclose(
 
 
 def _all(source: Source) -> bool:
-    return bool(aggregates.reduce(source, "all", None))
+    return bool(aggregates.reduce(source, np.all, None))
 
 
 HANDLERS: calls.Handlers = {

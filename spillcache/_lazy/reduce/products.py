@@ -6,7 +6,6 @@ from typing import Any
 
 import numpy as np
 
-from spillcache._base.errors import BudgetWarning, warn
 from spillcache._base.order import Order
 from spillcache._base.selections import as_slice, cuts
 from spillcache._lazy.graph import alignment
@@ -19,8 +18,6 @@ from spillcache._lazy.passes.tiling import TILE_NBYTES, Tiling, allowance
 
 _WIDE = 64  # with as many columns on both sides, the arithmetic outweighs the reading
 _BLOCK_NBYTES = 4 * TILE_NBYTES  # BLAS has threads of its own, and likes long blocks
-_CHUNK_NBYTES = 1 << 18  # the most, unless the writer asked for more
-_MAX_QUIET_PASSES = 4
 
 
 def contract(left: Source, right: Source, caller: str) -> Any:
@@ -86,7 +83,6 @@ def _blocks(sources: Sequence[Source], itemsize: int) -> Iterator[list[np.ndarra
     lead = localities[0] if localities else Locality(Order(shared))
     if any(map(_crosswise, sources)):
         step = most
-        _announce_passes(sources, math.ceil(len(shared) / step), lead.scattered)
     if len(localities) > 1:  # only one of several orders can be followed
         step = least_window(localities, lambda n: [next(lead.visit(shared, n))], len(shared), step, most)
     for rows in lead.visit(shared, step):
@@ -96,21 +92,6 @@ def _blocks(sources: Sequence[Source], itemsize: int) -> Iterator[list[np.ndarra
 def _crosswise(source: Source) -> bool:
     """Whether each block of the shared axis takes a part of every stored row."""
     return source.row_axis != 0 and bool(source.localities)
-
-
-def _announce_passes(sources: Sequence[Source], blocks: int, scattered: bool) -> None:
-    read = size = 0.0
-    for source in sources:
-        locality = source.locality
-        chunks = 1 if scattered else max(1, locality.row_nbytes / _CHUNK_NBYTES)  # in a stored row
-        size += (nbytes := locality.row_nbytes * locality.stored_rows)
-        read += nbytes * (1 + (blocks - 1) / chunks if _crosswise(source) else 1)
-    if read > _MAX_QUIET_PASSES * size:
-        warn(
-            f"this product goes across the stored rows, which takes about {read / size:.0f} passes over the "
-            "data. Raise budget_gb. If each row is an observation, np.cov needs rowvar=False.",
-            BudgetWarning,
-        )
 
 
 def _add_product(total: np.ndarray, a: np.ndarray, b: np.ndarray) -> None:

@@ -1,70 +1,24 @@
-"""Streaming a source through a reducer, with NumPy's arguments and results."""
+"""Streaming a source through a reducer."""
 
 import itertools
 import math
 from collections.abc import Iterator, Sequence
-from typing import Any
 
 import numpy as np
-from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
 
-from spillcache._base import checks, dtypes, machine, threads
-from spillcache._base.selections import Box, Selection, Shape, compose, outer_key, shape_of, tile_shape, tiles
+from spillcache._base import machine, threads
+from spillcache._base.selections import Box, compose, outer_key, shape_of, tile_shape, tiles
 from spillcache._lazy.graph import alignment
 from spillcache._lazy.graph.evaluation import Memo, footprint
 from spillcache._lazy.graph.source import Request, Source
 from spillcache._lazy.nodes.constants import Constant
-from spillcache._lazy.nodes.expressions import Elementwise, widened
+from spillcache._lazy.nodes.expressions import Elementwise
 from spillcache._lazy.nodes.selecting import sliced
 from spillcache._lazy.passes.tiling import LEAST_TILE_NBYTES, Tiling, allowance, limit
-from spillcache._lazy.reduce.reducers import Fold, Mean, Position, Reducer, Spread, Summary, Top
+from spillcache._lazy.reduce.reducers import Reducer, Summary
 
-FOLDS = {"sum": np.add, "min": np.minimum, "max": np.maximum, "any": np.logical_or, "all": np.logical_and}
-_ACCUMULATING = ("sum", "mean", "std", "var")
 _SUMMARY_NBYTES = 48  # for each element of a summary: its parts, and those of the next few tiles
 _MAX_STRIPS = 32  # a tile may be this many strips of storage, which each keep a chunk open
-
-
-def reducer_for(
-    dtype: np.dtype, shape: Shape, name: str, axis: Any, masked: bool, /, **options: Any
-) -> Reducer:
-    """The reducer of an array method. `options` are its `dtype`, `initial` and `ddof`, or `None`."""
-    options = {key: value for key, value in options.items() if value is not None}
-    ddof, ndim = options.pop("ddof", 0), len(shape)
-    if name in _ACCUMULATING and (dtype.kind in "fc" or dtype.name in dtypes.AS_BITS):
-        dtype = np.dtype(np.complex128 if dtype.kind == "c" else np.float64)
-    # NumPy itself checks the arguments, and says what dtype comes out.
-    stand_in = options | ({"where": np.ones(1, bool)} if masked else {})
-    result = getattr(np.zeros((1,) * ndim, dtype), name)(axis, keepdims=True, **stand_in).dtype
-    axes = tuple(range(ndim)) if axis is None else tuple(sorted(normalize_axis_tuple(axis, ndim)))
-    wide = np.dtype(np.complex128 if dtype.kind == "c" else np.float64)
-    reducer: Reducer
-    if name in FOLDS:
-        reducer = Fold(
-            axes, [FOLDS[name]], None if name in ("min", "max") else result, options.get("initial")
-        )
-    elif name in ("argmin", "argmax"):
-        reducer = Position(axes, name, shape)
-    else:
-        reducer = Mean(axes, wide) if name == "mean" else Spread(axes, wide, ddof, name == "std")
-    reducer.dtypes = [result]
-    return reducer
-
-
-def top_reducer(dtype: np.dtype, shape: Sequence[int | None], k: int, axis: int, largest: bool) -> Reducer:
-    axis = normalize_axis_index(axis, len(shape))
-    k, length = checks.integer("k", k, least=0), shape[axis]
-    if length is not None and k > length:
-        raise ValueError(f"k must be at most {length}, the length of axis {axis}, got {k}")
-    reducer = Top(axis, k, largest)
-    reducer.dtypes = [dtype, np.dtype(np.int64)]
-    return reducer
-
-
-def reduce(source: Source, name: str, axis: Any, **options: Any) -> Any:
-    """An array method's result, without the reduced axes."""
-    reducer = reducer_for(source.dtype, source.shape, name, axis, False, **options)
-    return collect(widened(source), reducer)[0].squeeze(reducer.axes)[()]
 
 
 def mask_for(source: Source, where: Source) -> Source:
@@ -89,47 +43,52 @@ def collect(source: Source, reducer: Reducer, where: Source | None = None) -> li
             reducer.of_block(at, np.empty(source.shape, source.dtype)) for at in range(len(reducer.dtypes))
         ]
     results = [np.empty(shape, dtype) for dtype in reducer.dtypes]
-    if all(shape):
-        for tile, summary in _summaries(source, reducer, where):
-            key = outer_key(
-                tuple(range(shape[axis]) if axis in reducer.axes else s for axis, s in enumerate(tile))
-            )
-            for result, values in zip(results, reducer.finish(summary), strict=True):
-                result[key] = values
+    for box in _strips(source, reducer) if all(shape) else ():
+        _one_pass(source, box, reducer, where, results)
     return results
 
 
-def _summaries(source: Source, reducer: Reducer, where: Source | None) -> Iterator[tuple[Box, Summary]]:
-    """For each box of the result in turn: one of its tiles, and the summary of them all."""
-    # Over the rows, a summary is kept for every column. If that is too much, it takes several passes.
+def _strips(source: Source, reducer: Reducer) -> Iterator[Box]:
+    """The box of each pass. Over the rows, a summary is kept for every column, which may be too much."""
     across = [axis for axis in source.axes if axis not in reducer.axes]
     most = max(1, source.budget.nbytes // (_SUMMARY_NBYTES * reducer.length))
     if source.row_axis not in reducer.axes or reducer.length == 1:  # tiles are narrow enough as they are
         across = []
     for key in tiles(tuple(source.shape[axis] for axis in across), most):
         parts = dict(zip(across, key, strict=True))
-        box = tuple(range(n)[parts.get(axis, slice(None))] for axis, n in enumerate(source.shape))
-        for tile, summary in _one_pass(source, box, reducer, where):
-            yield tuple(map(compose, box, tile)), summary
+        yield tuple(range(n)[parts.get(axis, slice(None))] for axis, n in enumerate(source.shape))
 
 
 def _one_pass(
-    source: Source, box: Box, reducer: Reducer, where: Source | None
-) -> Iterator[tuple[Box, Summary]]:
+    source: Source, box: Box, reducer: Reducer, where: Source | None, results: list[np.ndarray]
+) -> None:
     # A tile's summary is as large as the tile unless the tile is long on a reduced axis.
     most = allowance(source.budget) // (2 * source.dtype.itemsize)
     extents = dict(
         zip(source.axes, tile_shape(tuple(source.shape[at] for at in source.axes), most), strict=True)
     )
     shrinks = math.prod(extents[axis] for axis in reducer.axes)
-    work_nbytes = reducer.work_nbytes + _SUMMARY_NBYTES * reducer.length // max(shrinks, 4 * reducer.length)
-    grid = Tiling([source, where] if where else [source], box, work_nbytes)
+    summary_nbytes = _SUMMARY_NBYTES * reducer.length // max(shrinks, 4 * reducer.length)
+    # Shorter tiles mean more summaries to combine, so those first take what room there is beside a tile.
+    share = 2 * allowance(source.budget) / limit(source.budget)
+    grid = Tiling([source, where] if where else [source], box, reducer.work_nbytes + share * summary_nbytes)
     kept, reduced = ([at for at in grid.axes if (at in reducer.axes) == among] for among in (False, True))
 
-    def summarise(job: tuple[int, dict[int, Selection]]) -> tuple[int, Box, Summary]:
-        tile = tuple(job[1][axis] for axis in range(len(box)))
+    def summarise(tile: Box) -> Summary:
         block, *mask = grid.evaluate(tile)
-        return job[0], tile, reducer.summarise(block, tile, mask[0] if mask else True)
+        return reducer.summarise(block, tile, mask[0] if mask else True)
+
+    def finish(tile: Box, summary: Summary) -> None:
+        places = (
+            range(reducer.length) if at in reduced else compose(box[at], s) for at, s in enumerate(tile)
+        )
+        key = outer_key(tuple(places))
+        for result, values in zip(results, reducer.finish(summary), strict=True):
+            result[key] = values
+
+    if source.row_axis in kept and all(grid.steps[axis] >= len(box[axis]) for axis in reduced):
+        threads.run_all(lambda tile: finish(tile, summarise(tile)), grid.tiles(), grid.width)
+        return
 
     # Each part of the result is finished before the next is begun, unless that would compute a row that only
     # comes whole once for each part. Then all parts are gathered side by side.
@@ -138,20 +97,20 @@ def _one_pass(
     )
     outer, inner = (reduced[:1], reduced[1:]) if side_by_side else ([], reduced)
     jobs = (
-        (number, rows | cut | rest)
+        (number, tuple((rows | cut | rest)[axis] for axis in range(len(box))))
         for rows in grid.product(outer)
         for number, cut in enumerate(grid.product(kept))
         for rest in grid.product(inner)
     )
     parts: dict[int, tuple[Box, Summary]] = {}
-    for number, tile, summary in threads.map_in_order(summarise, jobs, grid.width):
+    for number, tile, summary in threads.map_in_order(lambda j: (*j, summarise(j[1])), jobs, grid.width):
         if number in parts:
             summary = reducer.combine(parts[number][1], summary)
         elif parts and not side_by_side:
-            yield parts.popitem()[1]
+            finish(*parts.popitem()[1])
         parts[number] = tile, summary
     while parts:
-        yield parts.popitem()[1]
+        finish(*parts.popitem()[1])
 
 
 class Reduced(Source):

@@ -13,9 +13,11 @@ from spillcache._base.printing import Bars, Row, counted
 from spillcache._base.ragged import RaggedBlock
 from spillcache._base.selections import Shape
 from spillcache._lazy.graph.source import Source
+from spillcache._lazy.passes import tiling
+from spillcache._lazy.reduce import arithmetic
 from spillcache._view.fields.table import Table
 from spillcache._view.summaries import scanning
-from spillcache._view.summaries.histogram import Histogram, finest
+from spillcache._view.summaries.histogram import Histogram
 from spillcache._view.summaries.reports import Entry, Report, listed, number
 
 
@@ -99,6 +101,11 @@ class _Tally:
 class _Describing(scanning.Scan[_Tally]):
     nothing = _Tally()
 
+    def __init__(self, source: Source) -> None:
+        super().__init__(source)
+        if arithmetic.is_compiled(source.row_dtype):
+            self.piece_size = tiling.TILE_NBYTES // 4
+
     def texts(self, positions: np.ndarray, *rows: np.ndarray) -> _Tally:
         present = [row for row in rows[0] if row is not None]
         strings = itertools.chain.from_iterable(row if isinstance(row, list) else [row] for row in present)
@@ -125,18 +132,15 @@ def _tally(values: np.ndarray) -> _Tally:
     if not (math.isfinite(low) and math.isfinite(high)):
         finite, nan = values[np.isfinite(values)], int(np.count_nonzero(np.isnan(values)))
         return replace(_tally(finite), nan=nan, inf=len(values) - len(finite) - nan)
-    if values.dtype.kind == "f":
-        origin, unit = 0, math.ldexp(1, exponent := finest(low, high))
-        wide = values.astype(np.float64)
-        wide *= 1 / unit  # in units of a bin, squares neither overflow nor vanish
-        histogram = Histogram.of(wide, low / unit, exponent)
-    else:  # counted from the least, before a float can round them
-        origin, unit, exponent = low, 1, max(finest(low, high), 0)
-        wide = (values - low).view(f"u{values.itemsize}").astype(np.float64)
-        histogram = Histogram.of(values >> exponent, low >> exponent, exponent)
-    wide -= (mean := min(max(float(wide.mean()), (low - origin) / unit), (high - origin) / unit))
-    std = math.sqrt(np.einsum("i,i", wide, wide) / len(wide))
-    return _Tally(len(wide), 0, 0, 0, low, high, origin + Fraction(mean * unit), std * unit, histogram)
+    histogram, origin, unit = Histogram.of(values, low, high), 0, 1.0
+    if values.dtype == np.float64:  # in units of a bin, squares neither overflow nor vanish
+        values = values * (1 / (unit := math.ldexp(1, histogram.exponent)))
+    elif values.dtype.kind != "f":  # counted from the least, before a float can round them
+        origin, values = low, (values - low).view(f"u{values.itemsize}")
+    mean = arithmetic.total(values, (0,), np.dtype(np.float64)).item() / len(values)
+    mean = min(max(mean, (low - origin) / unit), (high - origin) / unit)
+    std = math.sqrt(arithmetic.squares(values, (0,), np.array([mean])).item() / len(values))
+    return _Tally(len(values), 0, 0, 0, low, high, origin + Fraction(mean * unit), std * unit, histogram)
 
 
 def _statistics(source: Source, tally: _Tally) -> Statistics:

@@ -9,6 +9,8 @@ from typing import NamedTuple
 
 import numpy as np
 
+from spillcache._lazy.reduce import arithmetic
+
 _FINE_BINS, _SHOWN_BINS = 512, 16
 _MANTISSA_BITS, _LEAST_EXPONENT = 52, -1022
 
@@ -19,11 +21,15 @@ class Histogram(NamedTuple):
     counts: np.ndarray
 
     @classmethod
-    def of(cls, values: np.ndarray, low: float, exponent: int) -> "Histogram":
-        """`values` and the least of them, `low`, are in units of a bin."""
-        bins = np.floor(values, out=np.empty(len(values), np.int64), casting="unsafe")
-        bins -= (first := math.floor(low))
-        return cls(exponent, first, np.bincount(bins))
+    def of(cls, values: np.ndarray, low: float, high: float) -> "Histogram":
+        """`low` and `high` are the least and the largest of the values."""
+        exponent = finest(low, high)
+        scale = math.ldexp(1, -exponent)
+        if isinstance(low, int) and isinstance(high, int):  # shifted, before a float can round them
+            exponent, scale = max(exponent, 0), 1
+            values, low, high = values >> exponent, low >> exponent, high >> exponent
+        first, last = math.floor(low * scale), math.floor(high * scale)
+        return cls(exponent, first, arithmetic.bin_counts(values, scale, first, last - first + 1))
 
     def merged(self, other: "Histogram", low: float, high: float) -> "Histogram":
         """`low` and `high` are the least and the largest value of both."""

@@ -19,7 +19,6 @@ from spillcache._lazy.ragged.source import Ragged
 from spillcache._view.exports.columns import is_text
 from spillcache._view.fields.stored import FieldSource
 
-_PIECE_SIZE = 1 << 16  # in values
 _ROW_NBYTES = 24  # a row's position and offsets
 
 Pieces = Iterator[Sequence[np.ndarray]]
@@ -40,6 +39,7 @@ class Scan(Source, Generic[T]):
 
     dtype = np.dtype(object)
     nothing: T
+    piece_size = 1 << 16  # in values, so that NumPy's temporary arrays stay in the CPU's cache
 
     def __init__(self, *sources: Source) -> None:
         self.shape, self._text = sources[0].shape[:1], is_text(sources[0])
@@ -93,14 +93,16 @@ class Scan(Source, Generic[T]):
     def _in_memory(self, rows: Selection, blocks: list[RaggedBlock]) -> Iterator[T]:
         start = 0
         while start < len(rows):
-            ends = (np.searchsorted(b.offsets, b.offsets[start] + _PIECE_SIZE, "right") - 1 for b in blocks)
-            stop = min(start + _PIECE_SIZE, *map(int, ends))
+            ends = (
+                np.searchsorted(b.offsets, b.offsets[start] + self.piece_size, "right") - 1 for b in blocks
+            )
+            stop = min(start + self.piece_size, *map(int, ends))
             if stop > start:
                 yield self.small_rows(as_array(rows[start:stop]), *(_cut(b, start, stop) for b in blocks))
             else:
                 found = [next(block.take(np.array([start])).rows()) for block in blocks]
                 shapes = [None if row is None else row.shape for row in found]
-                yield self.large_row(int(rows[start]), shapes, _pieces(*found))
+                yield self.large_row(int(rows[start]), shapes, _pieces(self.piece_size, *found))
             start = max(stop, start + 1)
 
     def _alone(self, position: int) -> T:
@@ -109,7 +111,7 @@ class Scan(Source, Generic[T]):
         def pieces() -> Pieces:
             present = list(filter(None, rows))
             for blocks in tiling.in_order(present, lambda *blocks: blocks, present[0].dtype.itemsize):
-                yield from _pieces(*blocks)
+                yield from _pieces(self.piece_size, *blocks)
 
         return self.large_row(position, [(row.shape[1:] or (1,)) if row else None for row in rows], pieces())
 
@@ -169,8 +171,8 @@ def _cut(block: RaggedBlock, start: int, stop: int) -> RaggedBlock:
     return RaggedBlock(values, offsets - offsets[0], block.shapes[start:stop])
 
 
-def _pieces(*arrays: Any) -> Pieces:
-    for key in tiles(arrays[0].shape, _PIECE_SIZE):
+def _pieces(size: int, *arrays: Any) -> Pieces:
+    for key in tiles(arrays[0].shape, size):
         yield [_wide(array[key]) for array in arrays]
 
 
