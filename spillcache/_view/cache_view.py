@@ -5,7 +5,7 @@ import functools
 import math
 import numbers
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Literal
 
 import numpy as np
 
@@ -20,7 +20,7 @@ from spillcache._lazy.array.output import NUMPY, Output
 from spillcache._lazy.graph.keys import rows_of
 from spillcache._lazy.graph.source import Source
 from spillcache._lazy.nodes.constants import plain
-from spillcache._lazy.passes import iteration, tiling
+from spillcache._lazy.passes import epochs, tiling
 from spillcache._lazy.ragged.source import Ragged
 from spillcache._store.files.store import Location
 from spillcache._store.format import tree
@@ -34,6 +34,7 @@ from spillcache._view.fields.table import Table
 from spillcache._view.sequences import Batches, Samples
 from spillcache._view.summaries import describing, metrics
 from spillcache._view.training.collate import Collate
+from spillcache._view.training.ranks import Ranks
 
 if TYPE_CHECKING:
     from spillcache._view.training.loader import Loader
@@ -186,8 +187,17 @@ class CacheView(_Branch):
 
     @property
     def collate(self) -> Callable[[Sequence[Any]], Any]:
-        """A `collate_fn` for `samples`. It pads ragged fields with zeros, and adds `<key>_mask` for each."""
-        return Collate(self._table, self._output.device)
+        """A `collate_fn` for `samples`. It pads ragged fields, and adds `<key>_mask` for each."""
+        return self.collator()
+
+    def collator(
+        self, *, pad: Mapping[str, complex] | None = None, masks: Mapping[str, str] | None = None
+    ) -> Callable[[Sequence[Any]], Any]:
+        """`collate`, with the padding and the masks that `loader` takes.
+
+        collate = view.collator(pad={"input_ids": 50256}, masks={"attention_mask": "input_ids"})
+        """
+        return Collate(self._table, self._output.device, pad, masks)
 
     @property
     def batches(self) -> Sequence[Any]:
@@ -279,9 +289,8 @@ class CacheView(_Branch):
                 f"Use batches for {checks.listed(self.fields)}."
             )
         shown = tree.prune(self._table.sample_tree, set(paths), nones=keys is None)
-        found = iteration.batches(
-            [self._output.source(self._table.source(path)) for path in paths], size, shuffle, seed, drop_last
-        )
+        sources = [self._output.source(self._table.source(path)) for path in paths]
+        found = epochs.batches(sources, size, shuffle, seed, drop_last, self._table.locality)
         values = (dict(zip(paths, map(self._output.rows, blocks), strict=True)) for blocks in found)
         return (tree.build(shown, batch.__getitem__) for batch in values)
 
@@ -293,22 +302,27 @@ class CacheView(_Branch):
         shuffle: bool = False,
         seed: int = 0,
         drop_last: bool = False,
-        rank: int = 0,
-        world_size: int = 1,
+        rank: int | Literal["auto"] | None = None,
+        world_size: int | None = None,
+        pad: Mapping[str, complex] | None = None,
+        masks: Mapping[str, str] | None = None,
     ) -> "Loader":
-        """A torch `IterableDataset` of this rank's batches, padded as `collate` pads.
+        """A torch `IterableDataset` of this rank's batches.
 
-            loader = view.loader(256, shuffle=True)
+            loader = view.loader(256, shuffle=True, rank="auto", masks={"attention_mask": "input_ids"})
             for epoch in range(10):
                 loader.set_epoch(epoch)
                 for batch in loader: ...
 
-        Each sample comes once an epoch over all ranks, and every rank has `len(loader)` batches.
+        Each sample comes once a pass over all ranks, and every rank has `len(loader)` batches. Ragged fields
+        are padded with `pad[path]`, or else 0, or -100 for labels. `masks` names the masks to add, each with
+        its field; by default every ragged field gets `<key>_mask`.
         """
         from spillcache._view.training.loader import Loader  # which imports torch
 
         table = self._table if keys is None else self._table.select(self._table.matching(keys))
-        return Loader(table, self._output.device, batch_size, shuffle, seed, drop_last, rank, world_size)
+        collate = Collate(table, self._output.device, pad, masks)
+        return Loader(table, collate, batch_size, shuffle, seed, drop_last, Ranks(rank, world_size))
 
     def compute(self, metric: Any, *paths: Any) -> Any:
         """Stream fields, as tensors, through `metric.update(...)`, and return `metric.compute()`.

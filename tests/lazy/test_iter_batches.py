@@ -57,6 +57,39 @@ def test_a_seed_fixes_the_order(view):
     assert order(None) != order(None)
 
 
+@pytest.mark.parametrize("index", [None, np.random.default_rng(0).permutation(COUNT)], ids=["ordered", "not"])
+def test_one_seed_gives_one_order_for_any_fields_and_batch_sizes(path, index):
+    def order(array, size=64):
+        rows = (row for batch in array.iter_batches(size, shuffle=True, seed=3) for row in batch)
+        return [int(np.ravel(row)[0]) for row in rows]
+
+    ids = np.arange(COUNT) if index is None else index
+    tokens = [np.arange(5 * i, 5 * i + i % 4 + 1) for i in ids]
+    data = {
+        "id": ids,
+        "x": np.repeat(ids[:, None], 300, axis=1).astype(np.float32),
+        "name": list(map(str, ids)),
+        "tokens": tokens,
+        "hidden": [np.repeat(row[:, None], 100, axis=1) for row in tokens],
+    }
+    whole = store(path, data, 500, index=index, chunks={"x": (16, 300)}, view_gb=0.004)
+    spillcache.add_fields(path, {"added": whole["id"] + 0})
+    whole = spillcache.open(path, budget_gb=0.004)
+    for view in whole, whole.take(slice(5, None, 2)), spillcache.concatenate([whole.take(slice(900)), whole]):
+        expected = order(view["id"])
+        assert sorted(expected) == sorted(view["id"].tolist()) != expected
+        for array in view["x"], view["name"], view["added"], view["x"].astype(np.float64) + 0.5:
+            assert order(array) == expected
+        assert order(view["x"], 1700) == expected
+        given = view.assign({"given": view["id"][:]}).iter_batches(9, keys=["given"], shuffle=True, seed=3)
+        assert [i for batch in given for i in batch["given"]] == expected
+
+        exploded, expected = view.explode(["tokens", "hidden"]), order(view["tokens"].joined)
+        assert order(view["hidden"].joined) == order(exploded["hidden"]) == expected
+        assert order(exploded["id"]) == order(exploded["name"]) == [token // 5 for token in expected]
+        assert order(exploded["_position"]) == [token % 5 for token in expected]
+
+
 def test_a_shuffled_batch_mixes_rows_from_all_over_the_cache(view):
     batches = list(view.iter_batches(100, keys=["id", "x"], shuffle=True, seed=0))
     ids = np.array(ids_of(batches))

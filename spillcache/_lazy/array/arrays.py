@@ -25,7 +25,7 @@ from spillcache._lazy.nodes.constants import plain
 from spillcache._lazy.nodes.expressions import cast, is_narrow
 from spillcache._lazy.nodes.shaping import in_order, moved, reshaped, transposed
 from spillcache._lazy.numpy import calls, dispatch, elementwise
-from spillcache._lazy.passes import indexing, iteration, tiling
+from spillcache._lazy.passes import epochs, indexing, iteration, tiling
 from spillcache._lazy.ragged.rectangular import padded
 from spillcache._lazy.ragged.source import Ragged, RowObjects
 from spillcache._view import display
@@ -314,8 +314,7 @@ class LazyArray(Array):
     ) -> Iterator[Any]:
         """Arrays of `size` rows, read ahead. A shuffle mixes randomly chosen chunks within the budget."""
         return (
-            self._output(block)
-            for (block,) in iteration.batches([self._shown], size, shuffle, seed, drop_last)
+            self._output(block) for (block,) in epochs.batches([self._shown], size, shuffle, seed, drop_last)
         )
 
     def to_dask(self, dtype: Any = None) -> Any:

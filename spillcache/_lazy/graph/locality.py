@@ -15,11 +15,22 @@ class Locality:
     """`order` gives the stored row of each position."""
 
     def __init__(
-        self, order: Order, row_nbytes: float = 0, chunk_rows: int = 1, stored_rows: int = 0
+        self,
+        order: Order,
+        row_nbytes: float = 0,
+        chunk_rows: int = 1,
+        stored_rows: int = 0,
+        find_shared: Callable[[], "Locality"] | None = None,
     ) -> None:
         self.order, self.row_nbytes, self.chunk_rows = order, row_nbytes, chunk_rows
         self.stored_rows = stored_rows or len(order.rows)
         self.scattered = not isinstance(order.rows, range)
+        self.find_shared = find_shared
+
+    @property
+    def shared(self) -> "Locality":
+        """That of the same rows in all the fields stored beside these. A shuffle follows it."""
+        return self.find_shared() if self.find_shared else self
 
     def stored(self, positions: Selection) -> Selection:
         return compose(self.order.rows, positions)
@@ -33,12 +44,20 @@ class Locality:
         return cuts(self.order.arrange(rows), step)
 
     def taken(self, positions: Selection) -> "Locality":
-        return Locality(Order(self.stored(positions)), self.row_nbytes, self.chunk_rows, self.stored_rows)
+        return self._in_order(Order(self.stored(positions)), positions)
 
     def scaled(self, count: int) -> "Locality":
         """That of the same bytes as `count` rows, which are read as they come."""
         ratio = max(count, 1) / max(len(self.order.rows), 1)
-        return Locality(Order(range(count)), self.row_nbytes / ratio, max(1, int(self.chunk_rows * ratio)))
+        nbytes, chunk_rows = self.row_nbytes / ratio, max(1, int(self.chunk_rows * ratio))
+        return Locality(
+            Order(range(count)), nbytes, chunk_rows, find_shared=lambda: self.shared.scaled(count)
+        )
+
+    def _in_order(self, order: Order, positions: Selection) -> "Locality":
+        return Locality(
+            order, self.row_nbytes, self.chunk_rows, self.stored_rows, lambda: self.shared.taken(positions)
+        )
 
 
 def end_to_end(parts: Sequence[Locality]) -> Locality:
@@ -48,7 +67,13 @@ def end_to_end(parts: Sequence[Locality]) -> Locality:
     firsts = edges_of([part.stored_rows for part in parts])
     if any(not isinstance(part.order.rows, range) for part in parts):
         rows = np.concatenate([as_array(part.order.rows) + firsts[at] for at, part in enumerate(parts)])
-    return Locality(Order(rows), heaviest.row_nbytes, heaviest.chunk_rows, int(firsts[-1]))
+    return Locality(
+        Order(rows),
+        heaviest.row_nbytes,
+        heaviest.chunk_rows,
+        int(firsts[-1]),
+        lambda: end_to_end([part.shared for part in parts]),
+    )
 
 
 def least_window(

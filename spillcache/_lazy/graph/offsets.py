@@ -48,7 +48,9 @@ class Offsets:
         even = rows.scaled(self.total)
         # Read as they come, tokens bring the other rows of their chunks along.
         wasted_nbytes = (rows.chunk_rows - 1) * even.row_nbytes if rows.scattered else 0
-        return _TokenLocality(rows, self) if wasted_nbytes > _SORTING_NBYTES else even
+        found = _TokenLocality(rows, self) if wasted_nbytes > _SORTING_NBYTES else even
+        found.find_shared = lambda: self.locality(rows.shared)
+        return found
 
 
 class UnevenOffsets(Offsets):
@@ -145,5 +147,5 @@ class _TokenLocality(Locality):
 
     def taken(self, positions: Selection) -> Locality:
         if isinstance(positions, range) and len(positions) > _MAX_SORTED_TOKENS:
-            return Locality(Order(positions), self.row_nbytes, self.chunk_rows, self.stored_rows)
+            return self._in_order(Order(positions), positions)
         return super().taken(positions)

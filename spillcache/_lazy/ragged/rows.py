@@ -114,7 +114,7 @@ class RepeatedRows(TakenRows):
 
     def __init__(self, ragged: Ragged, samples: Source) -> None:
         self._like(ragged, samples.shape[0])
-        self._samples = samples
+        self._samples, self.localities = samples, samples.localities
 
     @property
     def loadable(self) -> Source:
@@ -210,10 +210,10 @@ class Regrouped(_Cut):
         self._derive([like, values], [like])
         if values.localities and like.localities and self.shape[0]:  # the values may be much the heavier
             rows, ratio = like.locality, values.shape[0] / self.shape[0]
-            heavier = Locality(
-                rows.order, values.locality.row_nbytes * ratio, rows.chunk_rows, rows.stored_rows
-            )
-            self.localities = [heavier]
+            nbytes = values.locality.row_nbytes * ratio
+            self.localities = [
+                Locality(rows.order, nbytes, rows.chunk_rows, rows.stored_rows, rows.find_shared)
+            ]
 
     @property
     def joined(self) -> Source | None:

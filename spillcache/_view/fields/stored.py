@@ -1,13 +1,18 @@
 """What the sources of stored fields share: a field, and the order of its rows in a view."""
 
+import functools
 from collections.abc import Hashable
 
+from spillcache._base import dtypes
 from spillcache._base.order import Order
 from spillcache._lazy.graph.alignment import Origin
 from spillcache._lazy.graph.locality import Locality
 from spillcache._lazy.graph.source import Source
 from spillcache._store.format.record import Scope
+from spillcache._store.read.fields import FieldReader
 from spillcache._store.read.snapshot import Subset
+
+_OBJECT_NBYTES = 128  # of the array or string that holds a ragged row
 
 
 class FieldSource(Source):
@@ -19,7 +24,8 @@ class FieldSource(Source):
         self._as_written = as_written or field.type.scope != Scope.SAMPLE
         self.order = Order(range(field.rows)) if self._as_written else subset.order_of(path)
         self.shape = (len(self.order.rows), *(field.row_shape or ()))
-        self.localities = [Locality(self.order, field.row_nbytes, field.chunk_rows, field.rows)]
+        shared = None if self._as_written else functools.partial(locality_of, subset)
+        self.localities = [Locality(self.order, field.row_nbytes, field.chunk_rows, field.rows, shared)]
         if self.order.index is not None:
             self.origin = Origin(subset.snapshot.root, self.order.index)
 
@@ -30,3 +36,21 @@ class FieldSource(Source):
     @property
     def identity(self) -> Hashable:
         return id(self.subset), self.field.path, self._as_written
+
+
+def locality_of(subset: Subset) -> Locality:
+    """That of all per-sample fields as one: they weigh what they do once read, and lie as the heaviest."""
+    fields = list(subset.per_sample.values())
+    if not fields:
+        return Locality(subset.order)
+    nbytes = sum(
+        field.row_nbytes * _widening(field) + _OBJECT_NBYTES * (field.row_shape is None) for field in fields
+    )
+    heaviest = max(fields, key=lambda field: field.row_nbytes)
+    return Locality(subset.order_of(heaviest.path), nbytes, heaviest.chunk_rows, heaviest.rows)
+
+
+def _widening(field: FieldReader) -> float:
+    if field.dtype_name in dtypes.TEXT:
+        return 1
+    return dtypes.stored(field.type.read_as).itemsize / field.stored_dtype.itemsize

@@ -11,14 +11,16 @@ from spillcache._base.budget import Budget
 from spillcache._base.selections import Selection, compose
 from spillcache._lazy import operations
 from spillcache._lazy.graph.alignment import Origin
+from spillcache._lazy.graph.locality import Locality
 from spillcache._lazy.graph.source import Source, walk
+from spillcache._lazy.passes import epochs
 from spillcache._store.format import names, topk, tree
 from spillcache._store.format.record import FieldType, Scope
 from spillcache._store.format.tree import Tree
 from spillcache._store.read.snapshot import Subset
 from spillcache._view.fields.dense import DenseSource, DenseTopK
 from spillcache._view.fields.ragged import RaggedSource, RaggedTopK
-from spillcache._view.fields.stored import FieldSource
+from spillcache._view.fields.stored import FieldSource, locality_of
 from spillcache._view.fields.text import TextSource
 
 
@@ -80,6 +82,13 @@ class Table:
     @property
     def origin(self) -> Origin | None:
         return None if self.index is None else Origin(self.subset.snapshot.root, self.index)
+
+    @property
+    def locality(self) -> Locality:
+        """The one that a shuffle of its samples follows, also for fields that are not stored."""
+        if self.moved:
+            return epochs.shared_locality([each.source for each in self.given.values()])
+        return locality_of(self.subset)
 
     @property
     def budget(self) -> Budget:

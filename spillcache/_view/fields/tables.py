@@ -143,6 +143,8 @@ class _Places(Source):
         self._offsets = source.offsets if isinstance(source, Ragged) else Offsets(*source.shape[:2])
         self.shape, self._which = (self._offsets.total,), which
         self.budget, self._source = source.budget, source  # which the offsets need alive
+        if source.row_axis == 0:
+            self.localities = operations.joined(source).localities
 
     def work_nbytes(self, box: Box, given: float) -> float:
         return RUN_OVERHEAD_NBYTES * len(box[0])

@@ -1,83 +1,156 @@
 """Samples stacked into a batch of tensors."""
 
-from collections.abc import Iterator, Mapping, Sequence
-from typing import Any
+from collections.abc import Container, Mapping, Sequence
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from spillcache._base import dtypes
-from spillcache._base.tensors import as_numpy
+from spillcache._base import checks, globs
 from spillcache._lazy.array.output import Output
-from spillcache._lazy.ragged.source import Ragged
-from spillcache._store.format import tree
-from spillcache._store.format.record import FieldType
+from spillcache._store.format import names, tree
+from spillcache._store.format.names import Key, Keys
 from spillcache._store.format.tree import Tree
 from spillcache._view.fields.table import Table
+from spillcache._view.training import padding
+from spillcache._view.training.padding import Column, Form
 
-Column = Sequence[Any] | np.ndarray
+if TYPE_CHECKING:
+    import torch
 
 
 class Collate:
-    """A `collate_fn` for `view.samples`. It holds the view's structure, and none of its data."""
+    """A `collate_fn` for `view.samples`. It holds the view's structure, and none of its data.
 
-    def __init__(self, table: Table, device: Any) -> None:
-        self._tree, self._types = table.sample_tree, table.per_sample
-        self._dense = {path for path in table.per_sample if not isinstance(table.source(path), Ragged)}
-        self._output = Output(True, device)
+    It goes by the samples that it is given, so a key may be added to them, changed or removed.
+    """
+
+    def __init__(
+        self,
+        table: Table,
+        device: "torch.device | str | int | None",
+        pad: Mapping[str, complex] | None,
+        masks: Mapping[str, str] | None,
+    ) -> None:
+        self._pad = _mapping("pad", pad, "{'input_ids': 50256}", int | float | complex | np.number) or {}
+        self._masks = _mapping("masks", masks, "{'attention_mask': 'input_ids'}", str)
+        self._tree, self._output = table.sample_tree, Output(True, device)
+        self._forms = {
+            path: padding.form_of(self._output.source(table.source(path))) for path in table.per_sample
+        }
 
     def __call__(self, samples: Sequence[Any]) -> Any:
-        columns = dict(_columns(self._tree, samples))
-        for path in self._dense:
-            if self._types[path].dtype not in dtypes.TEXT:
-                columns[path] = np.stack(list(map(as_numpy, columns[path])))
-        return self.batch(columns)
+        if not len(samples):
+            raise ValueError("collate needs at least one sample, got none")
+        columns: dict[str, Column] = {}
+        shown = self._split(samples, (), columns)
+        forms, rows = {}, []
+        for path, values in columns.items():
+            forms[path], column = padding.fit(path, values, self._forms.get(path))
+            rows.append(column)
+        assembly = self._assembly(shown, forms)
+        return assembly.build(assembly.arrays(rows))
 
-    def batch(self, columns: Mapping[str, Column]) -> Any:
-        """The batch that has these rows of each field. Those of a dense field are one array."""
-        if isinstance(self._tree, str) and self._padded(self._tree):  # its mask needs a mapping to lie in
-            return self._node({tree.BARE[0]: self._tree}, columns)
-        return self._node(self._tree, columns)
+    def for_view(self) -> "Assembly":
+        """What makes a batch of the view's own fields, as they are read."""
+        return self._assembly(self._tree, self._forms)
 
-    def _node(self, node: Tree, columns: Mapping[str, Column]) -> Any:
-        if node is None:
+    def _assembly(self, shown: Tree, forms: Mapping[str, Form]) -> "Assembly":
+        known = {*self._forms, *forms}  # the Trainer removes the fields that a model does not take
+        for pattern in self._pad:
+            if not any(globs.selects(pattern, path) for path in known):
+                raise KeyError(f"pad has {pattern!r}, which matches none of {checks.listed(sorted(known))}")
+        fills = {path: padding.fill(path, form, self._pad) for path, form in forms.items() if form.padded}
+        masks: dict[str, str] = {}
+        if self._masks is None:
+            bare = isinstance(shown, str) and fills  # its mask needs a mapping to lie in
+            shown = _with_masks({tree.BARE[0]: shown} if bare else shown, (), fills, masks)
+        for name, path in (self._masks or {}).items():
+            if path not in forms or forms[path].dtype.kind == "O":
+                numbers = [path for path, form in forms.items() if form.dtype.kind != "O"]
+                raise KeyError(f"the mask {name!r} needs one of {checks.listed(numbers)}, got {path!r}")
+            if names.overlap([name], forms):
+                raise ValueError(f"the mask {name!r} has the name of a field. Choose another, or other keys.")
+            shown, masks[name] = tree.grafted(shown, tuple(name.split("/"))), path
+        return Assembly(shown, forms, fills, masks, self._output)
+
+    def _split(self, nodes: Sequence[Any], keys: Keys, columns: dict[str, Column]) -> Tree:
+        """The tree that the samples share. Each leaf's values go into `columns`."""
+        path = names.field_path(keys or tree.BARE)
+        first = next((node for node in nodes if node is not None), None)
+        if first is None and path not in self._forms:
             return None
-        if isinstance(node, str):
-            return (
-                list(columns[node]) if self._types[node].dtype in dtypes.TEXT else self._output(columns[node])
+        if not isinstance(first, Mapping | tuple) or (isinstance(first, tuple) and path in self._forms):
+            columns[path] = nodes
+            return path
+        own = _keys_of(first)
+        if odd := [at for at, node in enumerate(nodes) if set(_keys_of(node)) != set(own)]:
+            raise ValueError(
+                f"collate needs samples with the same keys{f' under {path!r}' if keys else ''}: expected "
+                f"{checks.listed(own)}, and sample {odd[0]} has {checks.listed(_keys_of(nodes[odd[0]]))}. "
+                "Use None for a missing value."
             )
-        found: dict[Any, Any] = {}
-        for key, child in tree.children(node):
-            if not (isinstance(child, str) and self._padded(child)):
-                found[key] = self._node(child, columns)
-            elif tree.child(node, f"{key}_mask") is not None:
-                raise ValueError(
-                    f"collate adds '{key}_mask' for the ragged field {child!r}, and a stored field has that "
-                    "name. Leave one out with select(), or use iter_batches()."
-                )
-            else:
-                found[key], found[f"{key}_mask"] = map(self._output, _pad(columns[child], self._types[child]))
-        return tuple(found.values()) if isinstance(node, tuple) and len(found) == len(node) else found
-
-    def _padded(self, path: str) -> bool:
-        return path not in self._dense and self._types[path].dtype not in dtypes.TEXT
+        found = {key: self._split([node[key] for node in nodes], (*keys, key), columns) for key in own}
+        return tuple(found.values()) if isinstance(first, tuple) else found
 
 
-def _columns(node: Tree, values: Sequence[Any]) -> Iterator[tuple[str, Column]]:
-    if isinstance(node, str):
-        yield node, values
+class Assembly:
+    """Makes a batch from a column for each of the `forms`, in their order. `masks` gives each one's field."""
+
+    def __init__(
+        self,
+        shown: Tree,
+        forms: Mapping[str, Form],
+        fills: Mapping[str, np.ndarray],
+        masks: Mapping[str, str],
+        output: Output,
+    ) -> None:
+        self._tree, self._forms, self._fills, self._masks, self._output = shown, forms, fills, masks, output
+
+    def arrays(self, columns: list[np.ndarray]) -> dict[str, np.ndarray]:
+        """The fields, padded, and their masks. It empties `columns`, so that rows go as they are copied."""
+        found = {}
+        for path, form in self._forms.items():
+            found[path] = rows = columns.pop(0)
+            masks = [name for name, field in self._masks.items() if field == path]
+            found |= {name: padding.mask(path, rows, form) for name in masks}
+            if form.padded:
+                found[path] = padding.padded(path, rows, form, self._fills[path])
+        return found
+
+    def build(self, arrays: Mapping[str, np.ndarray]) -> Any:
+        def value(path: str) -> Any:
+            return list(arrays[path]) if arrays[path].dtype.kind == "O" else self._output(arrays[path])
+
+        return tree.build(self._tree, value)
+
+
+def _with_masks(node: Tree, keys: Keys, padded: Container[str], masks: dict[str, str]) -> Tree:
+    """The tree with `<key>_mask` after each padded field. A tuple that has one becomes a dict."""
+    if node is None or isinstance(node, str):
+        return node
+    found: dict[Key, Tree] = {}
     for key, child in tree.children(node):
-        if child is not None:
-            yield from _columns(child, [value[key] for value in values])
+        found[key] = _with_masks(child, (*keys, key), padded, masks)
+        if isinstance(child, str) and child in padded:
+            if tree.child(node, name := f"{key}_mask") is not None:
+                raise ValueError(
+                    f"the ragged field {child!r} gets the mask {name!r}, and another field has that name. "
+                    "Name the masks that you want, as in masks={'attention_mask': 'input_ids'}, or masks={}."
+                )
+            found[name] = path = names.field_path((*keys, name))
+            masks[path] = child
+    return tuple(found.values()) if isinstance(node, tuple) and len(found) == len(node) else found
 
 
-def _pad(values: Column, kind: FieldType) -> tuple[np.ndarray, np.ndarray]:
-    """Rows padded with zeros, and a mask of the samples and of the first axis of their rows."""
-    rows = {at: as_numpy(value) for at, value in enumerate(values) if value is not None}
-    ndim = 1 if kind.row_ndim is None else kind.row_ndim
-    shape = [max((row.shape[axis] for row in rows.values()), default=0) for axis in range(ndim)]
-    padded = np.zeros((len(values), *shape), dtypes.as_read(kind.dtype or "float64"))
-    mask = np.zeros(padded.shape[:2], bool)
-    for at, row in rows.items():
-        corner: tuple[Any, ...] = (at, *map(slice, row.shape))
-        padded[corner], mask[corner[:2]] = row, True
-    return padded, mask
+def _keys_of(node: object) -> list[Key]:
+    return (
+        list(node) if isinstance(node, Mapping) else list(range(len(node))) if isinstance(node, tuple) else []
+    )
+
+
+def _mapping(name: str, given: Mapping[str, Any] | None, example: str, kind: Any) -> dict[str, Any] | None:
+    if given is None:
+        return None
+    if not isinstance(given, Mapping) or not all(isinstance(value, kind) for value in given.values()):
+        raise TypeError(f"{name} must be a dict such as {example}, got {given!r:.100}")
+    return dict(zip(globs.patterns(name, list(given)), given.values(), strict=True))

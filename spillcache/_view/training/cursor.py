@@ -4,12 +4,13 @@ A worker has a copy of the loader, which a persistent worker keeps from pass to 
 little memory, in which the loader's process posts what it was told, and each worker the pass that it began.
 
 1. A worker's first pass follows its copy, and later ones follow what is posted.
-2. A loaded state decides one pass, whoever makes it.
+2. An epoch that was set, or a loaded state, decides one pass, whoever makes it. Later ones count on.
 3. What a worker is told, as by torchdata's `StatefulDataLoader`, stays in that worker.
 """
 
 import os
 import weakref
+from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -20,29 +21,34 @@ from spillcache._lazy.passes.epochs import Position
 
 ANY_WORKERS = 0  # in a position from which any number of workers go on alike
 _MAX_WORKERS = 512  # with more, torch would copy the memory on several threads, which hangs after a fork
-_NONE = Position(-1, -1, -1, -1)
+_UNSET = -1  # the epoch, while passes are to count on from wherever they are
 
 
 class _Note(NamedTuple):
     """A row of the shared memory."""
 
     version: int  # of what the loader was told. It is 0 until the row is written, and while it is.
-    tag: int  # from the loader, its epoch. From a worker, what tells its pass from others.
-    position: Position  # from the loader, a loaded state or `_NONE`. From a worker, where its pass began.
+    tag: int  # from the loader, the epoch that was set. From a worker, what tells its pass from others.
+    position: Position  # from the loader, where the next pass begins. From a worker, where its own began.
+
+
+def start_of(epoch: int, passes: int = 0) -> Position:
+    """The sizes of windows and runs are 0, which stands for those of the loader that makes the pass."""
+    return Position(epoch, passes, 0, ANY_WORKERS, 0, 0)
 
 
 class Cursor:
     """In a worker, a position's batch is the next of worker 0, as if all had come equally far."""
 
-    def __init__(self, window_rows: int) -> None:
-        self._window_rows = window_rows
-        self._told = _Note(1, 0, _NONE)
-        self._epoch_was_set = False
-        self._loaded_in_worker: Position | None = None
+    def __init__(self) -> None:
+        self.at = start_of(0)
+        self.finished = False  # whether the latest pass was asked for more than it had
+        self._told = _Note(1, _UNSET, self.at)
+        self._chosen: Position | None = None  # by `set_epoch` or `load`
+        self._chosen_in_worker: Position | None = None
         self._passes = 0  # as a worker
         self._began: Position | None = None
-        self.at = self._start_of(0)
-        self._memory = torch.zeros(1 + _MAX_WORKERS, 2 + len(_NONE), dtype=torch.int64)
+        self._memory = torch.zeros(1 + _MAX_WORKERS, 2 + len(self.at), dtype=torch.int64, device="cpu")
         self._owner = os.getpid()
         self.share()
         _cursors.add(self)
@@ -63,42 +69,54 @@ class Cursor:
             self._memory = self._memory.clone().share_memory_()  # type: ignore[no-untyped-call]
             self._owner = os.getpid()
 
-    def set_epoch(self, epoch: int) -> None:
-        self._epoch_was_set = True
-        if self._loaded_in_worker and self._loaded_in_worker.epoch != epoch:
-            self._loaded_in_worker = None
-        loaded = self._unused()
-        if loaded.epoch != epoch or self._told.tag != epoch:
-            self._tell(epoch, loaded if loaded.epoch == epoch else _NONE)
-
-    def load(self, position: Position) -> None:
-        # `StatefulDataLoader` loads the end of one epoch after the caller has set the next.
-        epoch = self._told.tag if self._epoch_was_set else position.epoch
+    @property
+    def chosen(self) -> Position | None:
+        """The place that `set_epoch` or `load` chose, until a pass has begun there."""
         if get_worker_info():
-            self._loaded_in_worker = position
-        self._tell(epoch, position)
+            return self._chosen_in_worker or (None if self._passes else self._chosen)
+        return None if self._begun() else self._chosen
 
-    def begin(self) -> Position:
-        """Begin a pass, and say where."""
+    def set_epoch(self, epoch: int) -> None:
+        chosen = self.chosen
+        at = chosen if chosen and chosen.epoch == epoch else start_of(epoch)
+        if not chosen or get_worker_info() or self._told[1:] != (epoch, at):
+            self._choose(epoch, at, at)
+
+    def load(self, at: Position, *, ended: bool, finished: bool) -> None:
+        """`ended` says that the pass has no batch left, and `finished` that its loop had seen so."""
+        # `StatefulDataLoader` loads the end of one epoch after the caller has set the next.
+        epoch = self._told.tag if self.chosen else _UNSET
+        over = finished or (ended and epoch not in (_UNSET, at.epoch))
+        self._choose(epoch, at, _following(at, epoch) if over else at)
+        self.finished = finished
+
+    def prepare(self) -> Position:
+        """Where a pass will begin. A worker's is posted at once, but the loader's own may never be used."""
         if get_worker_info():
             start = self._begin_in_worker()
         else:
-            start = self._start(self._unused(), 1)
-            self._tell(self._told.tag, _NONE)
-        self.at = self._began = start
+            notes = self._begun().values()
+            start = _with_workers(self._after(notes) if notes else self._told.position, 1)
+        self.advance(start, 0)
         return start
 
-    def confirm(self, start: Position) -> Position:
+    def begin(self, prepared: Position) -> Position:
         """Before a pass's first batch. Some loops make their iterator, and only then set the epoch."""
-        if self.at.epoch != start.epoch:
-            return self.begin()
-        self.at = self._began = start
+        if get_worker_info():
+            return self.prepare() if self._chosen_in_worker else prepared
+        start, self._chosen = self.prepare(), None
+        self._post(self._told.tag, _following(start, self._told.tag))
         return start
+
+    def advance(self, start: Position, count: int) -> None:
+        """Note that this process has given so many batches of the pass that began at `start`."""
+        self._began, self.finished = start, False
+        self.at = start._replace(batch=start.batch + count * start.workers)
 
     def after(self, batches: int | None) -> Position:
         """The position after so many batches of the latest pass, or else after all that it has given."""
-        notes = [] if get_worker_info() else self._begun()
-        began = notes[0].position if notes else self._began
+        notes = {} if get_worker_info() else self._begun()
+        began = self._latest(note.position for note in notes.values()) if notes else self._began
         if batches is None and notes:
             raise RuntimeError(
                 "DataLoader's workers read ahead, so the loader cannot know how many batches your loop has "
@@ -116,23 +134,23 @@ class Cursor:
         assert worker
         if self._passes and (posted := self._notes().get(0)) and posted.version != self._told.version:
             self._told = posted
-        tag = (worker.seed - worker.id + self._passes) % 2**63
+        row, tag = 1 + worker.id, hash((worker.seed - worker.id + self._passes, worker.num_workers))
         self._passes += 1
-        loaded, self._loaded_in_worker = self._loaded_in_worker, None
-        if not loaded:
-            loaded = self._told.position
-            resumed = _Note(self._told.version, tag, loaded._replace(workers=worker.num_workers))
-            if any(
-                note.version == resumed.version and (row == 1 + worker.id or note != resumed)
-                for row, note in self._notes().items()
-                if row
-            ):
-                loaded = _NONE
-        start = self._start(loaded, worker.num_workers)
-        self._write(1 + worker.id, _Note(self._told.version, tag, start))
+        start, self._chosen_in_worker = self._chosen_in_worker, None
+        if not start:
+            # A loop that seeds torch anew for each pass gives each the same tag.
+            notes = self._begun()
+            earlier = [note for at, note in notes.items() if at == row or note.tag != tag]
+            start = self._after(earlier) if earlier else self._told.position
+            start = self._latest([start, *(note.position for note in notes.values() if note.tag == tag)])
+        start = _with_workers(start, worker.num_workers)
+        self._write(row, _Note(self._told.version, tag, start))
         if self._passes > 1 and any(
-            0 < row <= worker.num_workers and note.tag == tag and note.version != self._told.version
-            for row, note in self._notes().items()
+            0 < at <= worker.num_workers
+            and note.tag == tag
+            and note.version != self._told.version
+            and note.position != start
+            for at, note in self._notes().items()
         ):
             raise RuntimeError(
                 "the loader's epoch or state changed while its workers began a pass, so they disagree. "
@@ -140,35 +158,29 @@ class Cursor:
             )
         return start
 
-    def _start(self, loaded: Position, workers: int) -> Position:
-        if loaded == _NONE:
-            return self._start_of(self._told.tag)._replace(workers=workers)
-        if loaded.workers not in (ANY_WORKERS, workers):
-            had, has = (f"{n} workers" if n > 1 else "at most one worker" for n in (loaded.workers, workers))
-            raise ValueError(
-                f"the state is from the middle of a shuffled epoch with {had}, and this pass has {has}. "
-                "Finish the epoch with the same num_workers, or go on to the next with set_epoch."
-            )
-        return loaded._replace(workers=workers)
+    def _after(self, notes: Iterable[_Note]) -> Position:
+        return _following(self._latest(note.position for note in notes), self._told.tag)
 
-    def _start_of(self, epoch: int) -> Position:
-        return Position(epoch, 0, ANY_WORKERS, self._window_rows)
+    def _latest(self, starts: Iterable[Position]) -> Position:
+        return max(starts, key=lambda start: (start.epoch == self._told.tag, start.passes))
 
-    def _unused(self) -> Position:
-        """The loaded state, unless workers have made their pass from it."""
-        return _NONE if self._begun() else self._told.position
+    def _begun(self) -> dict[int, _Note]:
+        """The workers' notes since the loader last posted one."""
+        return {
+            row: note for row, note in self._notes().items() if row and note.version == self._told.version
+        }
 
-    def _begun(self) -> list[_Note]:
-        """The workers' notes since the loader was last told anything."""
-        return [note for row, note in self._notes().items() if row and note.version == self._told.version]
-
-    def _tell(self, epoch: int, loaded: Position) -> None:
-        self.at, self._began = self._start_of(epoch) if loaded == _NONE else loaded, None
+    def _choose(self, epoch: int, chosen: Position, start: Position) -> None:
+        self.at, self._began, self.finished = chosen, None, False
         if get_worker_info():
-            self._told = _Note(self._told.version, epoch, _NONE)
+            self._chosen_in_worker, self._told = start, self._told._replace(tag=epoch)
         else:
-            self._told = _Note(self._told.version + 1, epoch, loaded)
-            self._write(0, self._told)
+            self._chosen = chosen
+            self._post(epoch, start)
+
+    def _post(self, epoch: int, start: Position) -> None:
+        self._told = _Note(self._told.version + 1, epoch, start)
+        self._write(0, self._told)
 
     def _notes(self) -> dict[int, _Note]:
         """The rows that are written. Reading twice leaves out any that is changing."""
@@ -186,6 +198,21 @@ class Cursor:
     def _rows(self) -> np.ndarray:
         self.share()
         return self._memory.numpy()
+
+
+def _following(start: Position, epoch: int) -> Position:
+    """Where the pass after this one begins, given the epoch that was set."""
+    return start_of(start.epoch, start.passes + 1) if epoch in (_UNSET, start.epoch) else start_of(epoch)
+
+
+def _with_workers(start: Position, workers: int) -> Position:
+    if start.workers not in (ANY_WORKERS, workers):
+        had, has = (f"{n} workers" if n > 1 else "at most one worker" for n in (start.workers, workers))
+        raise ValueError(
+            f"the state is from the middle of a shuffled epoch with {had}, and this pass has {has}. "
+            "Finish the epoch with the same num_workers, or go on to the next with set_epoch."
+        )
+    return start._replace(workers=workers)
 
 
 def _share_all() -> None:

@@ -4,8 +4,11 @@ import copy
 import itertools
 import json
 import multiprocessing
+import operator
 import pickle
 import shutil
+import tracemalloc
+import zlib
 
 import numpy as np
 import pytest
@@ -16,6 +19,7 @@ from torch.utils.data import DataLoader, IterableDataset, get_worker_info
 from torchdata.stateful_dataloader import StatefulDataLoader
 
 import spillcache
+from tests.fixtures.format_1 import ARCHIVE
 from tests.lazy.caches import BFLOAT16, append_all, in_ram, noise, store
 from tests.support import SLACK_GB, assert_same_tree, peak_growth_gb
 
@@ -55,9 +59,12 @@ def through(loader, workers, kind=DataLoader, **options):
     return kind(loader, batch_size=None, num_workers=workers, **context | options)
 
 
-def epoch_of(view, epoch, workers=0):
+def epoch_of(view, epoch, workers=0, passes=0):
+    """The pass that comes after so many others."""
     loader = view.loader(32, shuffle=True)
     loader.set_epoch(epoch)
+    for _ in range(passes):
+        next(iter(loader))
     return ids(through(loader, workers))
 
 
@@ -92,6 +99,7 @@ def check_epoch(view, count, size, ranks, workers, shuffle, drop_last, stop):
 
         taken = stop % (len(whole) + 1)
         if not workers:
+            loader.set_epoch(3)
             assert ids(iter(loader), taken) == whole[:taken]
         resumed.load_state_dict(json.loads(json.dumps(loader.state_dict(taken if workers else None))))
         assert ids(through(resumed, workers)) == whole[taken:]
@@ -134,6 +142,103 @@ def test_the_shuffle_follows_seed_and_epoch_and_mixes_all_of_the_data(view):
     assert (np.diff(np.concatenate(first)) == 1).mean() < 0.05
 
 
+@pytest.mark.parametrize(
+    ("workers", "options"), [(0, {}), (2, {}), (2, {"persistent_workers": True})], ids=str
+)
+def test_each_pass_has_a_new_order_and_a_resumed_run_has_the_same_ones(view, workers, options):
+    def start():
+        loader = view.loader(32, shuffle=True)
+        return loader, through(loader, workers, **options)
+
+    (loader, batches), passes = start(), []
+    for number in range(3):
+        torch.manual_seed(0)  # from which workers get their seeds
+        passes.append(ids(batches))
+        assert sorted(itertools.chain(*passes[-1])) == list(range(COUNT))
+        assert all(not set(map(frozenset, passes[-1])) & set(map(frozenset, each)) for each in passes[:-1])
+        if number == 1:
+            state = loader.state_dict(batches=5)
+    loader.set_epoch(0)
+    assert ids(batches) == passes[0]
+
+    loader, batches = start()
+    loader.load_state_dict(state)
+    assert [ids(batches), ids(batches)] == [passes[1][5:], passes[2]]
+
+
+def test_passes_count_on_whoever_makes_them_and_an_unused_iterator_is_none(view):
+    loader = view.loader(32, shuffle=True)
+    for passes, workers in enumerate([2, 3, 0, 2]):
+        iter(loader)
+        assert ids(through(loader, workers)) == epoch_of(view, 0, workers, passes)
+
+
+def test_a_stray_pass_never_makes_ranks_overlap(view):
+    first, second = (view.loader(16, shuffle=True, rank=rank, world_size=2) for rank in range(2))
+    next(iter(first))
+    shares = [set(itertools.chain(*ids(loader))) for loader in (first, second)]
+    assert sorted([*shares[0], *shares[1]]) == list(range(COUNT))
+    first.set_epoch(1)
+    assert 0.3 < len(shares[0] & set(itertools.chain(*ids(first)))) / len(shares[0]) < 0.7
+
+
+def test_drop_last_leaves_out_other_samples_in_each_pass():
+    view = in_ram({"id": np.arange(100)})
+    loaders = [view.loader(8, shuffle=True, drop_last=True, rank=rank, world_size=2) for rank in range(2)]
+    passes = [torch.cat([batch["id"] for each in loaders for batch in each]).tolist() for _ in range(4)]
+    assert all(len(set(seen)) == len(seen) == 96 for seen in passes)
+    assert len(set(itertools.chain(*passes))) == 100
+
+
+def test_a_state_from_after_a_loop_goes_on_with_the_next_pass_and_one_from_within_with_none(view):
+    def resumed(state):
+        loader = view.loader(32, shuffle=True)
+        loader.load_state_dict(state)
+        assert loader.state_dict() == state | {"workers": 0}
+        return loader
+
+    loader = view.loader(32, shuffle=True)
+    *_, within = (loader.state_dict() for _ in loader)
+    after, following = loader.state_dict(), ids(loader)
+    assert ids(resumed(after)) == following
+    loader = resumed(within)
+    assert [ids(loader), ids(loader)] == [[], following]
+    for state in within, after:
+        (loader := resumed(state)).set_epoch(0)
+        assert ids(loader) == []
+        (loader := resumed(state)).set_epoch(1)
+        assert ids(loader) == epoch_of(view, 1)
+
+
+def test_a_state_that_was_stored_with_a_format_1_cache_goes_on_as_it_would_have(tmp_path):
+    shutil.unpack_archive(ARCHIVE, tmp_path)
+    view = spillcache.open(tmp_path / "one_part.zarr", budget_gb=0.002).take(np.arange(900) % 12)
+    options = {"batch_size": 7, "shuffle": True, "seed": 5, "rank": 1, "world_size": 2, "drop_last": False}
+    loader = view.loader(keys=["compressible", "odd/A"], **options)
+    place = {"run_rows": 28, "epoch": 3, "batch": 40, "workers": 1, "window_rows": 202, "worker": None}
+    loader.load_state_dict({"cache": "1b54680b9eeb2791", "view": "2e1d447f7f792edc"} | options | place)
+    rest = [batch["odd"]["A"].tolist() for batch in loader]
+    assert rest[0] == [203, 207, 207, 207, 206, 205, 206]
+    assert zlib.crc32(str(rest).encode()) == 3745417665
+
+
+def test_a_state_outlives_a_field_that_is_added_beside_its_own(folder, view, path):
+    loader = view.loader(32, shuffle=True)
+    whole = ids(loader)
+    spillcache.add_fields(shutil.copytree(folder, path), {"heavy": np.ones((COUNT, 9000), np.float32)})
+    resumed = spillcache.open(path).loader(32, keys=["id", "x"], shuffle=True)
+    resumed.load_state_dict(loader.state_dict(5))
+    assert ids(resumed) == whole[5:]
+
+
+def test_the_default_device_is_not_the_loaders(view):
+    with torch.device("meta"), torch.inference_mode():
+        loader = view.loader(32, shuffle=True)
+        batches = list(loader)
+    assert ids(batches) == epoch_of(view, 0)
+    assert ids(through(loader, 1)) == epoch_of(view, 0, passes=1)
+
+
 def test_even_one_chunk_is_dealt_anew_in_each_epoch():
     loader = in_ram({"id": np.arange(100)}).loader(8, shuffle=True, drop_last=True, world_size=2)
     seen = set()
@@ -159,10 +264,12 @@ def test_a_state_fits_any_rank_any_budget_and_a_moved_cache(folder, view, path):
 
     moved = spillcache.open(shutil.copytree(folder, path)).loader(16, shuffle=True, world_size=2)
     moved.load_state_dict(first.state_dict(5))
-    assert ids(moved) == whole[5:] != ids(moved)[5:]
+    assert ids(moved) == whole[5:]
+    moved.set_epoch(0)
+    assert (own := ids(moved))[5:] != whole[5:]
     smaller = view.loader(16, shuffle=True, world_size=2)
     smaller.load_state_dict(moved.state_dict(5))
-    assert ids(smaller) == ids(moved)[5:]
+    assert ids(smaller) == own[5:]
 
 
 @pytest.mark.parametrize("options", [{}, {"persistent_workers": True}], ids=str)
@@ -185,8 +292,8 @@ def test_workers_follow_set_epoch_and_use_a_state_once(view, options):
     assert ids(batches, 4) == zero[3:7]
     loader.load_state_dict(loader.state_dict(batches=4))
     assert ids(batches) == zero[7:]
-    assert ids(batches) == zero
-    assert ids(loader) == epoch_of(view, 0)
+    assert ids(batches) == epoch_of(view, 0, 2, passes=1)
+    assert ids(loader) == epoch_of(view, 0, passes=2)
 
 
 def test_spawned_persistent_workers_follow_the_loader_too(view):
@@ -232,8 +339,8 @@ def test_other_workers_cannot_finish_a_shuffled_epoch_but_can_an_ordered_one(vie
     loader.load_state_dict(loader.state_dict())
     with pytest.raises(ValueError, match="at most one worker, and this pass has 2 workers"):
         ids(batches)
-    assert ids(loader) == epoch_of(view, 0)[3:]
-    assert ids(batches) == epoch_of(view, 0, 2)
+    assert ids(loader) == epoch_of(view, 0, passes=1)[3:]
+    assert ids(batches) == epoch_of(view, 0, 2, passes=2)
 
     loader = view.loader(32)
     whole = ids(loader)
@@ -284,7 +391,7 @@ def test_copies_of_a_loader_go_their_own_ways(view):
     child.start()
     child.join(60)
     assert child.exitcode == 0
-    assert ids(batches) == epoch_of(view, 0)
+    assert ids(batches) == epoch_of(view, 0, passes=1)
 
 
 def test_a_loaded_state_brings_its_epoch_and_another_epoch_drops_it(view):
@@ -293,7 +400,7 @@ def test_a_loaded_state_brings_its_epoch_and_another_epoch_drops_it(view):
     whole = ids(loader)
     resumed.load_state_dict(state := loader.state_dict(6))
     assert resumed.state_dict() == state
-    assert (ids(resumed), ids(resumed)) == (whole[6:], whole)
+    assert (ids(resumed), ids(resumed)) == (whole[6:], epoch_of(view, 4, passes=1))
     resumed.load_state_dict(state)
     resumed.set_epoch(5)
     assert ids(resumed) == epoch_of(view, 5)
@@ -427,6 +534,8 @@ def test_bad_arguments_are_named(view):
         ({"batch_size": 0}, ValueError, "batch_size must be at least 1"),
         ({"seed": None}, TypeError, "seed must be an integer"),
         ({"rank": 2, "world_size": 2}, ValueError, "rank must be less than world_size=2"),
+        ({"rank": "all"}, ValueError, "rank must be an integer or 'auto'"),
+        ({"rank": "auto", "world_size": 2}, ValueError, "finds 1 in the process group"),
         ({"keys": ["y"]}, KeyError, "'y' matches no per-sample field"),
         ({"keys": []}, ValueError, "needs fields with a row for each sample"),
     ]:
@@ -453,6 +562,8 @@ def test_passes_keep_the_budget_where_some_rows_are_far_larger_and_torch_comes_l
     setup = """
         view = spillcache.open(sys.argv[1], budget_gb=0.016)
         assert "torch" not in sys.modules
+        import warnings
+        warnings.filterwarnings("ignore", "this goes across")  # a window of large rows is read in parts
         view.loader(1)
     """
     work = """
@@ -462,3 +573,24 @@ def test_passes_keep_the_budget_where_some_rows_are_far_larger_and_torch_comes_l
             assert sum(1 for _ in loader) == len(loader)
     """
     assert peak_growth_gb(setup, work, path) < 0.016 + SLACK_GB
+
+
+@pytest.mark.filterwarnings("ignore:this goes across")
+@pytest.mark.parametrize("shuffle", [False, True])
+def test_batches_beyond_the_budget_are_announced_and_never_read_ahead(path, shuffle):
+    with spillcache.SpillCache(path) as cache:
+        for length in [1] * 3 + [10_000] * 2 + [1] * 30:  # so that most rows say nothing of the large ones
+            audio = spillcache.Rows([np.ones(length, np.float32)] * 20)
+            cache.append({"tokens": spillcache.Rows([np.arange(100), np.arange(99)] * 10), "audio": audio})
+    view = spillcache.open(path, budget_gb=0.008).explode(["tokens"])
+    loader = (view.take(slice(6000, 9000)) if shuffle else view).loader(1000, shuffle=shuffle)
+    tracemalloc.start()
+    try:
+        with pytest.warns(spillcache.BudgetWarning, match="a batch of this loader takes 50") as warned:
+            count = sum(map(len, map(operator.itemgetter("audio"), loader)))
+        peak_gb = tracemalloc.get_traced_memory()[1] / 1e9
+    finally:
+        tracemalloc.stop()
+    assert count == (3000 if shuffle else view.num_samples)
+    assert sum("a batch" in str(each.message) for each in warned) == 1
+    assert peak_gb < 0.008 + 0.04 + 0.05  # the budget, one batch's rows, and those with their mask
