@@ -111,6 +111,13 @@ def pool(name: str) -> np.ndarray:
     return np.load(FOLDER / f"{name}.npy")
 
 
+def as_bits(got: Any) -> np.ndarray:
+    """What a store gave, as an array. NumPy takes a tensor of bfloat16 only as its bits."""
+    if str(getattr(got, "dtype", None)) == "torch.bfloat16":
+        got = got.view(sys.modules["torch"].uint16)
+    return np.asarray(got)
+
+
 class Outputs:
     """At least `gb` of a pool's rows, in whole batches, starting over whenever the pool runs out."""
 
@@ -128,19 +135,22 @@ class Outputs:
             start %= len(self.pool)
             yield self.pool[start : start + self.batch_rows]
 
-    def check(self, rows: slice | np.ndarray, got: Any) -> None:
-        """Raises unless `got` equals those rows."""
+    def matches(self, rows: slice | np.ndarray, got: Any) -> bool:
         at = (np.arange(rows.start, rows.stop) if isinstance(rows, slice) else rows) % len(self.pool)
         expected = self.pool[at[0] : at[-1] + 1] if np.all(np.diff(at) == 1) else self.pool[at]
-        if not np.array_equal(np.asarray(got).view(self.dtype), expected):
+        return np.array_equal(as_bits(got).view(self.dtype), expected)
+
+    def check(self, rows: slice | np.ndarray, got: Any) -> None:
+        if not self.matches(rows, got):
             raise AssertionError(f"wrong values in rows {rows}")
+
+    def slices(self, step: int) -> list[slice]:
+        return [slice(start, min(start + step, self.rows)) for start in range(0, self.rows, step)]
 
     def scan(self, read: Callable[[slice], Any], step: int | None = None, check: bool = True) -> float:
         """MB/s for reading every row in order. The clock stops for the checks."""
-        step = step or SLICE_NBYTES // self.row_nbytes
         total_s = 0.0
-        for start in range(0, self.rows, step):
-            rows = slice(start, min(start + step, self.rows))
+        for rows in self.slices(step or SLICE_NBYTES // self.row_nbytes):
             seconds, got = timed(read, rows)
             total_s += seconds
             if check:

@@ -61,9 +61,13 @@ class Run:
         return samples
 
 
+def new_process(start: str = "spawn") -> ProcessPoolExecutor:
+    return ProcessPoolExecutor(1, multiprocessing.get_context(start))
+
+
 def isolated(function: Callable[..., Any], *args: Any, start: str = "spawn") -> Any:
     """Calls the function in a new process."""
-    with ProcessPoolExecutor(1, multiprocessing.get_context(start)) as process:
+    with new_process(start) as process:
         return process.submit(function, *args).result()
 
 

@@ -60,7 +60,7 @@ def _headline(saved: Results) -> str:
 
 
 def _storage(saved: Results) -> str:
-    measures, rows = storage.MEASURES, []
+    measures, rows = [*storage.MEASURES, storage.MISSED], []
     for title, table in zip(STORAGE.values(), _tables(saved, list(STORAGE)), strict=True):
         rows += [[f"**{title}**", *[""] * len(measures)], *table.rows(measures)]
     return grid(["", *measures], rows)

@@ -18,7 +18,7 @@ from benchmarks.tables import Table, Target, grid
 Results = dict[str, dict[str, Any]]  # by part
 
 PUBLISHED = Path(__file__).with_name("results.json")
-PACKAGES = "torch numpy numcodecs zarr zarrs tensorstore h5py hdf5plugin dask"
+PACKAGES = "torch numpy numcodecs zarr zarrs tensorstore h5py hdf5plugin blosc2 vortex-data pylance dask"
 
 
 def machine(run: Run) -> dict[str, Any]:

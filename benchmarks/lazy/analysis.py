@@ -12,7 +12,7 @@ import numpy as np
 import spillcache
 from benchmarks.data import SLICE_NBYTES, Outputs
 from benchmarks.harness import Measures, Meter, Run, timed, warm
-from benchmarks.store.stores import Zarrs, ZarrShards, spill, warm_up
+from benchmarks.store.stores import Zarrs, spill, warm_up
 from benchmarks.tables import Table
 
 MEAN, ACCURACY = "mean(axis=0) s", "accuracy s"
@@ -29,12 +29,7 @@ def _reduce(pipeline: str | None, path: Path, expected: tuple[np.ndarray, float]
 
         zarr.config.set({"codec_pipeline.path": pipeline, "codec_pipeline.batch_size": 64})
         stored = zarr.open_group(path, mode="r")
-        # One task for each stored chunk is several times slower. zarr likes whole shards, and zarrs less.
-        rows = (
-            stored["logits"].shards[0]
-            if pipeline == ZarrShards.pipeline
-            else SLICE_NBYTES // (4 * stored["logits"].shape[1])
-        )
+        rows = SLICE_NBYTES // (4 * stored["logits"].shape[1])  # a task for each chunk is far slower
         logits, label = da.from_array(stored["logits"], (rows, -1)), da.from_array(stored["label"][:], rows)
     with Meter() as meter:
         mean_s, mean = timed(lambda: np.asarray(logits.mean(axis=0)))
@@ -49,7 +44,7 @@ def reductions(run: Run) -> Table:
     labels = np.random.default_rng(0).choice(outputs.pool.argmax(axis=1), outputs.rows)
     mean = sum(batch.sum(axis=0, dtype=np.float64) for batch in outputs) / outputs.rows
     accuracy = np.mean(np.concatenate([batch.argmax(axis=1) for batch in outputs]) == labels)
-    pipelines = {"spillcache": None, "Dask": ZarrShards.pipeline, "Dask with zarrs": Zarrs.pipeline}
+    pipelines = {"spillcache": None, "Dask with zarrs": Zarrs.pipeline}
     with run.scratch() as folder:
         batches = zip(outputs, labels.reshape(-1, outputs.batch_rows), strict=True)
         spill(folder / "cache", ({"logits": logits, "label": label} for logits, label in batches))

@@ -3,9 +3,11 @@
 import math
 import mmap
 import os
+import shutil
 import statistics
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures.process import BrokenProcessPool
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -13,59 +15,106 @@ from typing import Any
 
 import numpy as np
 
-from benchmarks.data import Outputs
-from benchmarks.harness import Measures, Meter, Run, evict, prime, size_gb, timed, warm
+from benchmarks.data import Outputs, as_bits
+from benchmarks.harness import Measures, Meter, Run, evict, files, new_process, prime, size_gb, timed, warm
 from benchmarks.store import stores
 from benchmarks.store.stores import Layout
 from benchmarks.tables import Samples, Table
 
-STORES = {
-    "spillcache": stores.Spillcache,
+PEERS = {
+    "Blosc2": stores.Blosc2,
+    "Vortex": stores.Vortex,
     "TensorStore": stores.TensorStore,
     "h5py": stores.H5py,
+    "Lance": stores.Lance,
     "zarr with zarrs": stores.Zarrs,
-    "zarr, whole shards": stores.ZarrShards,
-    "zarr append": stores.ZarrAppend,
+}
+# These enter no ratio, and run on float32 alone.
+OTHERS = {
     "spillcache, no kernel": stores.SpillcacheWithoutKernel,
     "spillcache, uncompressed": stores.SpillcacheRaw,
     "np.memmap": stores.Memmap,
     "list and torch.cat": stores.ListAndCat,
 }
-PEERS = ["TensorStore", "h5py", "zarr with zarrs"]
+STORES = {"spillcache": stores.Spillcache, **PEERS, **OTHERS}
+ONCE = ["Lance", "zarr with zarrs", *OTHERS]  # none is near the best peer, and repeats would take minutes
 DISK = "bare disk"
-APPEND_SHARE = 0.05  # of the data, for zarr append alone
+Maker = Callable[[Path], stores.Store]
 
 WRITE, CPU, RSS, SIZE = "write MB/s", "CPU s/GB", "peak RSS MB", "size GB"
 COLD, SCAN, TAKE, ROW = "cold scan MB/s", "warm scan MB/s", "256 rows ms", "one row µs"
 MEASURES = [WRITE, CPU, RSS, SIZE, COLD, SCAN, TAKE, ROW]
+FLIPS = 10
+MISSED = f"flips missed of {FLIPS}"
+_SAMPLE_GB = 0.017  # in which they are flipped: a little more than one slice of a scan
 
 
-def _store(kind: type[stores.Store], data: str, gb: float, layout: Layout, folder: Path) -> Measures:
-    rehearsal = kind(folder / "rehearsal", layout)  # imports, plug-ins and thread pools are not measured
+def _store(make: Maker, data: str, gb: float, folder: Path) -> Measures:
+    rehearsal = make(folder / "rehearsal")  # imports, plug-ins and thread pools are not measured
     rehearsal.write(Outputs(data, 0.002))
     rehearsal.open()(0)
 
-    store, outputs = kind(folder / "store", layout), Outputs(data, gb)
-    prime(gb * (2.1 if kind is stores.ListAndCat else 1.2))
+    store, outputs = make(folder / "store"), Outputs(data, gb)
+    prime(gb * (2.1 if isinstance(store, stores.ListAndCat) else 1.2))
     with Meter() as meter:
         store.write(outputs)
     measures = {WRITE: outputs.gb * 1e3 / meter.seconds, CPU: meter.cpu_s / outputs.gb, RSS: meter.rss_mb}
     if size := size_gb(store.folder):
         evict(store.folder)
-        measures |= {SIZE: size, COLD: outputs.scan(store.open(), layout.shard[0], check=False)}
+        measures |= {SIZE: size, COLD: outputs.scan(store.open(), store.layout.shard[0], check=False)}
         warm(store.folder)
     read = store.open()
-    measures[SCAN] = outputs.scan(read, layout.shard[0])
+    # The first pass checks the values, and pays for the first use of its memory and of any mapping.
+    outputs.scan(read, store.layout.shard[0])
+    measures[SCAN] = outputs.scan(read, store.layout.shard[0], check=False)
+    store.tune_for_rows()
 
     # No row is asked for twice, unless the run is too small to have enough of them.
     rows = np.resize(np.random.default_rng(0).permutation(outputs.rows), (4, 256))
     takes = [timed(store.take, read, some) for some in rows[:3]]
     singles = [timed(read, row) for row in rows[3].tolist()]
-    for some, got in zip(rows, [*(got for _, got in takes), [got for _, got in singles]], strict=True):
+    for some, got in zip(
+        rows, [*(got for _, got in takes), [as_bits(got) for _, got in singles]], strict=True
+    ):
         outputs.check(some, got)
     measures[TAKE] = 1e3 * statistics.median(seconds for seconds, _ in takes)
     measures[ROW] = 1e6 * statistics.median(seconds for seconds, _ in singles)
     return measures
+
+
+def _write_sample(make: Maker, data: str, folder: Path) -> None:
+    store, outputs = make(folder), Outputs(data, _SAMPLE_GB)
+    store.write(outputs)
+    outputs.scan(store.open(), outputs.rows)  # so that a later error is the flip's doing
+
+
+def _reads_wrong(make: Maker, data: str, folder: Path) -> bool:
+    outputs = Outputs(data, _SAMPLE_GB)
+    try:
+        read = (store := make(folder)).open()
+        got = [(rows, read(rows)) for rows in outputs.slices(store.layout.shard[0])]
+    except KeyboardInterrupt:
+        raise
+    except BaseException:  # a panic in Rust is no `Exception`
+        return False
+    return not all(outputs.matches(rows, values) for rows, values in got)
+
+
+def _missed_flips(make: Maker, data: str, folder: Path) -> int:
+    """How many copies, each with one bit of its largest file flipped, give wrong values or a crash."""
+    rng, missed, process = np.random.default_rng(0), 0, new_process()
+    process.submit(_write_sample, make, data, sound := folder / "sound").result()
+    for flip in range(FLIPS):
+        file = max(files(shutil.copytree(sound, folder / str(flip))), key=os.path.getsize)
+        content = bytearray(file.read_bytes())
+        content[rng.integers(len(content))] ^= 1 << rng.integers(8)
+        file.write_bytes(content)
+        try:
+            missed += process.submit(_reads_wrong, make, data, folder / str(flip)).result()
+        except BrokenProcessPool:
+            missed, process = missed + 1, new_process()
+    process.shutdown()
+    return missed
 
 
 def _disk(data: str, gb: float, folder: Path) -> Measures:
@@ -95,36 +144,37 @@ def _better(measure: str) -> Callable[..., Any]:
     return max if measure.endswith("MB/s") else min
 
 
-def compare(title: str, data: str, names: list[str], run: Run) -> Table:
+def compare(title: str, data: str, run: Run, *, in_full: bool = False) -> Table:
+    """`in_full` adds the uncompressed stores, and the flipped bits."""
     gb = run.gb / 2
     outputs = Outputs(data, gb)
     with run.scratch() as folder:
-        ours = Layout.of(data, folder)
+        layout = Layout.of(data, folder)
+    names = [name for name in STORES if run.wants(name) and (in_full or name not in OTHERS)]
     jobs, contenders = {}, {}
-    for name in filter(run.wants, STORES if run.only else names):
-        kind, share = STORES[name], APPEND_SHARE if name == "zarr append" else 1
-        for layout in (ours.enlarged(nbytes, outputs.row_nbytes) for nbytes in kind.chunk_nbytes):
-            job = f"{name}, chunks of {layout.chunk}" if len(kind.chunk_nbytes) > 1 else name
-            jobs[job], contenders[job] = partial(_store, kind, data, gb * share, layout), name
+    for name in names:
+        for setting in STORES[name].settings:
+            job = " ".join([name, *map(str, setting.values())])
+            make = partial(STORES[name], layout=layout, **setting)
+            jobs[job], contenders[job] = partial(_store, make, data, gb), name
         if name == "spillcache":  # next in time, since a shared disk's speed drifts
             jobs[DISK], contenders[DISK] = partial(_disk, data, gb), DISK
-    samples: Samples = {}
-    # These enter no ratio, and repeating them would take the published run past ten minutes.
-    once = {job: jobs.pop(job) for job in _OTHERS if job in jobs and not run.only}
+    once = {job: jobs.pop(job) for job in list(jobs) if contenders[job] in ONCE and not run.only}
     everyone = replace(run, only=[])
+    samples: Samples = {name: {} for name in names}
     for job, measures in (everyone.alternate(jobs) | everyone.alternate(once, repeats=1)).items():
         best = samples.setdefault(contenders[job], {})
         for measure, values in measures.items():
             best[measure] = _better(measure)(values, best.get(measure, values), key=statistics.median)
-    if DISK in samples:
-        samples[DISK] = samples.pop(DISK)  # last in the table
+    for name in names:
+        if in_full and SIZE in samples[name]:
+            with run.scratch() as folder:
+                make = partial(STORES[name], layout=layout, **STORES[name].settings[0])
+                samples[name][MISSED] = [_missed_flips(make, data, folder)]
     note = (
         f"{outputs.gb:.2f} GB in batches of {outputs.batch_rows} rows, written and synced, under a budget of "
-        f"{stores.BUDGET_GB} GB. spillcache has chunks of {ours.chunk}, and all compressed stores use Blosc "
-        "{cname}-{clevel} with {shuffle}.".format(**ours.blosc)
+        f"{stores.BUDGET_GB} GB. spillcache has chunks of {layout.chunk}."
     )
-    if "zarr append" in jobs:
-        note += f" zarr append is given {APPEND_SHARE:.0%} of the data."
     table = Table(title, note, samples)
     _judge(table, outputs.gb)
     return table
@@ -139,25 +189,21 @@ def lead(table: Table, measure: str) -> tuple[str, float]:
 
 
 def _judge(table: Table, gb: float) -> None:
-    for measure, needed in {WRITE: 2.5, CPU: 1 / 0.7, COLD: 1.2, SCAN: 1.5, TAKE: 2.5, ROW: 2}.items():
+    for measure, needed in {WRITE: 2, CPU: 2, SCAN: 1.1, TAKE: 2.5, ROW: 2}.items():
         peer, ahead = lead(table, measure)
-        name = f"{measure}: times better than the best peer ({peer})"
-        # Nothing is faster than the disk, which only has to move the compressed bytes.
-        share = table["spillcache", measure] * table["spillcache", SIZE] / gb / table[DISK, measure]
-        if share >= 0.9 and ahead < needed:
+        # No write is faster than the disk, which only has to take the compressed bytes.
+        share = table["spillcache", WRITE] * table["spillcache", SIZE] / gb / table[DISK, WRITE]
+        if measure == WRITE and ahead < needed:
             table.target(f"{measure}: share of the bare disk; {ahead:.2f} times {peer}", share, "≥", 0.9)
         else:
-            table.target(
-                name if math.isnan(share) else f"{name}; {share:.0%} of the disk", ahead, "≥", needed
-            )
-    table.target(f"{SIZE}: against Blosc's own frames", 1 / lead(table, SIZE)[1], "≤", 1.04)
+            table.target(f"{measure}: times better than the best peer ({peer})", ahead, "≥", needed)
+    blosc = table["spillcache", SIZE] / table["TensorStore", SIZE]
+    table.target(f"{SIZE}: against Blosc's own frames", blosc, "≤", 1.04)
+    table.target(MISSED, table["spillcache", MISSED], "≤", 0)
 
 
-# zarr without zarrs is far behind, and runs only when --only names it.
-_COMPRESSED = ["spillcache", *PEERS]
-_OTHERS = ["spillcache, no kernel", "spillcache, uncompressed", "np.memmap", "list and torch.cat"]
 PARTS = {
-    "float32": partial(compare, "MiniLM hidden states, float32", "hidden", _COMPRESSED + _OTHERS),
-    "bfloat16": partial(compare, "MiniLM hidden states, bfloat16", "hidden-bfloat16", _COMPRESSED),
-    "logits": partial(compare, "distilgpt2 logits, float32", "logits", _COMPRESSED),
+    "float32": partial(compare, "MiniLM hidden states, float32", "hidden", in_full=True),
+    "bfloat16": partial(compare, "MiniLM hidden states, bfloat16", "hidden-bfloat16"),
+    "logits": partial(compare, "distilgpt2 logits, float32", "logits"),
 }

@@ -1,7 +1,7 @@
 """The ways to store batches of rows that are compared, each set up as well as trials could find.
 
-Every compressed peer takes its codec from what spillcache chose for the same data. Its chunks are either
-spillcache's or of 256 KB: `chunk_nbytes` has whichever trials found better, or both if neither always is.
+The Zarr and HDF5 peers take their codec from what spillcache chose for the same data, and the others have
+their own. Where no one setting is best on every measure, a store has several `settings`, and runs with each.
 """
 
 import itertools
@@ -16,7 +16,7 @@ from typing import Any
 import numpy as np
 
 from benchmarks.data import SLICE_NBYTES, Outputs
-from benchmarks.harness import sync
+from benchmarks.harness import CORES, sync
 
 Reader = Callable[[Any], Any]  # takes a row number or a slice, and gives memory that the caller owns
 BUDGET_GB = 0.25
@@ -54,6 +54,8 @@ class Layout:
     # Peers hold a whole shard to write it. At one slice of a scan (16 MB), they write and read as fast as
     # at spillcache's 64 MB or faster, and need a quarter of the memory.
     shard: tuple[int, ...]
+    dtype: np.dtype
+    row_nbytes: int
 
     @classmethod
     def of(cls, name: str, folder: Path) -> "Layout":
@@ -63,12 +65,12 @@ class Layout:
         blosc = next(codec["configuration"] for codec in sharding["codecs"] if codec["name"] == "blosc")
         rows = sharding["chunk_shape"][0]
         shard = (SLICE_NBYTES // outputs.row_nbytes // rows * rows, *outputs.shape[1:])
-        return cls(tuple(sharding["chunk_shape"]), blosc, shard)
+        return cls(tuple(sharding["chunk_shape"]), blosc, shard, outputs.dtype, outputs.row_nbytes)
 
-    def enlarged(self, chunk_nbytes: int, row_nbytes: int) -> "Layout":
+    def enlarged(self, chunk_nbytes: int) -> "Layout":
         """With as many rows in a chunk as fit in `chunk_nbytes`, if that is more."""
-        rows = max(self.chunk[0], chunk_nbytes // row_nbytes)
-        shard = (SLICE_NBYTES // row_nbytes // rows * rows, *self.shard[1:])
+        rows = max(self.chunk[0], chunk_nbytes // self.row_nbytes)
+        shard = (SLICE_NBYTES // self.row_nbytes // rows * rows, *self.shard[1:])
         return replace(self, chunk=(rows, *self.chunk[1:]), shard=shard)
 
     def compress(self, rows: np.ndarray) -> Iterator[bytes]:
@@ -114,17 +116,21 @@ def _one_by_one(read: Reader, rows: np.ndarray) -> np.ndarray:
 class Store:
     """Writes outputs under a folder, durably, and reads them back."""
 
-    chunk_nbytes: tuple[int, ...] = (0,)  # 0 stands for spillcache's
+    settings: tuple[dict[str, Any], ...] = ({},)  # keywords for the constructor
 
-    def __init__(self, folder: Path, layout: Layout) -> None:
-        folder.mkdir()
-        self.folder, self.path, self.layout = folder, folder / "data", layout
+    def __init__(self, folder: Path, layout: Layout, chunk_nbytes: int = 0) -> None:
+        """Chunks are spillcache's, unless `chunk_nbytes` asks for larger ones."""
+        folder.mkdir(exist_ok=True)
+        self.folder, self.path, self.layout = folder, folder / "data", layout.enlarged(chunk_nbytes)
 
     def write(self, outputs: Outputs) -> None:
         raise NotImplementedError
 
     def open(self) -> Reader:
         raise NotImplementedError
+
+    def tune_for_rows(self) -> None:
+        """Called between the scans and the random reads."""
 
     def take(self, read: Reader, rows: np.ndarray) -> Any:
         return read(rows)
@@ -139,7 +145,9 @@ class Spillcache(Store):
     def open(self) -> Reader:
         import spillcache
 
-        return spillcache.open(self.path)["output"].__getitem__
+        view = spillcache.open(self.path)
+        # NumPy would get bfloat16 as float32, which is twice the bytes that the peers give.
+        return (view.torch() if self.layout.dtype == np.uint16 else view)["output"].__getitem__
 
 
 class SpillcacheRaw(Spillcache):
@@ -180,11 +188,13 @@ class Memmap(Store):
         return lambda key: np.require(array[key], requirements="O")
 
 
-class ZarrShards(Store):
-    chunk_nbytes = (LARGE_CHUNK_NBYTES,)
-    pipeline = "zarr.core.codec_pipeline.BatchedCodecPipeline"
+class Zarrs(Store):
+    """zarr with its Rust pipeline, without which it is far behind. `direct_io` wrote no faster."""
 
-    def create(self, outputs: Outputs, rows: int, shards: tuple[int, ...] | None) -> Any:
+    settings = ({"chunk_nbytes": LARGE_CHUNK_NBYTES},)
+    pipeline = "zarrs.ZarrsCodecPipeline"
+
+    def _zarr(self) -> Any:
         import zarr
 
         zarr.config.set(
@@ -194,37 +204,24 @@ class ZarrShards(Store):
                 "array.write_empty_chunks": True,  # skips comparing each chunk with the fill value
             }
         )
-        return zarr.create_array(
-            self.path,
-            shape=(rows, *outputs.shape[1:]),
-            dtype=outputs.dtype,
-            chunks=self.layout.chunk,
-            shards=shards,
-            compressors=[zarr.codecs.BloscCodec(**self.layout.blosc), zarr.codecs.Crc32cCodec()],
-        )
+        return zarr
 
     def write(self, outputs: Outputs) -> None:
-        array = self.create(outputs, outputs.rows, self.layout.shard)
+        zarr = self._zarr()
+        array = zarr.create_array(
+            self.path,
+            shape=outputs.shape,
+            dtype=outputs.dtype,
+            chunks=self.layout.chunk,
+            shards=self.layout.shard,
+            compressors=[zarr.codecs.BloscCodec(**self.layout.blosc), zarr.codecs.Crc32cCodec()],
+        )
         for rows, shard in _regroup(outputs, self.layout.shard[0]):
             array[rows] = shard
         sync(self.folder)
 
     def open(self) -> Reader:
-        import zarr
-
-        return zarr.open_array(self.path, mode="r").__getitem__
-
-
-class ZarrAppend(ZarrShards):
-    def write(self, outputs: Outputs) -> None:
-        array = self.create(outputs, 0, None)  # with shards, each append would rewrite one
-        for batch in outputs:
-            array.append(batch)
-        sync(self.folder)
-
-
-class Zarrs(ZarrShards):
-    pipeline = "zarrs.ZarrsCodecPipeline"  # its direct_io option wrote no faster, and read slower
+        return self._zarr().open_array(self.path, mode="r").__getitem__
 
     def take(self, read: Reader, rows: np.ndarray) -> Any:
         return _one_by_one(read, rows)  # an index array leaves the Rust path
@@ -262,7 +259,7 @@ class H5py(Store):
 
 
 class TensorStore(Store):
-    chunk_nbytes = (0, LARGE_CHUNK_NBYTES)  # small ones for random rows, large ones for scans
+    settings = ({}, {"chunk_nbytes": LARGE_CHUNK_NBYTES})  # for random rows, and for scans
     in_flight = 3  # shards; enough to keep encoding while one syncs, and more only took memory
 
     def _open(self, spec: dict[str, Any], **options: Any) -> Any:
@@ -294,3 +291,147 @@ class TensorStore(Store):
         context = {"cache_pool": {"total_bytes_limit": 32_000_000}, "file_io_mode": {"mode": "memmap"}}
         array = self._open({"context": context, "recheck_cached_data": False}, read=True)
         return lambda key: array[key].read().result()
+
+
+class Blosc2(Store):
+    """LZ4 at level 1, read through a mapping. A chunk is one slice of a scan, and a block is whole rows."""
+
+    settings = (
+        {"shuffle": "SHUFFLE", "block_nbytes": 48 << 10},  # for scans
+        {"shuffle": "BITSHUFFLE", "block_nbytes": 48 << 10},  # for size, one row, and scans of bfloat16
+        {"shuffle": "BITSHUFFLE", "block_nbytes": 16 << 10},  # for many random rows
+    )
+
+    def __init__(self, folder: Path, layout: Layout, shuffle: str, block_nbytes: int) -> None:
+        super().__init__(folder, layout)
+        self.shuffle, self.block_rows = shuffle, max(1, block_nbytes // layout.row_nbytes)
+        rows = SLICE_NBYTES // layout.row_nbytes // self.block_rows * self.block_rows
+        self.layout = replace(layout, shard=(rows, *layout.shard[1:]))
+
+    def write(self, outputs: Outputs) -> None:
+        import blosc2
+
+        array = blosc2.uninit(
+            outputs.shape,
+            outputs.dtype,
+            urlpath=str(self.path),
+            chunks=self.layout.shard,
+            blocks=(self.block_rows, *outputs.shape[1:]),
+            cparams=blosc2.CParams(codec=blosc2.Codec.LZ4, clevel=1, filters=[blosc2.Filter[self.shuffle]]),
+        )
+        for rows, chunk in _regroup(outputs, self.layout.shard[0]):
+            array[rows] = chunk
+        sync(self.folder)
+
+    def open(self) -> Reader:
+        import blosc2
+
+        array, unthreaded = (
+            blosc2.open(str(self.path), "r", mmap_mode="r", dparams=blosc2.DParams(nthreads=threads))
+            for threads in (CORES, 1)
+        )
+        get_slice, (_, width), dtype = unthreaded.schunk.get_slice, array.shape, array.dtype
+
+        def read(key: Any) -> np.ndarray:
+            if isinstance(key, int):  # the flat interface takes half the time of indexing
+                get_slice(key * width, (key + 1) * width, row := np.empty(width, dtype))
+                return row
+            if isinstance(key, slice):
+                return array[key]
+            if self.block_rows > 1:
+                return unthreaded[key]
+            rows = np.empty((len(key), width), dtype)  # an index array is far slower on wide rows
+            for at, row in zip(key.tolist(), rows, strict=True):
+                get_slice(at * width, (at + 1) * width, row)
+            return rows
+
+        return read
+
+
+class ArrowStore(Store):
+    """One Arrow column. It comes back in parts, each of which is copied while it is in the CPU's cache."""
+
+    def gather(self, parts: Iterable[Any], rows: int) -> np.ndarray:
+        result = np.empty((rows, *self.layout.shard[1:]), self.layout.dtype)
+        rest = result.reshape(-1)
+        for part in parts:
+            rest[: len(part)] = part.to_numpy()
+            rest = rest[len(part) :]
+        return result
+
+    def open(self) -> Reader:
+        read_run = self.open_runs()
+        return lambda key: (
+            read_run(key, key + 1)[0] if isinstance(key, int) else read_run(key.start, key.stop)
+        )
+
+    def open_runs(self) -> Callable[[int, int], np.ndarray]:
+        raise NotImplementedError
+
+
+class Vortex(ArrowStore):
+    """Rows are fixed-size lists, read through a mapping. Its `compact` setting is smaller, and far slower."""
+
+    def write(self, outputs: Outputs) -> None:
+        import pyarrow as pa
+        import vortex
+
+        width = outputs.shape[1]
+        schema = pa.schema([pa.field("x", pa.list_(pa.from_numpy_dtype(outputs.dtype), width), False)])
+        lists = (pa.FixedSizeListArray.from_arrays(batch.reshape(-1), width) for batch in outputs)
+        batches = (pa.record_batch([rows], schema=schema) for rows in lists)
+        vortex.io.write(pa.RecordBatchReader.from_batches(schema, batches), str(self.path))
+        sync(self.folder)
+
+    def _rows(self, found: Any, rows: int) -> np.ndarray:
+        return self.gather((batch["x"].flatten() for batch in found.to_arrow()), rows)
+
+    def open_runs(self) -> Callable[[int, int], np.ndarray]:
+        import vortex
+
+        self._file = vortex.open(str(self.path), memory_map=True)
+        scan = self._file.to_repeated_scan()
+        return lambda start, stop: self._rows(scan.execute(row_range=(start, stop)), stop - start)
+
+    def tune_for_rows(self) -> None:
+        import vortex
+
+        vortex.set_worker_threads(0)  # handing a row to another thread takes longer than reading it
+
+    def take(self, read: Reader, rows: np.ndarray) -> Any:
+        import pyarrow as pa
+        import vortex
+
+        if self.layout.chunk[0] == 1:  # wide rows
+            return _one_by_one(read, rows)
+        wanted, places = np.unique(rows.astype(np.uint64), return_inverse=True)
+        return self._rows(self._file.scan(indices=vortex.array(pa.array(wanted))), len(wanted))[places]
+
+
+class Lance(ArrowStore):
+    """A file with one flat column, byte-split and LZ4. Fixed-size lists of floats would stay uncompressed."""
+
+    def write(self, outputs: Outputs) -> None:
+        import pyarrow as pa
+        from lance.file import LanceFileWriter
+
+        encoding = {"lance-encoding:compression": "lz4", "lance-encoding:bss": "on"}
+        schema = pa.schema([pa.field("x", pa.from_numpy_dtype(outputs.dtype), False, encoding)])
+        with LanceFileWriter(str(self.path), schema, version="2.2") as file:
+            for batch in outputs:
+                file.write_batch(pa.record_batch([batch.reshape(-1)], schema=schema))
+        sync(self.folder)
+
+    def open_runs(self) -> Callable[[int, int], np.ndarray]:
+        from lance.file import LanceFileReader
+
+        file, width = LanceFileReader(str(self.path)), self.layout.shard[1]
+
+        def read_run(start: int, stop: int) -> np.ndarray:
+            found = file.read_range(start * width, (stop - start) * width, batch_size=LARGE_CHUNK_NBYTES)
+            return self.gather((batch["x"] for batch in found.to_batches()), stop - start)
+
+        return read_run
+
+    def take(self, read: Reader, rows: np.ndarray) -> Any:
+        return _one_by_one(read, rows)
