@@ -409,7 +409,7 @@ class Vortex(ArrowStore):
 
 
 class Lance(ArrowStore):
-    """A file with one flat column, byte-split and LZ4. Fixed-size lists of floats would stay uncompressed."""
+    """A file with a flat column, byte-split and LZ4. Fixed-size lists of floats would stay uncompressed."""
 
     def write(self, outputs: Outputs) -> None:
         import pyarrow as pa
