@@ -8,7 +8,7 @@ INSTALL := -m pip install --quiet
 
 # pip leaves the kernel out if it does not build. Here that is an error, and so is any warning.
 ifeq ($(shell uname -m),x86_64)
-KERNEL := spillcache/_store/kernel/_native.abi3.so
+KERNEL := spillcache/_base/kernel/_native.abi3.so
 endif
 WARNINGS := -Wall -Wextra -Wconversion -Wshadow -Werror
 
@@ -35,14 +35,14 @@ test-no-kernel: $(VENV)/.dev kernel
 
 # The newest zarr and numcodecs need Python 3.12. The tests of storage, the format and stock readers run there
 # again, without torch and without the kernel. Those that need torch are left out where it is absent.
-STORAGE := fixtures lazy project store/format store/kernel view/exports view/summaries cache/test_spilling.py \
+STORAGE := fixtures lazy project store/format base/kernel view/exports view/summaries cache/test_spilling.py \
 	cache/test_appending_lazy_arrays.py cache/test_added_fields.py cache/test_merge.py \
 	store/durability/test_damage.py store/durability/test_faults.py store/durability/test_untrusted_files.py
 test-no-torch: $(NO_TORCH)/.installed
 	SPILLCACHE_NO_KERNEL=1 $(NO_TORCH)/bin/python -m pytest -n 2 $(addprefix tests/,$(STORAGE)) $(ARGS)
 
 soak: $(VENV)/.dev kernel
-	SPILLCACHE_SOAK=1 $(BIN)/python -m pytest tests/store/kernel tests/store/durability $(ARGS)
+	SPILLCACHE_SOAK=1 $(BIN)/python -m pytest tests/base/kernel tests/store/durability $(ARGS)
 
 bench: $(VENV)/.bench kernel
 	$(BIN)/python -m benchmarks $(ARGS)
@@ -50,10 +50,10 @@ bench: $(VENV)/.bench kernel
 kernel: $(KERNEL)
 
 # It is built after pip's own attempt, which it replaces.
-$(KERNEL): $(wildcard spillcache/_store/kernel/*.[ch]) $(VENV)/.package
+$(KERNEL): $(wildcard spillcache/_base/kernel/*.[ch]) $(VENV)/.package
 	$(CC) -O3 $(WARNINGS) -shared -fPIC $(if $(filter Darwin,$(shell uname)),-undefined dynamic_lookup) \
 		-I"$$($(BIN)/python -c 'import sysconfig; print(sysconfig.get_path("include"))')" \
-		spillcache/_store/kernel/module.c -o $@
+		spillcache/_base/kernel/module.c -o $@
 
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)

@@ -5,9 +5,9 @@ from glob import glob
 from setuptools import Extension, setup
 
 kernel = Extension(
-    "spillcache._store.kernel._native",
-    sources=["spillcache/_store/kernel/module.c"],
-    depends=sorted(glob("spillcache/_store/kernel/*.h")),
+    "spillcache._base.kernel._native",
+    sources=["spillcache/_base/kernel/module.c"],
+    depends=sorted(glob("spillcache/_base/kernel/*.h")),
     extra_compile_args=["-O3"],
     py_limited_api=True,
     optional=True,

@@ -22,7 +22,7 @@ PACKAGES = "torch numpy numcodecs zarr zarrs tensorstore h5py hdf5plugin blosc2 
 
 
 def machine(run: Run) -> dict[str, Any]:
-    from spillcache._store import kernel
+    from spillcache._base import kernel
 
     with run.scratch() as folder:
         mounts = [mount for mount in psutil.disk_partitions(True) if folder.is_relative_to(mount.mountpoint)]

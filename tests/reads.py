@@ -4,7 +4,7 @@ import os
 
 import pytest
 
-from spillcache._store import kernel
+from spillcache._base import kernel
 
 
 class Reads(list):

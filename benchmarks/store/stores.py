@@ -158,7 +158,7 @@ class SpillcacheWithoutKernel(Spillcache):
     def __init__(self, folder: Path, layout: Layout) -> None:
         super().__init__(folder, layout)
         os.environ["SPILLCACHE_NO_KERNEL"] = "1"
-        from spillcache._store import kernel
+        from spillcache._base import kernel
 
         if kernel.IN_USE:
             raise AssertionError("spillcache was imported before its kernel could be turned off")

@@ -5,9 +5,9 @@ import json
 from typing import Any
 
 import spillcache
+from spillcache._base import kernel
 from spillcache._base.budget import VIEW_GB
 from spillcache._command import commands
-from spillcache._store import kernel
 from spillcache._store.format.codec import COMPRESSIONS
 
 _EXIT_CODES = """exit status:

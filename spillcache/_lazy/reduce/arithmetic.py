@@ -9,8 +9,8 @@ from typing import Literal
 
 import numpy as np
 
+from spillcache._base import kernel
 from spillcache._lazy.nodes.expressions import is_narrow
-from spillcache._store import kernel
 
 Where = np.ndarray | Literal[True]
 

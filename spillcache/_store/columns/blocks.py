@@ -6,7 +6,7 @@ import threading
 
 import numpy as np
 
-from spillcache._store import kernel
+from spillcache._base import kernel
 
 PAGE_NBYTES = 4096
 _HUGE_PAGE_NBYTES = 2 << 20

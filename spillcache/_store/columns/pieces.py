@@ -9,10 +9,10 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from spillcache._base import kernel
 from spillcache._base.budget import Budget
 from spillcache._base.rereads import Meter
 from spillcache._base.selections import as_slice, cuts, expand_runs
-from spillcache._store import kernel
 from spillcache._store.columns import widening
 from spillcache._store.columns.shard_reader import OpenShard
 from spillcache._store.files.local import OpenFile

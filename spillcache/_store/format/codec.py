@@ -13,7 +13,7 @@ import google_crc32c
 import numpy as np
 from numcodecs import blosc
 
-from spillcache._store import kernel
+from spillcache._base import kernel
 from spillcache._store.format import FormatError
 
 COMPRESSIONS = ("fast", "small", "none")

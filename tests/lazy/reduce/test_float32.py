@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 import threadpoolctl
 
-from spillcache._store import kernel
+from spillcache._base import kernel
 from tests.lazy.caches import BFLOAT16, in_ram, noise, store
 from tests.lazy.reduce.test_reductions import assert_top_k
 

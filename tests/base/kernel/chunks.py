@@ -7,7 +7,7 @@ import numpy as np
 from google_crc32c import value as crc32c
 from numcodecs import blosc
 
-from spillcache._store.kernel import _native
+from spillcache._base.kernel import _native
 
 KINDS = ("normal", "logits", "widened", "sparse", "constant", "periodic", "noise")
 

@@ -3,8 +3,8 @@
 import numpy as np
 import pytest
 
-from spillcache._store.kernel import _native
-from tests.store.kernel import arithmetic
+from spillcache._base.kernel import _native
+from tests.base.kernel import arithmetic
 
 
 def test_awkward_blocks_give_numpys_results():

@@ -12,9 +12,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from numcodecs import blosc
 
-from spillcache._store.kernel import _native
+from spillcache._base.kernel import _native
+from tests.base.kernel import chunks, fuzzer
 from tests.store.durability import SOAK
-from tests.store.kernel import chunks, fuzzer
 from tests.support import ROOT, assert_same_bits, run_python
 
 
@@ -129,12 +129,12 @@ def test_a_copy_is_exact_at_every_alignment_and_touches_nothing_else():
 def sanitized(rounds, folder):
     """Fuzz a build with AddressSanitizer and UBSan, either of which ends the process at a fault."""
     flags = ["-O1", "-g", "-shared", "-fPIC", "-fsanitize=address,undefined", "-fno-sanitize-recover=all"]
-    source, build = ROOT / "spillcache/_store/kernel/module.c", folder / "_native.so"
+    source, build = ROOT / "spillcache/_base/kernel/module.c", folder / "_native.so"
     subprocess.run(["gcc", *flags, "-I", sysconfig.get_path("include"), source, "-o", build], check=True)
     runtime = subprocess.check_output(["gcc", "-print-file-name=libasan.so"], text=True).strip()
     env = {"LD_PRELOAD": runtime, "ASAN_OPTIONS": "detect_leaks=0", "PYTHONMALLOC": "malloc"}
     env["PYTHONPATH"] = os.fspath(ROOT)
-    return json.loads(run_python(ROOT / "tests/store/kernel/fuzzer.py", rounds, build, env=env))
+    return json.loads(run_python(ROOT / "tests/base/kernel/fuzzer.py", rounds, build, env=env))
 
 
 def test_damage_behind_a_valid_checksum_is_refused_or_read_as_blosc_reads_it(tmp_path):

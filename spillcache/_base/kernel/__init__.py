@@ -29,7 +29,7 @@ if os.environ.get(SWITCH, "0") not in ("", "0"):
     _absence = f"{SWITCH} is set"
 else:
     try:
-        from spillcache._store.kernel._native import (
+        from spillcache._base.kernel._native import (
             challenge_leaders,
             copy,
             count_bins,

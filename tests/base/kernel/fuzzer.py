@@ -13,7 +13,7 @@ import sys
 import numpy as np
 from numcodecs import blosc
 
-from tests.store.kernel import chunks
+from tests.base.kernel import chunks
 
 
 def size_fields(frame):

@@ -11,8 +11,8 @@ from numcodecs import blosc
 
 import spillcache
 from spillcache import Field
-from spillcache._store import kernel
-from spillcache._store.kernel import _native
+from spillcache._base import kernel
+from spillcache._base.kernel import _native
 from tests.store.format.test_stock_readers import with_tensorstore, with_zarr, write
 from tests.support import assert_same_bits, files_in
 
