@@ -2,8 +2,10 @@
 
 import copy
 import functools
+import itertools
 import math
 import numbers
+import re
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, Literal
 
@@ -38,6 +40,8 @@ from spillcache._view.training.ranks import Ranks
 
 if TYPE_CHECKING:
     from spillcache._view.training.loader import Loader
+
+_INTEGER = re.compile("0|-?[1-9][0-9]*")
 
 
 class _Fields(Mapping[str, Any]):
@@ -105,11 +109,18 @@ class _Branch(Mapping[Key, Any]):
 
 def _descend(node: Tree, path: str, keys: Keys) -> tuple[Tree, Keys] | None:
     """The node at a path, in which keys may hold slashes of their own."""
-    for key, child in tree.children(node):
-        if path == str(key):
-            return child, (*keys, key)
-        if path.startswith(f"{key}/") and (found := _descend(child, path[len(f"{key}/") :], (*keys, key))):
-            return found
+    for name in itertools.accumulate(path.split("/"), "{}/{}".format):
+        for key in (name, *([int(name)] if _INTEGER.fullmatch(name) else ())):
+            if not (
+                key in node
+                if isinstance(node, dict)
+                else isinstance(node, tuple) and isinstance(key, int) and 0 <= key < len(node)
+            ):
+                continue
+            if name == path:
+                return tree.child(node, key), (*keys, key)
+            if found := _descend(tree.child(node, key), path[len(name) + 1 :], (*keys, key)):
+                return found
     return None
 
 
@@ -324,15 +335,20 @@ class CacheView(_Branch):
         collate = Collate(table, self._output.device, pad, masks)
         return Loader(table, collate, batch_size, shuffle, seed, drop_last, Ranks(rank, world_size))
 
-    def compute(self, metric: Any, *paths: Any) -> Any:
-        """Stream fields, as tensors, through `metric.update(...)`, and return `metric.compute()`.
+    def compute(
+        self, metric: metrics.Metric, *paths: Any, batch_size: int | None = None, ragged: str = "tensors"
+    ) -> Any:
+        """Reset a metric, stream fields as tensors through its `update`, and return its `compute()`.
 
-        Each is a path or a lazy array. A branch, such as detections, comes as a list of dicts. Ragged rows
-        come as a list, or one at a time if the metric needs tensors.
+        Args:
+            metric: TorchMetrics' makes no collective call here, so one rank may compute it alone.
+            paths: Paths or lazy arrays. A branch, such as detections, comes as a list of dicts.
+            batch_size: By default that of the first appended batch. The budget has no say in it.
+            ragged: Ragged rows come as "tensors" of one sample each, or as "lists" of a batch's rows.
         """
         arguments = [self[path] if isinstance(path, str) else path for path in paths]
-        metrics.update(metric, arguments, Output(True, self._output.device))
-        return metric.compute()
+        output = Output(True, self._output.device)
+        return metrics.compute(metric, arguments, self._table, output, batch_size, ragged)
 
     def batch_mean(self, path: str, weights: str | None = None) -> float:
         """The mean of a per-batch value, weighted by batch size, or by the per-batch field `weights`."""

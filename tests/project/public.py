@@ -1,80 +1,57 @@
-"""The public names and signatures, as text. After a deliberate change: python -m tests.project.public"""
+"""The names and signatures that the reference documents, beside those that the code has."""
 
-import dataclasses
-import functools
-import importlib
+import ast
+import builtins
 import inspect
 import re
-import typing
-from pathlib import Path
 
-import spillcache
+from tests.support import ROOT
 
-CORE = ["spillcache"]
-INTEGRATIONS = ["spillcache.compat"]
-INTEGRATIONS += [f"spillcache.integrations.{name}" for name in ("catalyst", "lightning", "transformers")]
-# No caller depends on these, and Python adds some of them itself, differently in each release.
-_UNPINNED = re.compile(r"__(init|post_init|repr|str|setattr|delattr|replace|annotate_func)__")
-_MADE_BY_THE_LIBRARY = ("CacheView", "LazyArray", "RaggedArray", "Stats")
+REFERENCE = ROOT / "docs" / "api.md"
+TEXT = REFERENCE.read_text(encoding="utf-8")
+_CALL = re.compile(r"(?<![\w.])(\w+)\(((?:[^()]|\([^()]*\))*)\)")
+_TABLE = re.compile(r"^\| (?:member|function|error) \|.*\n\|[-|]+\n((?:\|.*\n)+)", re.MULTILINE)
 
 
-def pinned_file(module):
-    return Path(__file__).with_name("pinned") / f"{module}.txt"
+def sections():
+    """The text under each heading."""
+    _, *parts = re.split(r"^#+ (.*)\n", TEXT, flags=re.MULTILINE)
+    return dict(zip(parts[::2], parts[1::2], strict=True))
 
 
-def describe(module_name):
-    module = importlib.import_module(module_name)
-    lines = []
-    for name in sorted(module.__all__):
-        value = getattr(module, name)
-        if inspect.isclass(value):
-            lines += _class(name, value)
-        else:
-            lines.append(name + (_signature(value) if callable(value) else ""))
-    if module is spillcache:  # users meet this class, though they never name it
-        lines += _class("Stats", typing.get_type_hints(spillcache.SpillCache.stats)["return"])
-    return "\n".join(lines) + "\n"
+def documented(section):
+    """Each name in a section's blocks and tables of members, with its parameters if they are given."""
+    for block in re.findall(r"^```text\n(.*?)^```", section, re.MULTILINE | re.DOTALL):
+        yield from _CALL.findall(block)
+    for row in "".join(_TABLE.findall(section)).splitlines():
+        for code in re.findall(r"`([^`]+)`", row.split(" | ")[0]):
+            if (call := _CALL.fullmatch(code)) and (
+                call[1] == "open" or not hasattr(builtins, call[1]) or "=" in code
+            ):
+                yield call.groups()
+            elif code.isidentifier() and code != "with":
+                yield code, None
 
 
-def _class(name, cls):
-    """Members that come from another library's base class are that library's to pin."""
-    own = [base for base in cls.__mro__ if _is_own(base)]
-    bases = ", ".join(_bases(cls))
-    members = {key: value for base in reversed(own) for key, value in vars(base).items()}
-    if dataclasses.is_dataclass(cls):
-        members |= dict.fromkeys(field.name for field in dataclasses.fields(cls))
-    lines = [f"class {name}({bases})" if bases else f"class {name}"]
-    if "__init__" in members and name not in _MADE_BY_THE_LIBRARY:
-        lines.append(f"    __init__{_signature(members['__init__'])}")
-    for key, value in sorted(members.items()):
-        is_method = inspect.isroutine(value) and not isinstance(value, functools.cached_property)
-        if not key.startswith("_"):
-            lines.append(f"    {key}{_signature(getattr(cls, key)) if is_method else ''}")
-        elif key.endswith("__") and is_method and not _UNPINNED.fullmatch(key):
-            lines.append(f"    {key}")
-    return lines
+def differences(section, owners):
+    """Where a section is wrong about the members of these modules or classes."""
+    for name, parameters in documented(section):
+        found = [getattr(owner, name) for owner in owners if hasattr(owner, name)]
+        if not found:
+            yield f"{name} is documented, and does not exist"
+        elif parameters is not None and _normal(parameters) not in map(_parameters, found):
+            yield f"{name}({_normal(parameters)}) is documented, and the code has ({_parameters(found[0])})"
 
 
-def _is_own(cls):
-    return cls.__module__.partition(".")[0] == "spillcache"
+def undocumented(names):
+    return [name for name in names if name[0] != "_" and not re.search(rf"\b{name}\b", TEXT)]
 
 
-def _bases(cls):
-    """The nearest bases that a user can name."""
-    for base in cls.__bases__:
-        if _is_own(base) and base.__name__ not in spillcache.__all__:
-            yield from _bases(base)
-        elif base not in (object, typing.Generic):
-            yield base.__name__
+def _normal(parameters):
+    return ast.unparse(ast.parse(f"lambda {' '.join(parameters.split())}: 0", mode="eval").body.args)
 
 
-def _signature(function):
-    """Without annotations, whose text differs between releases of Python and NumPy."""
-    parameters = inspect.signature(function).parameters.values()
-    plain = [p.replace(annotation=p.empty) for p in parameters if p.name != "self"]
-    return re.sub(r" at 0x\w+", "", str(inspect.Signature(plain)))
-
-
-if __name__ == "__main__":
-    for module in CORE + INTEGRATIONS:
-        pinned_file(module).write_text(describe(module))
+def _parameters(function):
+    given = inspect.signature(function).parameters.values()
+    plain = inspect.Signature([p.replace(annotation=p.empty) for p in given if p.name != "self"])
+    return _normal(str(plain)[1:-1])

@@ -3,7 +3,8 @@
 A tree is a dict or a tuple of trees, the path of a field, or `None`.
 """
 
-from collections.abc import Callable, Container, Iterator
+import collections
+from collections.abc import Callable, Container, Iterator, Sequence
 from typing import Any
 
 from spillcache._store.format import names
@@ -76,20 +77,26 @@ def union(old: Tree, new: Tree, keys: Keys = ()) -> Tree:
     raise MismatchError(keys, old, new)
 
 
-def grafted(tree: Tree, keys: Keys) -> Tree:
-    """The tree with a field at these keys, in place of whatever is there."""
-    return _grafted({BARE[0]: tree} if isinstance(tree, str) else tree, keys, names.field_path(keys))
+def grafted(tree: Tree, *fields: Keys) -> Tree:
+    """The tree with a field at each of these keys in turn, in place of whatever is there."""
+    root = {BARE[0]: tree} if isinstance(tree, str) and fields else tree
+    return _grafted(root, fields, 0)
 
 
-def _grafted(node: Tree, keys: Keys, path: str) -> Tree:
-    if not keys:
-        return path
+def _grafted(node: Tree, fields: Sequence[Keys], depth: int) -> Tree:
+    if here := [at for at, keys in enumerate(fields) if len(keys) == depth]:
+        node, fields = names.field_path(fields[here[-1]]), fields[here[-1] + 1 :]
+    if not fields:
+        return node
     if isinstance(node, str):
+        path = names.field_path(fields[0])
         raise ValueError(f"{path!r} would lie beneath the field {node!r}. Choose another name.")
-    found = dict(children(node))
-    key = next((key for key in found if str(key) == str(keys[0])), keys[0])
-    grown = found | {key: _grafted(found.get(key), keys[1:], path)}
-    return tuple(grown.values()) if isinstance(node, tuple) and key in found else grown
+    found, below = dict(children(node)), collections.defaultdict(list)
+    spelling = {str(key): key for key in found}  # 1 and "1" are one path
+    for keys in fields:
+        below[spelling.setdefault(str(keys[depth]), keys[depth])].append(keys)
+    grown = found | {key: _grafted(found.get(key), own, depth + 1) for key, own in below.items()}
+    return tuple(grown.values()) if isinstance(node, tuple) and len(grown) == len(found) else grown
 
 
 def to_json(tree: Tree) -> Any:

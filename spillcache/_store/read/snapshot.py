@@ -40,10 +40,9 @@ class Snapshot(PartSet):
         self.added = {
             path: field for part in added for path, field in PartSet([part], self.context).fields.items()
         }
-        self.tree_with_added = self.tree
         for path, field in self.added.items():
             field.type = dataclasses.replace(field.type, keys=tuple(path.split("/")))  # it is stored as one
-            self.tree_with_added = tree.grafted(self.tree_with_added, field.type.keys)
+        self.tree_with_added = tree.grafted(self.tree, *(field.type.keys for field in self.added.values()))
         self.unsorted = any(commit.unsorted for commit in self.commits)
         self._order: Order | None = None
 

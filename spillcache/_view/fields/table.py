@@ -141,10 +141,11 @@ class Table:
 
     def with_fields(self, fields: Iterable[Given]) -> "Table":
         """With these added at their keys, in place of whatever is there."""
-        shown, given = self.tree, dict(self.given)
-        for each in fields:
-            path = names.field_path(each.type.keys)
-            shown, given[path] = tree.grafted(shown, each.type.keys), each
+        new = {names.field_path(each.type.keys): each for each in fields}
+        shown, given = (
+            tree.grafted(self.tree, *(each.type.keys for each in new.values())),
+            {**self.given, **new},
+        )
         paths = {path for _, path in tree.leaves(shown)}
         return Table(
             self.subset,
