@@ -10,7 +10,7 @@ from typing import Any, Self
 
 import numpy as np
 
-from spillcache._base import checks, machine
+from spillcache._base import checks, machine, printing
 from spillcache._base.budget import VIEW_NBYTES
 from spillcache._base.errors import SchemaError, StaleCacheError
 from spillcache._base.tensors import is_array
@@ -270,7 +270,10 @@ class SpillCache:
     def _description(self) -> display.Description:
         stats = self.stats()
         state = "failed" if self._writer.fatal else "closed" if self._writer.ended else "open"
-        facts = [state, f"{display.size(stats.ram_gb * 1e9)} of {display.size(stats.budget_gb * 1e9)} in RAM"]
+        facts = [
+            state,
+            f"{printing.size(stats.ram_gb * 1e9)} of {printing.size(stats.budget_gb * 1e9)} in RAM",
+        ]
         try:
             found = display.of_table(
                 Table(Subset(self._snapshot(VIEW_NBYTES))), "SpillCache", state=self._writer.ended

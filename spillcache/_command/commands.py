@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 import spillcache
-from spillcache._base import progress
+from spillcache._base import printing, progress
 from spillcache._cache.merge import merge_reporting
 from spillcache._cache.verify import verify_reporting
 from spillcache._store.files.store import is_url
@@ -87,7 +87,9 @@ def export(arguments: argparse.Namespace) -> int:
     view.export(arguments.out, keys, overwrite=arguments.overwrite)
     nbytes = os.path.getsize(os.path.expanduser(arguments.out))
     facts = {"path": arguments.out, "num_samples": view.num_samples, "nbytes": nbytes}
-    print(json.dumps(facts, indent=2) if arguments.json else f"wrote {arguments.out}, {display.size(nbytes)}")
+    print(
+        json.dumps(facts, indent=2) if arguments.json else f"wrote {arguments.out}, {printing.size(nbytes)}"
+    )
     return OK
 
 
@@ -111,7 +113,11 @@ def _show(view: spillcache.CacheView, as_json: bool, stats: Mapping[str, Any] | 
     if not as_json:
         print(display.text(description, most=None) + ("" if stats is None else f"\n\n{stats}"))
         return
-    shown = ("dtype", "shape", "per", "optional", "nbytes", "disk_nbytes")
+    fields = {
+        field.name: {"dtype": field.dtype, "shape": field.shape, "per": kind.scope, "optional": kind.optional}
+        | {"nbytes": field.nbytes, "disk_nbytes": field.disk_nbytes}
+        for field, kind in zip(description.fields, table_of(view).types.values(), strict=True)
+    }
     facts = {
         "path": snapshot.root,
         "complete": view.complete,
@@ -122,6 +128,6 @@ def _show(view: spillcache.CacheView, as_json: bool, stats: Mapping[str, Any] | 
         "ranks": [commit.rank for commit in snapshot.commits],
         "fingerprint": next((c.fingerprint for c in snapshot.commits if c.fingerprint is not None), None),
         "attrs": view.attrs,
-        "fields": {field["path"]: {key: field[key] for key in shown} for field in description.fields},
+        "fields": fields,
     }
     print(json.dumps(facts | ({} if stats is None else {"stats": _plain(stats)}), indent=2))

@@ -1,14 +1,13 @@
-"""Descriptions of caches, views and arrays, as text and as HTML. They read no field's values."""
+"""Descriptions of caches and views, as text and as HTML. They read no field's values."""
 
 import json
-import math
 from typing import Any, NamedTuple
 
 from spillcache._base import printing
 from spillcache._base.printing import counted, printable
+from spillcache._lazy.graph.facts import Facts
 from spillcache._lazy.graph.source import Source
-from spillcache._store.format.record import Scope
-from spillcache._view.fields.stored import FieldSource
+from spillcache._store.format.record import FieldType
 from spillcache._view.fields.table import Table
 
 _MAX_LINES = 60
@@ -20,7 +19,7 @@ class Description(NamedTuple):
     kind: str
     title: str
     facts: list[str]
-    fields: list[dict[str, Any]]
+    fields: list[Facts]
     attrs: dict[str, Any]
 
 
@@ -37,40 +36,14 @@ def of_table(table: Table, kind: str = "CacheView", *, state: bool = True) -> De
     if state:
         shortfall = snapshot.shortfall()
         facts.append(f"unfinished ({shortfall})" if shortfall else "finished")
-    fields = [
-        _facts(table.source(path))
-        | {"path": path, "dtype": kind.dtype or "float64", "optional": kind.optional}
-        for path, kind in table.types.items()
-    ]
+    fields = [_facts(table.source(path), path, kind) for path, kind in table.types.items()]
     return Description(kind, snapshot.root, facts, fields, snapshot.attrs)
 
 
-def of_source(source: Source, kind: str) -> Description:
-    path, dtype, shape, total, disk, ratio, note = _cells(_facts(source))
-    facts = [f"{dtype} {shape}", total, ratio and f"{disk} on disk ({ratio})", note]
-    return Description(kind, path, [fact for fact in facts if fact], [], {})
-
-
-def _facts(source: Source) -> dict[str, Any]:
-    """What is known of an array. An axis that varies is `None`, as is a size that is not known yet."""
-    try:
-        shape = list(source.full_shape)
-    except OSError:  # to tell which axes vary takes reading the rows' shapes, and a description never fails
-        shape = [source.shape[0], *[None] * (source.ndim - 1)]
-    if not isinstance(source, FieldSource):
-        nbytes = None if source.dtype == object else math.prod(source.shape) * source.dtype.itemsize
-        return {"path": "", "dtype": source.row_dtype.name, "shape": shape, "nbytes": nbytes}
-    field, rows = source.field, source.shape[0]
-    return {
-        "path": field.path,
-        "dtype": field.dtype_name,
-        "shape": shape,
-        "per": field.type.scope,
-        "optional": field.type.optional,
-        "nbytes": round(rows * field.row_nbytes),
-        "disk_nbytes": sum(reader.column.disk_nbytes for reader in field.columns),
-        "like_disk": all(reader.on_disk for reader in field.columns) and rows >= 0.9 * field.rows,
-    }
+def _facts(source: Source, path: str, kind: FieldType) -> Facts:
+    facts = source.facts()
+    notes = facts.notes or ("optional",) * kind.optional
+    return facts._replace(name=path, dtype=kind.dtype or "float64", notes=notes)
 
 
 def text(description: Description, most: int | None = _MAX_LINES) -> str:
@@ -87,49 +60,18 @@ def html(description: Description) -> str:
     return printing.html(description.kind, description.title, description.facts, rows, _NUMERIC, notes)
 
 
-def size(nbytes: float) -> str:
-    for unit in ("B", "kB", "MB", "GB", "TB"):
-        if nbytes < 999.5:
-            return f"{nbytes:.3g} {unit}"
-        nbytes /= 1000
-    return f"{nbytes:,.1f} PB"
-
-
-def _table(fields: list[dict[str, Any]]) -> list[tuple[str, ...]]:
+def _table(fields: list[Facts]) -> list[tuple[str, ...]]:
     """The fields as a tree: each under the keys that lead to it."""
     rows: list[tuple[str, ...]] = []
     above: list[str] = []
     for field in fields:
-        *parents, name = map(printable, field["path"].split("/"))
+        *parents, name = map(printable, field.name.split("/"))
         for depth, parent in enumerate(parents):
             if above[: depth + 1] != parents[: depth + 1]:
                 rows.append((f"{'  ' * depth}{parent}/", *[""] * (len(_HEADINGS) - 1)))
-        rows.append((f"{'  ' * len(parents)}{name}", *_cells(field)[1:]))
+        rows.append((f"{'  ' * len(parents)}{name}", *field.cells()))
         above = parents
     return rows
-
-
-def _cells(field: dict[str, Any]) -> tuple[str, ...]:
-    shape = ", ".join("?" if length is None else str(length) for length in field["shape"])
-    disk = field.get("disk_nbytes", 0)
-    # A small field is mostly the index of its shard, which says nothing of how its data compresses.
-    telling = disk and field["like_disk"] and field["nbytes"] >= 100_000
-    ratio = f"{field['nbytes'] / disk:.2f}x" if telling else ""
-    notes = [
-        {Scope.BATCH: "per batch", Scope.OWN: "not per sample"}.get(field.get("per", "")),
-        field.get("optional") and "optional",
-    ]
-    shape = f"({shape}{',' * (len(field['shape']) == 1)})"
-    note = ", ".join(filter(None, notes))
-    return (
-        field["path"],
-        field["dtype"],
-        shape,
-        "" if field["nbytes"] is None else size(field["nbytes"]),
-        size(disk) if disk else "",
-        ratio,
-        note,
-    )
 
 
 def _notes(description: Description, most: int | None) -> list[str]:

@@ -5,14 +5,14 @@ import itertools
 import math
 import numbers
 import operator
-import sys
 from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any, NoReturn, Self
 
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
 
-from spillcache._base import checks, dtypes
+from spillcache._base import checks, dtypes, printing
+from spillcache._base.extras import require
 from spillcache._base.selections import Axes, Shape, as_key
 from spillcache._lazy import operations, softmax, stored
 from spillcache._lazy.array import exports, functions, operands
@@ -28,8 +28,6 @@ from spillcache._lazy.numpy import calls, dispatch, elementwise
 from spillcache._lazy.passes import epochs, indexing, iteration, tiling
 from spillcache._lazy.ragged.rectangular import padded
 from spillcache._lazy.ragged.source import Ragged, RowObjects
-from spillcache._view import display
-from spillcache._view.exports import arrow
 
 _MAX_LOADED_MASK = 1 << 20  # loading a short mask of rows first lets the read skip chunks
 
@@ -72,13 +70,19 @@ class Array(Reductions):
         return bool((self == value).any())
 
     def __repr__(self) -> str:
-        return display.text(display.of_source(self._source, type(self).__name__))
+        facts = self._source.facts()
+        title = f"{type(self).__name__} {printing.printable(facts.name)}".rstrip()
+        return f"<{title}: {', '.join(facts.phrases())}>"
 
     def _repr_html_(self) -> str:
-        return display.html(display.of_source(self._source, type(self).__name__))
+        facts = self._source.facts()
+        return printing.html(type(self).__name__, facts.name, facts.phrases(), [], (), [])
 
     def __arrow_c_stream__(self, requested_schema: Any = None) -> Any:
         """polars takes a view for a mapping, and asks each of its arrays for this."""
+        require("pyarrow", "arrow")
+        from spillcache._lazy.array import arrow
+
         return arrow.chunked_array(self._source).__arrow_c_stream__(requested_schema)
 
     def __iter__(self) -> Iterator[Any]:
@@ -302,11 +306,12 @@ class LazyArray(Array):
         return np.empty(0).__dlpack_device__()
 
     def __arrow_array__(self, type: Any = None) -> Any:
+        import pyarrow  # which is what calls this
+
+        from spillcache._lazy.array import arrow
+
         values = calls.load(stored.widened(self._source))
-        pyarrow = sys.modules["pyarrow"]  # which is what calls this
-        array = pyarrow.array(values.reshape(-1), type if self.ndim == 1 else None)
-        for length in reversed(self.shape[1:]):
-            array = pyarrow.FixedSizeListArray.from_arrays(array, length)
+        array = arrow.nested(pyarrow.array(values.reshape(-1), type if self.ndim == 1 else None), self.shape)
         return array if type is None else array.cast(type)
 
     def iter_batches(

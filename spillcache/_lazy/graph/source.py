@@ -11,6 +11,7 @@ from spillcache._base.budget import VIEW_NBYTES, Budget
 from spillcache._base.order import Order
 from spillcache._base.selections import Box, Shape, shape_of
 from spillcache._lazy.graph.alignment import Origin
+from spillcache._lazy.graph.facts import Facts
 from spillcache._lazy.graph.locality import Locality
 
 RowShape = tuple[int | None, ...]  # `None` for an axis that varies
@@ -84,7 +85,7 @@ class Source:
     @property
     def name(self) -> str:
         """What an error calls it."""
-        return "this array"
+        return f"field {name!r}" if (name := self.facts().name) else "this array"
 
     @property
     def axes(self) -> tuple[int, ...]:
@@ -125,6 +126,14 @@ class Source:
     def work_nbytes(self, box: Box, given: float) -> float:
         """What `compute` takes beside its inputs and its result."""
         return 0
+
+    def facts(self) -> Facts:
+        try:
+            shape = self.full_shape
+        except OSError:  # to tell which axes vary takes reading the rows' shapes, and `repr` must not fail
+            shape = (self.shape[0], *[None] * self.row_ndim)
+        nbytes = None if self.dtype == object else math.prod(self.shape) * self.dtype.itemsize
+        return Facts("", self.row_dtype.name, shape, nbytes)
 
     def not_one_array(self) -> TypeError:
         return TypeError(

@@ -6,6 +6,7 @@ from collections.abc import Hashable
 from spillcache._base import dtypes
 from spillcache._base.order import Order
 from spillcache._lazy.graph.alignment import Origin
+from spillcache._lazy.graph.facts import Facts
 from spillcache._lazy.graph.locality import Locality
 from spillcache._lazy.graph.source import Source
 from spillcache._store.format.record import Scope
@@ -29,9 +30,18 @@ class FieldSource(Source):
         if self.order.index is not None:
             self.origin = Origin(subset.snapshot.root, self.order.index)
 
-    @property
-    def name(self) -> str:
-        return f"field {self.field.path!r}"
+    def facts(self) -> Facts:
+        field, rows = self.field, self.shape[0]
+        per = {Scope.BATCH: "per batch", Scope.OWN: "not per sample"}.get(field.type.scope, "")
+        return Facts(
+            field.path,
+            field.dtype_name,
+            super().facts().shape,
+            round(rows * field.row_nbytes),
+            sum(reader.column.disk_nbytes for reader in field.columns),
+            all(reader.on_disk for reader in field.columns) and rows >= 0.9 * field.rows,
+            tuple(filter(None, [per, "optional" * field.type.optional])),
+        )
 
     @property
     def identity(self) -> Hashable:
