@@ -39,6 +39,7 @@ class Source:
     inputs: Sequence["Source"] = ()
     localities: Sequence[Locality] = ()  # along `row_axis`, of the stored fields beneath: heaviest first
     origin: Origin | None = None  # the samples along `row_axis`
+    unreshaped: "Source | None" = None  # the same values in C order, in a shape nearer to the stored one
     whole: frozenset[int] = frozenset()  # the axes of which a part costs as much as all
     uneven = False  # boxes of one shape may differ in what they cost
     serial = False  # one row takes so much that tiles must be computed one at a time

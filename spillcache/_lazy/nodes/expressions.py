@@ -41,6 +41,8 @@ class Elementwise(Source):
         alignment.require_paired(sources, lambda source: source.row_axis - source.ndim)
         self._derive(sources, [source for source in stored if moved(source, source.axes)[0] == self.row_axis])
         self.whole = frozenset(axis for source in sources for axis in moved(source, source.whole))
+        if len({(s.shape, s.unreshaped and s.unreshaped.shape) for s in sources}) == 1 and sources[0].unreshaped:
+            self.unreshaped = Elementwise(function, [o.unreshaped if isinstance(o, Source) else o for o in operands])
 
     def needs(self, box: Box) -> Sequence[Request]:
         requests = []

@@ -37,6 +37,8 @@ class Moved(Source):
         self._axes = (*kept[:1], *(at for at, axis in enumerate(picks) if axis is None), *kept[1:])
         self.whole = frozenset(at for at, axis in enumerate(picks) if axis in source.whole)
         self._derive([source], [source] if source.row_axis in picks else [])
+        long = [axis for axis in picks if axis is not None and source.shape[axis] != 1]
+        self.unreshaped = source.unreshaped if long == sorted(long) else None
 
     def needs(self, box: Box) -> Sequence[Request]:
         source, wanted = self.inputs[0], dict(zip(self._picks, box, strict=True))
@@ -85,6 +87,7 @@ class Merged(Source):
         self._axes = tuple(dict.fromkeys(at - (at > axis) for at in source.axes))
         self.whole = frozenset(at - (at > axis) for at in source.whole - {axis + 1})
         self._derive([source], [] if source.row_axis == axis + 1 else [source])
+        self.unreshaped = source.unreshaped or source
         if source.row_axis == axis:
             offsets = Offsets(source.shape[axis], self._length)
             self.localities = list(map(offsets.locality, source.localities))
@@ -147,6 +150,7 @@ class Split(Source):
 
         self._axes, self.whole = tuple(now(source.axes)), frozenset(now(source.whole))
         self._derive([source], [source])
+        self.unreshaped = source.unreshaped or source
         if source.row_axis == axis:
             self.localities = [locality.scaled(self.shape[axis]) for locality in source.localities]
 

@@ -55,6 +55,8 @@ def read(source: Source, key: object) -> Any:
 def read_masked(source: Source, mask: Source) -> np.ndarray:
     """`source[mask]` for a lazy mask of the same shape. It counts first, and never holds the mask whole."""
     alignment.require_paired([source, mask])
+    if source.unreshaped and mask.unreshaped and source.unreshaped.shape == mask.unreshaped.shape:
+        source, mask = source.unreshaped, mask.unreshaped
     count = count_true(mask)
     machine.require_memory(count * source.dtype.itemsize, "loading these elements")
     out, done = np.empty(count, source.dtype), 0
@@ -75,7 +77,7 @@ def read_masked(source: Source, mask: Source) -> np.ndarray:
 
 
 def count_true(mask: Source) -> int:
-    if not all(mask.shape):
+    if not all((mask := mask.unreshaped or mask).shape):
         return 0
     grid = tiling.Tiling([mask], everything(mask.shape))
     return sum(grid.map(lambda _, block: int(np.count_nonzero(block))))
@@ -83,7 +85,7 @@ def count_true(mask: Source) -> int:
 
 def find_true(mask: Source, out: np.ndarray) -> None:
     """Fill `out` with the mask's true positions, counted in C order. It is read in stored order."""
-    done, ordered = 0, True
+    mask, done, ordered = mask.unreshaped or mask, 0, True
     grid = tiling.Tiling([mask], everything(mask.shape), _FINDING_NBYTES)
     for found in filter(len, grid.map(functools.partial(_flat_positions, mask.shape))):
         ordered = ordered and (not done or out[done - 1] < found[0])

@@ -23,6 +23,7 @@ from spillcache._base.selections import (
     replaced,
     shape_of,
     tiles,
+    unbroken,
 )
 from spillcache._lazy.graph.evaluation import Memo, evaluate, footprint
 from spillcache._lazy.graph.locality import Locality, least_window
@@ -167,6 +168,8 @@ class Tiling:
 def load(source: Source, box: Box) -> np.ndarray:
     """The values at `box`, in new memory. Rows are read in stored order."""
     source = source.loadable
+    if source.unreshaped and all(map(unbroken, box)) and shape_of(box) == source.shape:
+        return load_all(source.unreshaped).reshape(source.shape)
     nbytes = loaded_nbytes(source, box)
     machine.require_memory(nbytes, "loading this array")
     if source.direct and nbytes and source.work_nbytes(box, 0) <= 2 * TILE_NBYTES:
