@@ -30,7 +30,7 @@ class Meter:
                 return
             self._warned = True
         self._warn(
-            f"this goes across the order that the rows are stored in, and takes more than {MAX_QUIET_PASSES} "
-            f"passes over the data. {ADVICE}",
+            f"this call keeps coming back to the same rows, and takes more than {MAX_QUIET_PASSES} passes "
+            f"over the data. {ADVICE}",
             BudgetWarning,
         )

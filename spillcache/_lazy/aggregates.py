@@ -29,9 +29,12 @@ def reduce(
     **options: object,
 ) -> Any:
     """The result of one of NumPy's reductions. It is a source while a ragged axis is left."""
-    if isinstance(source, Ragged) and source.row_ndim and axis is None and function in table.POSITIONS:
-        return reduce(operations.raveled(source), function, 0).reshape((1,) * source.ndim * keepdims)[()]
     reducer = table.reducer_for(function, source, axis, where is not None, **options)
+    if len(reducer.axes) == source.ndim and not where:  # so the shape makes no difference
+        flat = isinstance(source, Ragged) and source.row_ndim and function in table.POSITIONS
+        if simpler := operations.raveled(source) if flat else source.unreshaped:
+            result = reduce(simpler, function, None, False, None, name, **options)
+            return np.reshape(result, (1,) * source.ndim * keepdims)[()]
     return results(source, name or function.__name__, reducer, keepdims, where)[0]
 
 

@@ -145,6 +145,7 @@ def test_many_threads_share_one_view(view):
         assert list(pool.map(read_in_every_way, [view] * 16, range(16))) == list(range(16))
 
 
+@pytest.mark.filterwarnings("ignore:.*passes over the data")
 def test_a_mapped_function_may_itself_read_the_view(view):
     centred = view["x"].map(lambda block: block - view["x"].min(axis=0))
     assert_same_bits(centred.max(axis=0), (X - X.min(axis=0)).max(axis=0))

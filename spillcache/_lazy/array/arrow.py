@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 import pyarrow as pa
 
-from spillcache._base import dtypes
+from spillcache._base import dtypes, text
 from spillcache._base.ragged import row_sizes
 from spillcache._base.selections import Selection, Shape, as_slice, edges_of, everything, fitting
 from spillcache._lazy import operations
@@ -25,16 +25,11 @@ def chunked_array(source: Source) -> pa.ChunkedArray:
     """All of one array, in memory."""
     nbytes = tiling.loaded_nbytes(source, everything(source.shape))
     source.budget.announce(nbytes, "converting this array to Arrow", "Stream it with view.to_arrow().")
-    column = Column(source.name, source, _text_kind(source))
+    kind: str | None = source.facts().dtype
+    if source.dtype == object and kind not in dtypes.NUMBERS + dtypes.TEXT:  # only its values can say
+        kind = next((text.kind_of(row) for (row,) in iteration.rows([source]) if row is not None), "str")
+    column = Column(source.name, source, kind)
     return pa.chunked_array([array for (array,) in batches([column])], column.type)
-
-
-def _text_kind(source: Source) -> str | None:
-    """A stored field says what it holds. Of an expression, only the values can."""
-    if source.row_dtype.kind != "O" or (name := source.facts().dtype) in dtypes.TEXT:
-        return name if source.row_dtype.kind == "O" else None
-    first = next((row for (row,) in iteration.rows([source]) if row is not None), "")
-    return "bytes" if isinstance(first, bytes) else "str_list" if isinstance(first, list) else "str"
 
 
 def nested(flat: pa.Array, shape: Shape) -> pa.Array:

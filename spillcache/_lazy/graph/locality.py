@@ -4,11 +4,10 @@ from collections.abc import Callable, Iterator, Sequence
 
 import numpy as np
 
-from spillcache._base.errors import warn
+from spillcache._base.errors import BudgetWarning, warn
 from spillcache._base.order import Order
+from spillcache._base.rereads import ADVICE, MAX_QUIET_PASSES
 from spillcache._base.selections import Selection, as_array, compose, cuts, edges_of
-
-_MAX_QUIET_PASSES = 4
 
 
 class Locality:
@@ -96,12 +95,11 @@ def least_window(
         and step < most
     ):
         step = min(2 * step, most)
-    if step < count and passes > _MAX_QUIET_PASSES:
+    if step < count and passes > MAX_QUIET_PASSES:
         warn(
             f"these rows were written in another order, so reading them in order takes about "
-            f"{passes:.0f} passes over the data. Order them once with spillcache.merge(path, new_path), "
-            "or raise budget_gb.",
-            UserWarning,
+            f"{passes:.0f} passes over the data. {ADVICE}",
+            BudgetWarning,
         )
     return step
 

@@ -166,6 +166,17 @@ def localities_of(sources: Iterable[Source]) -> list[Locality]:
     return list(by_order.values())
 
 
+def unreshaped(sources: Sequence[Source]) -> list[Source]:
+    """The same values, lined up as they are, in a shape nearer to the stored one if they share one.
+
+    Flattening a transposed array interleaves its stored rows, so that each tile would need all of them.
+    """
+    found = [
+        source.unreshaped for source in sources if source.unreshaped and source.shape == sources[0].shape
+    ]
+    return found if len(found) == len(sources) and len({s.shape for s in found}) == 1 else list(sources)
+
+
 def walk(sources: Iterable[Source]) -> list[Source]:
     """These and all beneath them, each after its inputs. In that order a graph of any depth pickles."""
     found: dict[int, Source] = {}

@@ -10,7 +10,7 @@ from numpy.typing import DTypeLike
 from spillcache._base import dtypes
 from spillcache._base.selections import Box
 from spillcache._lazy.graph import alignment
-from spillcache._lazy.graph.source import Request, Source
+from spillcache._lazy.graph.source import Request, Source, unreshaped
 
 
 class Elementwise(Source):
@@ -41,8 +41,10 @@ class Elementwise(Source):
         alignment.require_paired(sources, lambda source: source.row_axis - source.ndim)
         self._derive(sources, [source for source in stored if moved(source, source.axes)[0] == self.row_axis])
         self.whole = frozenset(axis for source in sources for axis in moved(source, source.whole))
-        if len({(s.shape, s.unreshaped and s.unreshaped.shape) for s in sources}) == 1 and sources[0].unreshaped:
-            self.unreshaped = Elementwise(function, [o.unreshaped if isinstance(o, Source) else o for o in operands])
+        if (simpler := unreshaped(sources)) != sources:
+            self.unreshaped = Elementwise(
+                function, [simpler.pop(0) if isinstance(o, Source) else o for o in operands]
+            )
 
     def needs(self, box: Box) -> Sequence[Request]:
         requests = []

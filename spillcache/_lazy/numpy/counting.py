@@ -19,7 +19,7 @@ from spillcache._base.selections import (
     run_edges,
 )
 from spillcache._lazy import operations
-from spillcache._lazy.graph.source import Source
+from spillcache._lazy.graph.source import Source, unreshaped
 from spillcache._lazy.nodes import selecting
 from spillcache._lazy.nodes.expressions import Elementwise, cast, is_narrow, widened
 from spillcache._lazy.numpy import calls
@@ -36,7 +36,8 @@ def _of_tiles(function: Callable[..., Any], *sources: Source) -> Iterator[Any]:
     """`function(*blocks)` of sources of one shape, in any order."""
     if not all(sources[0].shape):
         return iter(())
-    grid = tiling.Tiling(sources, everything(sources[0].shape), _WORK_NBYTES)
+    simpler = unreshaped(sources)
+    grid = tiling.Tiling(simpler, everything(simpler[0].shape), _WORK_NBYTES)
     return grid.map(lambda _, *blocks: function(*(block.ravel() for block in blocks)))
 
 
@@ -87,7 +88,7 @@ def histogram(
     source = sources[0] if sources[0].dtype == np.float16 else widened(sources[0])
     source = cast(source, np.uint8) if source.dtype == bool else source
     if range is None and np.ndim(bins) == 0 and all(source.shape):
-        range = _extremes(source)
+        range = _extremes(source.unreshaped or source)
     edges = np.histogram_bin_edges(np.empty(0, source.dtype), bins, range)
     if function is np.histogram_bin_edges:
         return edges

@@ -22,7 +22,7 @@ from spillcache._base.selections import (
     shape_of,
 )
 from spillcache._lazy.graph import alignment, keys
-from spillcache._lazy.graph.source import Source
+from spillcache._lazy.graph.source import Source, unreshaped
 from spillcache._lazy.passes import tiling
 
 _FINDING_NBYTES = 24  # for each element of a tile
@@ -55,8 +55,7 @@ def read(source: Source, key: object) -> Any:
 def read_masked(source: Source, mask: Source) -> np.ndarray:
     """`source[mask]` for a lazy mask of the same shape. It counts first, and never holds the mask whole."""
     alignment.require_paired([source, mask])
-    if source.unreshaped and mask.unreshaped and source.unreshaped.shape == mask.unreshaped.shape:
-        source, mask = source.unreshaped, mask.unreshaped
+    source, mask = unreshaped([source, mask])
     count = count_true(mask)
     machine.require_memory(count * source.dtype.itemsize, "loading these elements")
     out, done = np.empty(count, source.dtype), 0

@@ -70,7 +70,9 @@ class Case:
 
     @staticmethod
     def _shortened(name, shape):
-        return tuple(n if axis == "n" else min(n, 90) for axis, n in zip(name.split("_")[1], shape, strict=True))
+        return tuple(
+            n if axis == "n" else min(n, 90) for axis, n in zip(name.split("_")[1], shape, strict=True)
+        )
 
     def _stored(self, name, values):
         rng, path = self._rng, self._folder / name
@@ -122,7 +124,9 @@ def check(case, folder, reads):
 
     assert_like_numpy(ours, lambda: case.run(case.values), lambda a, b: assert_same_result(a, b, widens))
     passes = reads.nbytes / sum(files_in(folder).values())
-    assert passes <= MAX_PASSES or reads.nbytes <= case.budget_gb * 1e9 or "passes" in " ".join(caught), passes
+    assert passes <= MAX_PASSES or reads.nbytes <= case.budget_gb * 1e9 or "passes" in " ".join(caught), (
+        passes
+    )
     assert "# loads" in case.call or not any(message.startswith("loading") for message in caught), caught
 
 
