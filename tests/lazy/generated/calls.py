@@ -1,7 +1,7 @@
 """One line for each way to call a streamed function. NumPy runs the very same lines.
 
 An operand's name is its kind, an optional number, and a letter for each of its axes: `f2_nk` is a second
-array of floats with `n` rows of `k`. `operands.KINDS` lists the kinds. `axis` is an axis of the first operand,
+array of floats with `n` rows of `k`, and `operands.KINDS` lists the kinds. `axis` is an axis of the first,
 `axes` may also be several or `None`, and `keep` is a boolean. `lazy(a)` is `a.lazy`, or an ndarray itself.
 A line that is marked `loads` holds one of its operands whole.
 """
