@@ -27,25 +27,24 @@ def log_softmax(source: Source, axis: Axes) -> Source:
 def logsumexp(source: Source, axis: Axes) -> Source:
     """The result keeps the reduced axes."""
     source = _real(source)
-    reducer = _LogSumExp(_axes(source, axis))
-    reducer.dtypes = [source.row_dtype]
-    return reduced(source, reducer, True)[0]
+    return reduced(source, _LogSumExp(_axes(source, axis), source.row_dtype), True)[0]
 
 
 class _LogSumExp(Reducer):
     """A summary is the result for a part of each lane, in float64."""
 
-    work_nbytes = 4
+    def __init__(self, axes: tuple[int, ...], dtype: np.dtype) -> None:
+        super().__init__(axes)
+        self.dtypes, self.work_nbytes = [dtype], 0 if arithmetic.is_compiled(dtype) else dtype.itemsize
 
     def summarise(self, block: np.ndarray, tile: Box, where: Where) -> Summary:
         if len(self.axes) == 1 and block.size:  # quicker than `max` along short lanes
-            centre = _finite(arithmetic.peaks(block, self.axes[0], True)[0])
+            largest = arithmetic.peaks(block, self.axes[0], True)[0]
         else:
-            centre = _finite(block.max(self.axes, keepdims=True, initial=-np.inf))
+            largest = block.max(self.axes, keepdims=True, initial=-np.inf)
         with np.errstate(all="ignore"):
-            powers = block - centre
-            total = arithmetic.total(np.exp(powers, out=powers), self.axes, np.dtype(np.float64))
-            return (centre + np.log(total),)
+            logs = np.log(arithmetic.exponentials(block, self.axes, largest))
+            return (np.where(np.isfinite(largest), largest + logs, largest),)
 
     def combine(self, a: Summary, b: Summary) -> Summary:
         return (_quietly(np.logaddexp, a[0], b[0]),)

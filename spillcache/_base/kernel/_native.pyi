@@ -30,12 +30,13 @@ def use_avx512(wanted: bool, /) -> bool:
     """For tests: choose the instructions, and return whether they are AVX-512. They start as the best."""
 
 def sum_runs(
-    values: np.ndarray, width: int, edges: np.ndarray, centres: np.ndarray | None, totals: np.ndarray, /
+    values: np.ndarray, width: int, edges: np.ndarray, term: int, centres: np.ndarray | None, totals: np.ndarray, /
 ) -> None:
     """Sum each column of each run of rows of float32 `values`, in float64, into that run's row of `totals`.
 
-    Rows have `width` values, and run `i` is those from `edges[i]` to `edges[i + 1]`. With `centres`, which
-    have the shape of `totals`, it sums the squared distances from them.
+    Rows have `width` values, and run `i` is those from `edges[i]` to `edges[i + 1]`. A `term` of 0 sums the
+    values. 1 sums the squares of their distances from `centres`, which have the shape of `totals`, and 2 the
+    exponentials of those distances, none of which may be positive.
     """
 
 def find_peaks(

@@ -13,64 +13,105 @@ enum { TOTALS = 16, ROWS_AT_ONCE = 4, BUNDLE = 32, STRIP = 8 * BUNDLE, SAMPLE = 
 // For a short loop that GCC would otherwise unroll, and then fail to vectorise.
 #define ROLLED _Pragma("GCC unroll 1")
 
-// What a value adds to its total: itself, or else its squared distance from a centre.
-INLINE double term(float value, const double *centres, size_t at, bool squared) {
-    return squared ? (value - centres[at]) * (value - centres[at]) : value;
+// For a function that takes the instructions of its caller, be that FAST or WIDE.
+#define PORTABLE static inline __attribute__((always_inline))
+
+// What a value adds to its total. The numbers are those of `Term`, in _lazy/reduce/arithmetic.py.
+typedef enum { VALUE, SQUARE, EXPONENTIAL } Term;
+
+// `expf` of a power that is not positive, to about its last bit. libm's would not vectorise. It gives 0 for
+// what is too small for a normal float.
+PORTABLE float exponential(float power) {
+    // Adding this rounds to a whole number, and leaves that in the low bits.
+    const float rounder = 0x1.8p23f, rounded = power * 1.44269504f + rounder, doublings = rounded - rounder;
+    const float x = (power - doublings * 0.693359375f) + doublings * 2.12194440e-4f;  // ln 2, in two parts
+    const float high = ((1.0f / 5040 * x + 1.0f / 720) * x + 1.0f / 120) * x + 1.0f / 24;
+    float result = 1 + (x + x * x * ((high * x + 1.0f / 6) * x + 1.0f / 2));
+    const uint32_t bits = load_u32((const uint8_t *)&result) + (load_u32((const uint8_t *)&rounded) << 23);
+    store_u32((uint8_t *)&result, bits & -(uint32_t)(power > -87));
+    return result;
 }
 
-INLINE double sum_lane(const float *values, size_t length, const double *centre, bool squared) {
+// SQUARE and EXPONENTIAL are of the value's distance from a centre.
+PORTABLE double addend(Term term, float value, const double *centres, size_t at) {
+    if (term == EXPONENTIAL) return exponential(value - (float)centres[at]);
+    return term == SQUARE ? (value - centres[at]) * (value - centres[at]) : value;
+}
+
+PORTABLE double sum_lane(const float *values, size_t length, const double *centre, Term term) {
     double total = 0;
     size_t at = 0;
     if (length >= TOTALS) {
         double totals[TOTALS] = {0};
         for (; length - at >= TOTALS; at += TOTALS)
-            for (size_t i = 0; i < TOTALS; i++) totals[i] += term(values[at + i], centre, 0, squared);
+            for (size_t i = 0; i < TOTALS; i++) totals[i] += addend(term, values[at + i], centre, 0);
         for (size_t i = 0; i < TOTALS; i += 4)
             total += (totals[i] + totals[i + 1]) + (totals[i + 2] + totals[i + 3]);
     }
-    for (; at < length; at++) total += term(values[at], centre, 0, squared);
+    for (; at < length; at++) total += addend(term, values[at], centre, 0);
     return total;
 }
 
-INLINE void add_rows(
-    const float *restrict values, size_t rows, size_t width, const double *restrict centres, bool squared,
+PORTABLE void add_rows(
+    const float *restrict values, size_t rows, size_t width, const double *restrict centres, Term term,
     double *restrict totals
 ) {
     for (size_t i = 0; i < width; i++) {
         double total = totals[i];
-        for (size_t row = 0; row < rows; row++) total += term(values[row * width + i], centres, i, squared);
+        for (size_t row = 0; row < rows; row++) total += addend(term, values[row * width + i], centres, i);
         totals[i] = total;
     }
 }
 
-INLINE void sum_run(
-    const float *values, size_t length, size_t width, const double *centres, bool squared, double *totals
+PORTABLE void sum_run(
+    const float *values, size_t length, size_t width, const double *centres, Term term, double *totals
 ) {
     if (width == 1) {
-        *totals = sum_lane(values, length, centres, squared);
+        *totals = sum_lane(values, length, centres, term);
         return;
     }
     memset(totals, 0, width * sizeof *totals);
     size_t row = 0;
     for (; length - row >= ROWS_AT_ONCE; row += ROWS_AT_ONCE)
-        add_rows(values + row * width, ROWS_AT_ONCE, width, centres, squared, totals);
-    for (; row < length; row++) add_rows(values + row * width, 1, width, centres, squared, totals);
+        add_rows(values + row * width, ROWS_AT_ONCE, width, centres, term, totals);
+    for (; row < length; row++) add_rows(values + row * width, 1, width, centres, term, totals);
 }
 
-// Run i is the rows from edges[i] to edges[i + 1]. It has a row of `totals`, and one of `centres` if there
-// are any.
-FAST void sum_runs(
-    const float *values, size_t width, const uint64_t *edges, size_t runs, const double *centres,
-    double *totals
-) {
-    for (size_t i = 0; i < runs; i++) {
-        const float *run = values + edges[i] * width;
-        const size_t length = edges[i + 1] - edges[i];
-        if (centres)
-            sum_run(run, length, width, centres + i * width, true, totals + i * width);
-        else
-            sum_run(run, length, width, NULL, false, totals + i * width);
+// Run i is the rows from edges[i] to edges[i + 1]. It has a row of `totals`, and one of `centres` if the term
+// needs those.
+typedef struct {
+    const float *values;
+    const uint64_t *edges;
+    size_t runs, width;
+    Term term;
+    const double *centres;
+    double *totals;
+} Sums;
+
+PORTABLE void sum_each_run(Sums sums) {
+    for (size_t i = 0, width = sums.width; i < sums.runs; i++) {
+        const float *run = sums.values + sums.edges[i] * width;
+        const size_t length = sums.edges[i + 1] - sums.edges[i];
+        double *totals = sums.totals + i * width;
+        if (sums.term == VALUE) sum_run(run, length, width, NULL, VALUE, totals);
+        else if (sums.term == SQUARE) sum_run(run, length, width, sums.centres + i * width, SQUARE, totals);
+        else sum_run(run, length, width, sums.centres + i * width, EXPONENTIAL, totals);
     }
+}
+
+#ifdef WIDE
+// This fuses products with sums, so a last bit may differ.
+WIDE void sum_runs_widely(Sums sums) { sum_each_run(sums); }
+#endif
+
+FAST void sum_runs(Sums sums) {
+#ifdef WIDE
+    if (wide) {
+        sum_runs_widely(sums);
+        return;
+    }
+#endif
+    sum_each_run(sums);
 }
 
 // Runs of one length, and what is sought in them: the largest values for a `sign` of 1, the least for -1.

@@ -42,15 +42,17 @@ static int parse_search(PyObject *tuple, void *result) {
 
 static PyObject *py_sum_runs(PyObject *Py_UNUSED(module), PyObject *args) {
     Py_ssize_t columns;
+    unsigned char term;
     Py_buffer taken[4], *values = taken, *table = taken + 1, *centres = taken + 2, *totals = taken + 3;
-    if (!PyArg_ParseTuple(args, "y*ny*z*w*", values, &columns, table, centres, totals)) return NULL;
+    if (!PyArg_ParseTuple(args, "y*ny*bz*w*", values, &columns, table, &term, centres, totals)) return NULL;
     const uint64_t *edges = table->buf;
     const size_t width = (size_t)columns, runs = (size_t)table->len / sizeof *edges - 1;
     bool fitting = table->len >= 8 && holds(table, 8, runs + 1, 1) && holds(values, 4, edges[runs], width) &&
-                   columns > 0 && holds(totals, 8, runs, width) &&
-                   (!centres->buf || holds(centres, 8, runs, width));
+                   columns > 0 && holds(totals, 8, runs, width) && term <= EXPONENTIAL &&
+                   (term == VALUE || holds(centres, 8, runs, width));
     for (size_t i = 0; fitting && i < runs; i++) fitting = edges[i] <= edges[i + 1];
-    if (fitting) WITHOUT_GIL(sum_runs(values->buf, width, edges, runs, centres->buf, totals->buf));
+    const Sums sums = {values->buf, edges, runs, width, term, centres->buf, totals->buf};
+    if (fitting) WITHOUT_GIL(sum_runs(sums));
     return conclude(fitting, taken, 4);
 }
 

@@ -3,6 +3,7 @@
 Results keep every axis.
 """
 
+import enum
 import itertools
 import math
 from typing import Literal
@@ -17,6 +18,12 @@ Where = np.ndarray | Literal[True]
 _LONG_RUN_SIZE = 1024
 
 
+class Term(enum.IntEnum):
+    """What a value adds to a sum in the kernel."""
+
+    VALUE, SQUARE, EXPONENTIAL = range(3)
+
+
 def is_compiled(dtype: np.dtype) -> bool:
     """Whether the kernel takes values of this dtype, once narrow floats are widened."""
     return kernel.IN_USE and (dtype == np.float32 or is_narrow(dtype))
@@ -26,7 +33,7 @@ def total(
     block: np.ndarray, axes: tuple[int, ...], dtype: np.dtype | None, where: Where = True
 ) -> np.ndarray:
     if where is True and dtype == np.float64 and (runs := _runs(block, axes)):
-        return _sum_runs(block, axes, runs, None)
+        return _sum_runs(block, axes, runs, Term.VALUE, None)
     result: np.ndarray = np.add.reduce(block, axes, dtype, keepdims=True, where=where)
     return result
 
@@ -34,9 +41,17 @@ def total(
 def squares(block: np.ndarray, axes: tuple[int, ...], centres: np.ndarray, where: Where = True) -> np.ndarray:
     """The sum of squared distances from `centres`, which have the result's shape and precision."""
     if where is True and centres.dtype == np.float64 and (runs := _runs(block, axes)):
-        return _sum_runs(block, axes, runs, np.ascontiguousarray(centres))
+        return _sum_runs(block, axes, runs, Term.SQUARE, centres)
     result: np.ndarray = np.add.reduce(squared(block - centres), axes, keepdims=True, where=where)
     return result
+
+
+def exponentials(block: np.ndarray, axes: tuple[int, ...], largest: np.ndarray) -> np.ndarray:
+    """The sum of `exp(block - largest)` in float64. It means nothing where the largest is not finite."""
+    if runs := _runs(block, axes):
+        return _sum_runs(block, axes, runs, Term.EXPONENTIAL, largest)
+    powers = block - largest
+    return total(np.exp(powers, out=powers), axes, np.dtype(np.float64))
 
 
 def squared(values: np.ndarray) -> np.ndarray:
@@ -52,7 +67,7 @@ def fold_runs(ufunc: np.ufunc, values: np.ndarray, starts: np.ndarray, dtype: np
     out = np.empty((len(starts), *values.shape[1:]), dtype or values.dtype)
     edges = np.append(starts, len(values))
     if ufunc is np.add and out.dtype == np.float64 and _is_plain(values):
-        kernel.sum_runs(values, values[0].size, edges, None, out)
+        kernel.sum_runs(values, values[0].size, edges, Term.VALUE, None, out)
     elif values.size < _LONG_RUN_SIZE * len(starts):  # `reduceat` is slow by the element, a loop by the run
         ufunc.reduceat(values, starts, dtype=dtype, out=out)
     else:
@@ -111,9 +126,14 @@ def _runs(block: np.ndarray, axes: tuple[int, ...]) -> tuple[int, int, int] | No
 
 
 def _sum_runs(
-    block: np.ndarray, axes: tuple[int, ...], runs: tuple[int, int, int], centres: np.ndarray | None
+    block: np.ndarray,
+    axes: tuple[int, ...],
+    runs: tuple[int, int, int],
+    term: Term,
+    centres: np.ndarray | None,
 ) -> np.ndarray:
     count, length, width = runs
     out = np.empty(reduced_shape(block, axes))
-    kernel.sum_runs(block, width, np.arange(0, count * length + 1, length), centres, out)
+    centres = None if centres is None else np.ascontiguousarray(centres, np.float64)
+    kernel.sum_runs(block, width, np.arange(0, count * length + 1, length), term, centres, out)
     return out

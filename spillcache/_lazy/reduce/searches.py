@@ -28,7 +28,7 @@ class Position(Reducer):
         return block[places], np.ravel_multi_index(tuple(map(_positions, tile, places)), self._shape)
 
     def combine(self, a: Summary, b: Summary) -> Summary:
-        wins = np.where(b[1] < a[1], ~self._beats(a[0], b[0]), self._beats(b[0], a[0]))
+        wins = self._beats(b[0], a[0]) | ((b[1] < a[1]) & ~self._beats(a[0], b[0]))
         for ours, theirs in zip(a, b, strict=True):
             np.copyto(ours, theirs, where=wins)
         return a

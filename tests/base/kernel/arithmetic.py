@@ -26,14 +26,22 @@ def sums(kernel, values, rng):
     edges = np.sort(np.append(rng.integers(len(rows) + 1, size=rng.integers(4)), [0, len(rows)]))
     runs = np.split(rows.astype(np.float64), edges[1:-1])
     centres, totals = rng.standard_normal((2, len(runs), rows.shape[1]))
-    for given, terms in [
-        (None, runs),
-        (centres, [(run - c) ** 2 for run, c in zip(runs, centres, strict=True)]),
+    largest = np.array([run.max(axis=0, initial=0) for run in runs])
+    for term, given, terms, precision in [
+        (0, None, runs, 1e-13),
+        (1, centres, [(run - own) ** 2 for run, own in zip(runs, centres, strict=True)], 1e-13),
+        (
+            2,
+            largest,
+            [np.exp(np.float32(run - own), dtype="f8") for run, own in zip(runs, largest, strict=True)],
+            1.2e-7,
+        ),
     ]:
-        kernel.sum_runs(rows, rows.shape[1], edges, given, totals)
-        for ours, run in zip(totals, terms, strict=True):
-            scale = np.abs(run[np.isfinite(run)]).sum()
-            np.testing.assert_allclose(ours, run.sum(axis=0), rtol=0, atol=1e-13 * scale)
+        kernel.sum_runs(rows, rows.shape[1], edges, term, given, totals)
+        for ours, run, meant in zip(totals, terms, np.isfinite(largest) | (term < 2), strict=True):
+            theirs, scale = run.sum(axis=0), np.abs(run).sum(axis=0, where=np.isfinite(run))
+            close = np.isclose(ours, theirs, rtol=0, atol=precision * scale + 1e-33, equal_nan=True)
+            assert close[meant].all(), (term, ours[~close], theirs[~close])
 
 
 def peaks(kernel, values, rng):

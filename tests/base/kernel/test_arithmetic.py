@@ -13,11 +13,20 @@ def test_awkward_blocks_give_numpys_results():
     assert outcomes["refused"] > outcomes["compared"] > 4 * rounds
 
 
+def test_each_exponential_is_right_to_its_last_bit_or_so():
+    powers = np.concatenate(
+        [-np.linspace(0, 100, 400_000), -np.logspace(-45, 38, 9999), [-np.inf]], dtype="f4"
+    )
+    ours = np.empty(len(powers))
+    _native.sum_runs(powers, len(powers), np.array([0, 1]), 2, np.zeros(len(powers)), ours)
+    np.testing.assert_allclose(ours, np.exp(powers, dtype="f8"), rtol=2**-23, atol=2e-38)
+
+
 @pytest.mark.parametrize("edges", [[0, 7], [0, 5], [4, 2, 6], [-1, 6], [0, 2**62 + 6], []])
 def test_edges_that_leave_the_values_are_refused(edges):
     totals = np.empty(max(len(edges) - 1, 0))
     with pytest.raises(ValueError, match="do not fit"):
-        _native.sum_runs(np.ones(6, np.float32), 1, np.array(edges, np.int64), None, totals)
+        _native.sum_runs(np.ones(6, np.float32), 1, np.array(edges, np.int64), 0, None, totals)
 
 
 @pytest.mark.parametrize(
