@@ -1,5 +1,7 @@
 """A commit writes little more than what is new, and still changes no file that anyone can see."""
 
+import ctypes
+import mmap
 import os
 import random
 
@@ -9,12 +11,19 @@ import pytest
 
 import spillcache
 from spillcache import Field, SpillCache
+from spillcache._base import machine
 from tests.store.durability.disk import Disk, at_random, restore
 from tests.store.durability.storage import Storage
 from tests.support import assert_same_bits, files_in
 
 X = np.random.default_rng(0).standard_normal((240, 32, 1024), np.float32)  # batches of 128 KB
 ROWS = X.reshape(-1, 1024)
+
+
+@pytest.fixture
+def _reusing_files(monkeypatch):
+    """For a test that maps no file, so that it runs the same way in a container, on overlayfs."""
+    monkeypatch.setattr(machine, "file_system", lambda path: "ext4")
 
 
 def commit_each(cache, batches):
@@ -27,6 +36,7 @@ def written():
     return psutil.Process().io_counters().write_chars
 
 
+@pytest.mark.usefixtures("_reusing_files")
 @pytest.mark.parametrize("sittings", [1, 3])
 def test_small_commits_write_a_few_times_their_data_and_leave_nothing_behind(path, monkeypatch, sittings):
     monkeypatch.setattr(os, "fsync", lambda fd: None)
@@ -55,6 +65,31 @@ def test_a_replaced_file_that_is_open_or_linked_elsewhere_stays_as_it_was(path, 
     assert_same_bits(spillcache.open(path)["x"], np.concatenate(X[:9, :5]))
 
 
+def test_a_replaced_file_that_is_mapped_and_no_longer_open_stays_as_it_was(path):
+    libc = ctypes.CDLL(None)  # Python's own mappings keep their file open
+    libc.mmap.restype, libc.mmap.argtypes = ctypes.c_void_p, [ctypes.c_long] * 6
+    with SpillCache(path) as cache:
+        commit_each(cache, X[:3, :5])
+        with (path / "x/c.0.0").open("rb") as file:
+            as_mapped = file.read()
+            address = libc.mmap(0, len(as_mapped), mmap.PROT_READ, mmap.MAP_SHARED, file.fileno(), 0)
+        commit_each(cache, X[3:9, :5])
+    assert ctypes.string_at(address, len(as_mapped)) == as_mapped
+    libc.munmap(ctypes.c_void_p(address), ctypes.c_size_t(len(as_mapped)))
+
+
+@pytest.mark.parametrize(("kind", "reused"), [("ext4", True), ("overlay", False), ("nfs4", False)])
+def test_no_file_is_kept_for_reuse_where_a_reader_could_go_unseen(path, monkeypatch, kind, reused):
+    monkeypatch.setattr(machine, "file_system", lambda path: kind)
+    with SpillCache(path) as cache:
+        commit_each(cache, X[:2, :5])
+        published = (path / "x/c.0.0").stat().st_ino
+        commit_each(cache, X[2:3, :5])
+        kept = [file for file in files_in(path) if file.stat().st_ino == published and "c.0" not in file.name]
+        assert any(b"spillcch" in file.read_bytes() for file in kept) == reused
+
+
+@pytest.mark.usefixtures("_reusing_files")
 @pytest.mark.parametrize("chunks", [(3, 64), (3, 24), (1, 24)])
 def test_a_power_cut_among_frequent_commits_keeps_the_last_one(tmp_path, chunks):
     batches, flushed = X[:7, :4, :64], []

@@ -24,7 +24,8 @@ ALIGNMENT = 4096
 _BINARY = getattr(os, "O_BINARY", 0)
 _DIRECT = getattr(os, "O_DIRECT", 0)
 _COPY_NBYTES = 1 << 18
-_ONE_MACHINE_FILE_SYSTEMS = ("btrfs", "ext3", "ext4", "f2fs", "overlay", "tmpfs", "xfs", "zfs")
+# Where a lease sees every reader. On a network it misses other machines, and on overlayfs a mapping.
+_SEEING_FILE_SYSTEMS = ("btrfs", "ext3", "ext4", "f2fs", "tmpfs", "xfs", "zfs")
 
 
 class SyncError(OSError):
@@ -125,7 +126,7 @@ class Folder:
 
     @functools.cached_property
     def _sees_all_readers(self) -> bool:
-        return sys.platform == "linux" and machine.file_system(self.root) in _ONE_MACHINE_FILE_SYSTEMS
+        return sys.platform == "linux" and machine.file_system(self.root) in _SEEING_FILE_SYSTEMS
 
     def is_unseen(self, working: str) -> bool:
         """Whether a file has no other name, and no process has it open or mapped."""
