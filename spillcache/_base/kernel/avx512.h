@@ -91,7 +91,7 @@ WIDE_INLINE void unshuffle_slab(
         rows[7 - bit] = itemsize == 2 ? load_halves(streams[0] + at, streams[1] + at) : load_quarters(streams, at);
     rotate_places(rows, 3);
     UNROLLED for (size_t k = 0; k < 8; k++) {
-        prefetch_ahead(items + 64 * k);
+        prefetch_near(items + 64 * k);
         __m512i some = _mm512_permutexvar_epi8((__m512i)by_item, turn_bits(rows[k]));
         if (itemsize == 2) store_halves(items + 32 * k, items + SLAB / 2 + 32 * k, some);
         else _mm512_storeu_si512(items + 64 * k, some);
@@ -123,7 +123,7 @@ WIDE void unshuffle_slabs(
 enum { FOLDED_NBYTES = 256 };
 
 // Makes FOLDED_NBYTES whose CRC32C, from 0, is that of `data` from `sum`. `nbytes` is a multiple of them.
-WIDE void crc_fold(uint32_t sum, const uint8_t *data, size_t nbytes, uint8_t *folded) {
+WIDE void crc_fold(uint32_t sum, const uint8_t *data, size_t nbytes, uint8_t *folded, Upcoming upcoming) {
     // Modulo the CRC's polynomial, x^(8 * FOLDED_NBYTES + 31) and x^(8 * FOLDED_NBYTES - 33).
     const __m512i factors = _mm512_broadcast_i32x4(_mm_set_epi64x(0xB9E02B86, 0xDCB17AA4));
     __m512i sums[4];
@@ -131,6 +131,7 @@ WIDE void crc_fold(uint32_t sum, const uint8_t *data, size_t nbytes, uint8_t *fo
     sums[0] ^= _mm512_set_epi64(0, 0, 0, 0, 0, 0, 0, sum);
     for (size_t at = FOLDED_NBYTES; at < nbytes; at += FOLDED_NBYTES) {
         UNROLLED for (size_t i = 0; i < 4; i++) {
+            if (at < upcoming.nbytes) __builtin_prefetch(upcoming.start + at - 64 * (4 - i), 0, 2);
             __m512i low = _mm512_clmulepi64_epi128(sums[i], factors, 0x00);
             __m512i high = _mm512_clmulepi64_epi128(sums[i], factors, 0x11);
             sums[i] = low ^ high ^ _mm512_loadu_si512(data + at + 64 * i);

@@ -33,16 +33,16 @@ FAST void encode_chunks(
             nbytes = encode_frame(chunk, nbytes, layout.itemsize, frame, block);
             chunk = frame;
         }
-        store_u32(out + nbytes, crc32c(chunk, nbytes));
+        store_u32(out + nbytes, crc32c(chunk, nbytes, (Upcoming){0}));
         if (chunk != out) copy_past_caches(out, chunk, nbytes);
         out += sizes[i] = nbytes + CRC_NBYTES;
     }
 }
 
 // Checks a stored chunk of at least CRC_NBYTES, which needs SLACK, and points the decoder at it.
-FAST bool open_chunk(Decoder *decoder, bool compressed, const uint8_t *stored, size_t nbytes) {
+FAST bool open_chunk(Decoder *decoder, bool compressed, const uint8_t *stored, size_t nbytes, Upcoming out) {
     nbytes -= CRC_NBYTES;
-    if (crc32c(stored, nbytes) != load_u32(stored + nbytes)) return false;
+    if (crc32c(stored, nbytes, out) != load_u32(stored + nbytes)) return false;
     return compressed ? open_frame(decoder, stored, nbytes) : open_verbatim(decoder, stored, nbytes);
 }
 

@@ -21,10 +21,22 @@ enum { LANE = 16 };
 // Whether the functions that are marked WIDE are in use. Both kinds give the same bytes.
 static bool wide;
 
+// Memory that is about to be written. Arithmetic that leaves the bus idle may fetch it meanwhile.
+typedef struct {
+    const uint8_t *start;
+    size_t nbytes;
+} Upcoming;
+
 static inline size_t least(size_t a, size_t b) { return a < b ? a : b; }
 
+// From RAM to the second cache.
 static inline __attribute__((always_inline)) void prefetch_ahead(const uint8_t *at) {
     __builtin_prefetch((const void *)((uintptr_t)at + PREFETCH_DISTANCE), 0, 2);
+}
+
+// On to the first, for what was `Upcoming`.
+static inline __attribute__((always_inline)) void prefetch_near(const uint8_t *at) {
+    __builtin_prefetch((const void *)((uintptr_t)at + PREFETCH_DISTANCE / 2), 0, 3);
 }
 
 static inline uint64_t load_u64(const uint8_t *from) {

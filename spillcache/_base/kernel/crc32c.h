@@ -34,13 +34,13 @@ FAST uint64_t crc_continue(uint64_t sum, const uint8_t *data, size_t nbytes) {
     return sum;
 }
 
-FAST uint32_t crc32c(const uint8_t *data, size_t nbytes) {
+FAST uint32_t crc32c(const uint8_t *data, size_t nbytes, __attribute__((unused)) Upcoming upcoming) {
     uint64_t sum = UINT32_MAX;
 #ifdef WIDE
     if (wide && nbytes >= 2 * FOLDED_NBYTES) {
         uint8_t folded[FOLDED_NBYTES];
         const size_t head = -(uintptr_t)data % CACHE_LINE, body = (nbytes - head) / sizeof folded * sizeof folded;
-        crc_fold((uint32_t)crc_continue(sum, data, head), data + head, body, folded);
+        crc_fold((uint32_t)crc_continue(sum, data, head), data + head, body, folded, upcoming);
         sum = crc_continue(0, folded, sizeof folded);
         data += head + body;
         nbytes -= head + body;

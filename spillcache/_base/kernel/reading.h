@@ -87,10 +87,13 @@ FAST size_t perform(const Worker *worker, Fetch fetch) {
         const Piece piece = read->pieces[i];
         const Entry entry = read->places[i].entry;
         const uint8_t *stored = worker->stored + (entry.offset - head.entry.offset);
+        uint8_t *out = read->out + piece.at * out_itemsize;
+        const Upcoming upcoming = {out, piece.count * out_itemsize};
         bool is_open = i > fetch.first && piece.chunk == read->pieces[i - 1].chunk;
-        if (!is_open && !open_chunk(&decoder, read->layout.compressed, stored, entry.nbytes)) return i;
+        if (!is_open && !open_chunk(&decoder, read->layout.compressed, stored, entry.nbytes, upcoming))
+            return i;
         size_t start = piece.start * itemsize, stop = start + piece.count * itemsize;
-        if (!decode_widened(&decoder, start, stop, read->widening, read->out + piece.at * out_itemsize)) return i;
+        if (!decode_widened(&decoder, start, stop, read->widening, out)) return i;
     }
     return fetch.stop;
 }

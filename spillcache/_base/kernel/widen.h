@@ -13,7 +13,7 @@ INLINE void widen_vector(Widening widening, const uint8_t *from, uint8_t *to) {
 // `nbytes` are those at `from`. Neither side needs SLACK.
 FAST void widen(Widening widening, const uint8_t *from, size_t nbytes, uint8_t *to) {
     for (; nbytes >= VECTOR; nbytes -= VECTOR, from += VECTOR, to += 2 * VECTOR) {
-        prefetch_ahead(to);
+        prefetch_near(to);
         widen_vector(widening, from, to);
         widen_vector(widening, from + VECTOR / 2, to + VECTOR);
     }
