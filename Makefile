@@ -4,10 +4,11 @@ NEWER_PYTHON ?= python3.12
 VENV := .venv
 BIN := $(VENV)/bin
 NO_TORCH := .venv-no-torch
+ARM := .venv-arm
 INSTALL := -m pip install --quiet
 
 # pip leaves the kernel out if it does not build. Here that is an error, and so is any warning.
-ifeq ($(shell uname -m),x86_64)
+ifneq ($(filter x86_64 aarch64 arm64,$(shell uname -m)),)
 KERNEL := spillcache/_base/kernel/_native.abi3.so
 endif
 WARNINGS := -Wall -Wextra -Wconversion -Wshadow -Werror
@@ -15,7 +16,7 @@ WARNINGS := -Wall -Wextra -Wconversion -Wshadow -Werror
 # The tests start hundreds of interpreters, and each would compile the package again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo kernel test lint test-no-kernel test-no-torch soak bench
+.PHONY: demo kernel test lint test-no-kernel test-no-torch test-arm soak bench
 
 demo: $(VENV)/.package
 	$(BIN)/python examples/demo.py
@@ -41,6 +42,14 @@ STORAGE := fixtures lazy project store/format base/kernel view/exports view/summ
 test-no-torch: $(NO_TORCH)/.installed
 	SPILLCACHE_NO_KERNEL=1 $(NO_TORCH)/bin/python -m pytest -n 2 $(addprefix tests/,$(STORAGE)) $(ARGS)
 
+# Cross-compiles the kernel, and tests it under emulation. It needs Debian's qemu-user and gcc-aarch64-linux-gnu.
+ARM_PYTHON := qemu-aarch64 -L $(ARM) -E PYTHONPATH=$(ARM)/site $(ARM)/usr/bin/python3
+test-arm: $(ARM)/.installed
+	aarch64-linux-gnu-gcc -O3 $(WARNINGS) -pthread -shared -fPIC -idirafter $(ARM)/usr/include \
+		-I$(ARM)/usr/include/$$(readlink $(ARM)/usr/bin/python3) spillcache/_base/kernel/module.c \
+		-o spillcache/_base/kernel/_native$$($(ARM_PYTHON) -c 'import _imp; print(_imp.extension_suffixes()[0])')
+	$(ARM_PYTHON) -m pytest tests/base/kernel --ignore tests/base/kernel/test_caches.py $(ARGS)
+
 soak: $(VENV)/.dev kernel
 	SPILLCACHE_SOAK=1 $(BIN)/python -m pytest tests/base/kernel tests/store/durability $(ARGS)
 
@@ -51,7 +60,7 @@ kernel: $(KERNEL)
 
 # It is built after pip's own attempt, which it replaces.
 $(KERNEL): $(wildcard spillcache/_base/kernel/*.[ch]) $(VENV)/.package
-	$(CC) -O3 $(WARNINGS) -shared -fPIC $(if $(filter Darwin,$(shell uname)),-undefined dynamic_lookup) \
+	$(CC) -O3 $(WARNINGS) -pthread -shared -fPIC $(if $(filter Darwin,$(shell uname)),-undefined dynamic_lookup) \
 		-I"$$($(BIN)/python -c 'import sysconfig; print(sysconfig.get_path("include"))')" \
 		spillcache/_base/kernel/module.c -o $@
 
@@ -77,4 +86,8 @@ $(NO_TORCH)/.installed: pyproject.toml setup.py requirements/no-torch.txt
 	$(NEWER_PYTHON) -m venv $(NO_TORCH)
 	$(NO_TORCH)/bin/python $(INSTALL) --upgrade -r requirements/no-torch.txt
 	$(NO_TORCH)/bin/python $(INSTALL) --no-deps -e .
+	touch $@
+
+$(ARM)/.installed: tests/base/kernel/arm.sh
+	tests/base/kernel/arm.sh $(ARM) $(PYTHON)
 	touch $@

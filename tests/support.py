@@ -1,6 +1,7 @@
 """What many tests need: fresh processes, their peak memory, and comparison bit for bit."""
 
 import os
+import platform
 import subprocess
 import sys
 import textwrap
@@ -10,6 +11,7 @@ from pathlib import Path
 import numpy as np
 
 ROOT = Path(__file__).parent.parent
+HAS_KERNEL = platform.machine() in ("x86_64", "aarch64", "arm64")  # wherever there is a compiler
 SLACK_GB = 0.064  # what a process may grow by on top of its budget
 
 _MEASURE = """

@@ -4,7 +4,6 @@ The dependencies are this environment's, so nothing is downloaded.
 """
 
 import os
-import platform
 import shutil
 import subprocess
 import sys
@@ -12,7 +11,7 @@ import sys
 import pytest
 
 from tests.project import pages
-from tests.support import ROOT, run_python
+from tests.support import HAS_KERNEL, ROOT, run_python
 
 
 def run(*command, **options):
@@ -79,4 +78,4 @@ def test_an_installed_copy_runs_the_first_example_and_the_command(make, compiler
     printed = run_python(f"{example}\nimport spillcache\nprint(spillcache.__file__)", env=env, cwd=elsewhere)
     assert printed.splitlines()[-1] == str(site / "spillcache" / "__init__.py")
     version = run(site / "bin" / "spillcache", "--version", env=os.environ | env, cwd=elsewhere)
-    assert ("(compiled kernel)" if compiler and platform.machine() == "x86_64" else "not built") in version
+    assert ("(compiled kernel)" if compiler and HAS_KERNEL else "not built") in version

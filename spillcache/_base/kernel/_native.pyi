@@ -30,7 +30,13 @@ def use_avx512(wanted: bool, /) -> bool:
     """For tests: choose the instructions, and return whether they are AVX-512. They start as the best."""
 
 def sum_runs(
-    values: np.ndarray, width: int, edges: np.ndarray, term: int, centres: np.ndarray | None, totals: np.ndarray, /
+    values: np.ndarray,
+    width: int,
+    edges: np.ndarray,
+    term: int,
+    centres: np.ndarray | None,
+    totals: np.ndarray,
+    /,
 ) -> None:
     """Sum each column of each run of rows of float32 `values`, in float64, into that run's row of `totals`.
 

@@ -1,13 +1,16 @@
 """Calling the kernel directly, whatever SPILLCACHE_NO_KERNEL says, and data that takes it down every path."""
 
+import contextlib
+import os
 import struct
 import tempfile
 
+import ml_dtypes
 import numpy as np
 from google_crc32c import value as crc32c
 from numcodecs import blosc
 
-from spillcache._base.kernel import _native
+from spillcache._base.kernel import WIDENS, _native
 
 KINDS = ("normal", "logits", "widened", "sparse", "constant", "periodic", "noise")
 
@@ -43,16 +46,61 @@ def by_kernel(chunk, compressed=True, module=_native):
     return out[: struct.unpack("Q", sizes)[0]].tobytes()
 
 
-def read(stored, like, spans=None, compressed=True, module=_native):
+def read(stored, like, spans=None, compressed=True, module=_native, widen=None):
     """The (start, stop) spans of a chunk with the size and dtype of `like`, joined. `None` if refused."""
     pieces, size = [], 0
     for start, stop in spans or [(0, len(like))]:
         pieces.append((0, start, stop - start, size))
         size += stop - start
-    out, layout = np.empty(size, like.dtype), (len(like), like.itemsize, compressed)
+    out, layout = np.empty(size, np.float32 if widen else like.dtype), (len(like), like.itemsize, compressed)
     with tempfile.TemporaryFile(buffering=0) as file:
         file.write(stored)
-        done = module.read(
-            layout, [(file.fileno(), np.array([[0, len(stored)]]))], np.array(pieces), out, 0, 1
-        )
+        shards = [(file.fileno(), np.array([[0, len(stored)]]))]
+        done = module.read(layout, shards, np.array(pieces), out, WIDENS.get(widen, 0), 1)
     return out if done == len(pieces) else None
+
+
+def assert_widened(got, bits, name):
+    """Bit for bit, but that a CPU may make a signalling NaN of float16 a quiet one."""
+    with np.errstate(invalid="ignore"):
+        wanted = bits.view(getattr(ml_dtypes, name, name)).astype(np.float32)
+    quiet = np.isnan(wanted).astype(np.uint32) << 22
+    assert np.array_equal(got.view(np.uint32) | quiet, wanted.view(np.uint32) | quiet)
+
+
+class Column(contextlib.ExitStack):
+    """Each row of `values` as a chunk, in files where some runs of chunks are out of order, or apart."""
+
+    def __init__(self, values, shard_chunks, rng, compressed=True, module=_native):
+        super().__init__()
+        self.values, self.shard_chunks, self.shards = values, shard_chunks, []
+        self._layout, self._module = (values.shape[1], values.itemsize, compressed), module
+        for first in range(0, len(values), shard_chunks):
+            file = self.enter_context(tempfile.TemporaryFile(buffering=0))  # noqa: SIM115
+            index = np.full((shard_chunks, 2), 2**64 - 1, np.uint64)
+            runs = np.array_split(range(first, min(first + shard_chunks, len(values))), 3)
+            for run in rng.permutation(3):
+                file.write(bytes(int(rng.choice([0, 1, 4096]))))
+                for chunk in runs[run]:
+                    index[chunk - first] = (
+                        file.tell(),
+                        file.write(by_kernel(values[chunk], compressed, module)),
+                    )
+            self.shards.append((file.fileno(), index))
+
+    def pieces(self, chunks, starts=0, stops=None):
+        counts = np.broadcast_to((self.values.shape[1] if stops is None else stops) - starts, len(chunks))
+        return np.column_stack(np.broadcast_arrays(chunks, starts, counts, counts.cumsum() - counts))
+
+    def read(self, pieces, threads, widen=None):
+        """What the pieces that were done hold."""
+        shards = [self.shards[number] for number in np.unique(pieces[:, 0] // self.shard_chunks)]
+        out = np.empty(pieces[:, 2].sum(), np.float32 if widen else self.values.dtype)
+        self.done = self._module.read(self._layout, shards, pieces, out, WIDENS.get(widen, 0), threads)
+        return out[: pieces[: self.done, 2].sum()]
+
+    def flip(self, chunk, rng):
+        fd, index = self.shards[chunk // self.shard_chunks]
+        offset, nbytes = index[chunk % self.shard_chunks].tolist()
+        at = offset + int(rng.integers(nbytes))
+        os.pwrite(fd, bytes([os.pread(fd, 1, at)[0] ^ 1 << int(rng.integers(8))]), at)

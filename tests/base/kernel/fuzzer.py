@@ -1,19 +1,20 @@
-"""Feeds the kernel frames that are damaged but pass their checksum.
+"""Feeds the kernel frames that are damaged but pass their checksum, and indices that cannot be true.
 
-As a program, it takes a number of rounds and the path of a build to load.
+As a program, it takes a number of rounds, the path of a build to load, and the instructions to use.
 """
 
 import collections
 import contextlib
 import importlib.util
 import json
+import os
 import struct
 import sys
 
 import numpy as np
 from numcodecs import blosc
 
-from tests.base.kernel import chunks
+from tests.base.kernel import arithmetic, chunks
 
 
 def size_fields(frame):
@@ -71,18 +72,68 @@ def fuzz(rounds, module):
                 start, stop = sorted(rng.integers(size + 1, size=2).tolist())
                 part = chunks.read(chunks.sealed(frame), chunk, [(start, stop)], module=module)
                 whole = chunks.read(chunks.sealed(frame), chunk, module=module)
+                widen = str(rng.choice(["bfloat16", "float16"])) if chunk.itemsize == 2 else None
+                if widen:
+                    widened = chunks.read(chunks.sealed(frame), chunk, [(start, stop)], True, module, widen)
                 outcomes["refused" if whole is None else "accepted"] += 1
                 if whole is not None:
                     assert np.array_equal(part, whole[start:stop])
+                    if widen:
+                        chunks.assert_widened(widened, part, widen)
                     with contextlib.suppress(RuntimeError):  # Blosc is stricter about how a stream ends
                         assert blosc.decompress(frame) == whole.tobytes()
                         outcomes["compared"] += 1
     return outcomes
 
 
+def spoil(column, chunk, rng):
+    """Make one chunk unreadable, by its bytes, its index entry or the length of its file."""
+    fd, index = column.shards[chunk // column.shard_chunks]
+    offset, nbytes = (entry := index[chunk % column.shard_chunks]).tolist()
+    match rng.integers(4):
+        case 0:
+            column.flip(chunk, rng)
+        case 1:
+            entry[0] = [offset + 1, 2**40, 2**63 - 1, 2**63, 2**64 - nbytes, 2**64 - 1][rng.integers(6)]
+        case 2:
+            entry[1] = [0, 3, 4, nbytes - 1, nbytes + 1, 2**28, 2**63, 2**64 - 1][rng.integers(8)]
+        case 3:
+            os.ftruncate(fd, offset + int(rng.integers(nbytes)))
+
+
+def fuzz_columns(rounds, module):
+    """Any pieces of many chunks in several files, on any threads. What is reported as done must be right."""
+    rng, outcomes = np.random.default_rng(0), collections.Counter()
+    for _ in range(rounds):
+        size, count, itemsize = int(2 ** rng.uniform(2, 15.5)), rng.integers(1, 40), rng.choice([2, 4])
+        values = chunks.items(rng.choice(chunks.KINDS), count * size, itemsize, rng).reshape(count, size)
+        widen = rng.choice([None, "bfloat16", "float16"]) if itemsize == 2 else None
+        with chunks.Column(values, int(rng.integers(1, 30)), rng, rng.random() < 0.8, module) as column:
+            numbers = np.sort(rng.integers(count, size=rng.integers(1, 3 * count + 1)))
+            starts, stops = np.sort(rng.integers(size + 1, size=(2, len(numbers))), axis=0)
+            pieces = column.pieces(numbers, starts, stops)
+            wanted = np.concatenate([values[n, a:b] for n, a, b in zip(numbers, starts, stops, strict=True)])
+            for spoilt in (None, rng.choice(numbers)):
+                if spoilt is not None:
+                    spoil(column, spoilt, rng)
+                got = column.read(pieces, int(rng.integers(1, 5)), widen)
+                assert column.done == len(numbers) if spoilt is None else spoilt not in numbers[: column.done]
+                if widen:
+                    chunks.assert_widened(got, wanted[: len(got)], widen)
+                else:
+                    assert np.array_equal(got, wanted[: len(got)])
+                outcomes["whole reads" if spoilt is None else "stopped reads"] += 1
+    return outcomes
+
+
+def fuzz_all(rounds, module):
+    return fuzz(rounds, module) + fuzz_columns(rounds // 3, module)
+
+
 if __name__ == "__main__":
-    build = importlib.util.module_from_spec(
-        spec := importlib.util.spec_from_file_location("_native", sys.argv[2])
-    )
-    spec.loader.exec_module(build)
-    print(json.dumps(fuzz(int(sys.argv[1]), build)))
+    spec = importlib.util.spec_from_file_location("_native", sys.argv[2])
+    spec.loader.exec_module(build := importlib.util.module_from_spec(spec))
+    build.use_avx512(sys.argv[3] == "avx512")
+    rounds = int(sys.argv[1])
+    sums = {f"arithmetic {name}": count for name, count in arithmetic.fuzz(rounds // 3, build).items()}
+    print(json.dumps(fuzz_all(rounds, build) | collections.Counter(sums)))

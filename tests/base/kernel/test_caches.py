@@ -12,7 +12,6 @@ from numcodecs import blosc
 import spillcache
 from spillcache import Field
 from spillcache._base import kernel
-from spillcache._base.kernel import _native
 from tests.store.format.test_stock_readers import with_tensorstore, with_zarr, write
 from tests.support import assert_same_bits, files_in
 
@@ -27,11 +26,7 @@ FIELDS = {
 }
 
 
-@pytest.fixture(autouse=True)
-def _kernel_in_use(monkeypatch):
-    monkeypatch.setattr(kernel, "IN_USE", True)
-    for name in ("copy", "encode", "read"):
-        monkeypatch.setattr(kernel, name, getattr(_native, name), raising=False)
+pytestmark = pytest.mark.usefixtures("_kernel_in_use")
 
 
 def write_all(path):

@@ -1,5 +1,6 @@
 """The kernel and numcodecs each read what the other wrote, and the kernel refuses what is unsound."""
 
+import hashlib
 import itertools
 import json
 import os
@@ -16,6 +17,8 @@ from spillcache._base.kernel import _native
 from tests.base.kernel import chunks, fuzzer
 from tests.store.durability import SOAK
 from tests.support import ROOT, assert_same_bits, run_python
+
+pytestmark = pytest.mark.usefixtures("_each_instruction_set")
 
 
 def check_both_ways(chunk, spans):
@@ -41,6 +44,23 @@ def test_any_parts_of_any_chunk(kind, size, itemsize, seed):
     rng = np.random.default_rng(seed)
     spans = np.sort(rng.integers(size + 1, size=(4, 2))).tolist()
     check_both_ways(chunks.items(kind, size, itemsize, rng), [*spans, (size - 1, size), (0, size)])
+
+
+def test_the_checksum_of_every_short_length_at_every_alignment():
+    data = np.random.default_rng(0).integers(256, size=1300, dtype=np.uint8)
+    for size, start in itertools.product(range(1, 1200), (0, 1, 31, 63)):
+        chunk = data[(start := (start + size) % 64) : start + size]
+        assert chunks.by_kernel(chunk, compressed=False) == chunks.sealed(chunk)
+
+
+def test_every_cpu_makes_the_same_frames():
+    """The digest is that of the kernel's first release, which had only AVX2."""
+    rng, digest = np.random.default_rng(0), hashlib.sha256()
+    for size, dtype in itertools.product([1, 200, 264, 8200, 16_128, 50_257], [np.uint16, np.uint32]):
+        noise = rng.integers(2**32, size=size, dtype=np.uint32).astype(dtype)
+        for chunk in (noise, noise >> 5, noise * (noise % 64 == 0), np.sort(noise)):
+            digest.update(chunks.by_kernel(chunk))
+    assert digest.hexdigest()[:16] == "ed0eab6874054846"
 
 
 @pytest.mark.parametrize("size", [1, 7, 3071, 3072, 3073, 50_001])
@@ -126,20 +146,30 @@ def test_a_copy_is_exact_at_every_alignment_and_touches_nothing_else():
         _native.copy(target[1:], source)
 
 
-def sanitized(rounds, folder):
+def sanitized(rounds, folder, instructions):
     """Fuzz a build with AddressSanitizer and UBSan, either of which ends the process at a fault."""
-    flags = ["-O1", "-g", "-shared", "-fPIC", "-fsanitize=address,undefined", "-fno-sanitize-recover=all"]
+    flags = [
+        "-O1",
+        "-g",
+        "-shared",
+        "-pthread",
+        "-fPIC",
+        "-fsanitize=address,undefined",
+        "-fno-sanitize-recover=all",
+    ]
     source, build = ROOT / "spillcache/_base/kernel/module.c", folder / "_native.so"
     subprocess.run(["gcc", *flags, "-I", sysconfig.get_path("include"), source, "-o", build], check=True)
     runtime = subprocess.check_output(["gcc", "-print-file-name=libasan.so"], text=True).strip()
     env = {"LD_PRELOAD": runtime, "ASAN_OPTIONS": "detect_leaks=0", "PYTHONMALLOC": "malloc"}
     env["PYTHONPATH"] = os.fspath(ROOT)
-    return json.loads(run_python(ROOT / "tests/base/kernel/fuzzer.py", rounds, build, env=env))
+    return json.loads(run_python(ROOT / "tests/base/kernel/fuzzer.py", rounds, build, instructions, env=env))
 
 
-def test_damage_behind_a_valid_checksum_is_refused_or_read_as_blosc_reads_it(tmp_path):
-    rounds = 6000 if SOAK else 120
-    outcomes = sanitized(rounds, tmp_path) if SOAK else fuzzer.fuzz(rounds, _native)
+def test_damage_behind_a_valid_checksum_is_refused_or_read_as_blosc_reads_it(tmp_path, request):
+    rounds = 4000 if SOAK else 90
+    instructions = request.node.callspec.params["_each_instruction_set"]
+    outcomes = sanitized(rounds, tmp_path, instructions) if SOAK else fuzzer.fuzz_all(rounds, _native)
     print(outcomes)
     assert outcomes["refused"] > rounds
     assert outcomes["compared"] > rounds
+    assert outcomes["stopped reads"] == rounds // 3
