@@ -29,6 +29,7 @@ SUITES = [
     "store.size",
     "store.scaling",
     "batch.ragged",
+    "lazy.reading",
     "lazy.analysis",
     "lazy.functions",
     "store.ranks",

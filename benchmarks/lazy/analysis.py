@@ -1,137 +1,149 @@
-"""Reading a finished cache: reductions against Dask, shuffled passes, and the time to a first row."""
+"""Common analyses against a plain scan, and nearest neighbours against torch with everything in RAM."""
 
-import compileall
-import subprocess
-import sys
+import statistics
+from collections.abc import Callable, Iterator
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
+import ml_dtypes
 import numpy as np
 
 import spillcache
-from benchmarks.data import SLICE_NBYTES, Outputs
+from benchmarks.data import Outputs
 from benchmarks.harness import Measures, Meter, Run, timed, warm
-from benchmarks.store.stores import Zarrs, spill, warm_up
+from benchmarks.store.stores import spill
 from benchmarks.tables import Table
 
-MEAN, ACCURACY = "mean(axis=0) s", "accuracy s"
+ROUNDS, CHECKED_ROWS, QUERIES, K = 3, 64, 64, 10
+# Each row of a table: its pool, and the dtype that is stored.
+KINDS = {
+    "hidden states": ("hidden", np.float32),
+    "hidden states in bfloat16": ("hidden", ml_dtypes.bfloat16),
+    "hidden states in float16": ("hidden", np.float16),
+    "logits": ("logits", np.float32),
+}
 
 
-def _reduce(pipeline: str | None, path: Path, expected: tuple[np.ndarray, float], folder: Path) -> Measures:
-    if pipeline is None:
-        warm_up(folder)
-        view = spillcache.open(path)
-        logits, label = view["logits"], view["label"]
-    else:
-        import dask.array as da
-        import zarr
+class Analysis(NamedTuple):
+    call: Callable[[Any], Any]  # of a view
+    most: float  # times as long as the scan
 
-        zarr.config.set({"codec_pipeline.path": pipeline, "codec_pipeline.batch_size": 64})
-        stored = zarr.open_group(path, mode="r")
-        rows = SLICE_NBYTES // (4 * stored["logits"].shape[1])  # a task for each chunk is far slower
-        logits, label = da.from_array(stored["logits"], (rows, -1)), da.from_array(stored["label"][:], rows)
-    with Meter() as meter:
-        mean_s, mean = timed(lambda: np.asarray(logits.mean(axis=0)))
-        accuracy_s, accuracy = timed(lambda: float((logits.argmax(axis=1) == label).mean()))
-    np.testing.assert_allclose(mean, expected[0], rtol=1e-3)  # Dask adds in float32
-    np.testing.assert_allclose(accuracy, expected[1])
-    return {MEAN: mean_s, ACCURACY: accuracy_s, "peak RSS MB": meter.rss_mb}
+
+ANALYSES = {
+    "mean": Analysis(lambda view: view["output"].mean(axis=0), 1.8),
+    "argmax": Analysis(lambda view: view["output"].argmax(axis=1), 1.8),
+    "norm": Analysis(lambda view: np.linalg.norm(view["output"], axis=1), 1.8),
+    "std": Analysis(lambda view: view["output"].std(axis=0), 2.5),
+    "logsumexp": Analysis(lambda view: view["output"].logsumexp(axis=1)[:], 3.5),
+    "topk(5)": Analysis(lambda view: view["output"].topk(5)[0], 3.5),
+    "describe": Analysis(lambda view: view.describe(progress=False)["output"].mean, 6),
+}
+
+
+def _batches(kind: str, gb: float) -> Iterator[np.ndarray]:
+    pool, dtype = KINDS[kind]
+    return (batch.astype(dtype, copy=False) for batch in Outputs(pool, gb))
+
+
+def _expected(kind: str, gb: float) -> dict[str, np.ndarray]:
+    """Each result, or of those that have a row for each sample the last few."""
+    count, total, squares = 0, 0.0, 0.0
+    for batch in _batches(kind, gb):
+        values = batch.astype(np.float64)
+        count, total = count + len(values), total + values.sum(axis=0)
+        squares += np.einsum("ij,ij->j", values, values)
+    last, mean = values[-CHECKED_ROWS:], total / count
+    return {
+        "mean": mean,
+        "argmax": last.argmax(axis=1),
+        "norm": np.linalg.norm(last, axis=1).astype(np.float16 if batch.dtype == np.float16 else np.float32),
+        "std": np.sqrt(squares / count - mean**2),
+        "logsumexp": np.logaddexp.reduce(last, axis=1),
+        "topk(5)": -np.sort(-last)[:, :5],
+        "describe": np.atleast_1d(mean.mean()),
+    }
+
+
+def _analyse(
+    path: Path, plain: Path, outputs: tuple[str, float], expected: dict[str, Any], _: Path
+) -> Measures:
+    view, floats, shape = spillcache.open(path), spillcache.open(plain)["output"], Outputs(*outputs)
+    seconds: dict[str, list[float]] = {name: [] for name in ["scan", *ANALYSES]}
+    for _round in range(ROUNDS):
+        for name, analysis in ANALYSES.items():
+            seconds["scan"].append(shape.gb * 1e3 / shape.scan(floats.__getitem__, check=False))
+            took, result = timed(analysis.call, view)
+            seconds[name].append(took)
+            np.testing.assert_allclose(
+                np.atleast_1d(result)[-len(expected[name]) :], expected[name], 1e-6, 1e-9
+            )
+    scan_s = statistics.median(seconds.pop("scan"))
+    return {"scan GB/s": shape.gb / scan_s} | {
+        name: statistics.median(s) / scan_s for name, s in seconds.items()
+    }
 
 
 def reductions(run: Run) -> Table:
-    outputs = Outputs("logits", run.gb)
-    labels = np.random.default_rng(0).choice(outputs.pool.argmax(axis=1), outputs.rows)
-    mean = sum(batch.sum(axis=0, dtype=np.float64) for batch in outputs) / outputs.rows
-    accuracy = np.mean(np.concatenate([batch.argmax(axis=1) for batch in outputs]) == labels)
-    pipelines = {"spillcache": None, "Dask with zarrs": Zarrs.pipeline}
+    gb, jobs = run.gb / 2, {}
     with run.scratch() as folder:
-        batches = zip(outputs, labels.reshape(-1, outputs.batch_rows), strict=True)
-        spill(folder / "cache", ({"logits": logits, "label": label} for logits, label in batches))
+        for kind, (pool, _) in KINDS.items():
+            spill(folder / kind, _batches(kind, gb))
+            plain = next(other for other, stored in KINDS.items() if stored == (pool, np.float32))
+            jobs[kind] = partial(_analyse, folder / kind, folder / plain, (pool, gb), _expected(kind, gb))
         warm(folder)
-        samples = run.alternate(
-            {
-                name: partial(_reduce, pipeline, folder / "cache", (mean, accuracy))
-                for name, pipeline in pipelines.items()
-            }
-        )
+        samples = run.alternate(jobs)
     note = (
-        f"{outputs.gb:.2f} GB of distilgpt2's logits, warm. Accuracy is `(logits.argmax(axis=1) == "
-        "label).mean()`. Dask reads the same arrays, with its threaded scheduler."
+        f"Times as long as a warm scan of the same {gb:g} GB in float32. `mean` and `std` go over the "
+        "samples, `describe` over all values, and the others along each row."
     )
-    table = Table("Reductions", note, samples)
-    for peer in list(pipelines)[1:]:
-        for measure in (MEAN, ACCURACY):
-            table.target(
-                f"{measure}: times faster than {peer}",
-                table[peer, measure] / table["spillcache", measure],
-                "≥",
-                2,
-            )
+    table = Table("Analysis against a scan", note, samples)
+    for kind in samples:
+        for name, analysis in ANALYSES.items():
+            table.target(f"{name} of {kind}", table[kind, name], "≤", analysis.most)
     return table
 
 
-def _pass(path: Path, shuffle: bool, checksum: int, folder: Path) -> Measures:
-    warm_up(folder)
-    view = spillcache.open(path)
+def _search(kind: str, gb: float, path: Path, _: Path) -> Measures:
+    import torch
+
+    x = spillcache.open(path)["output"]
+    queries = x[:: len(x) // QUERIES][:QUERIES].astype(np.float32)
+    held = torch.from_numpy(np.concatenate(list(_batches(kind, gb)), dtype=np.float32))
+    wanted = torch.from_numpy(queries)
+    searches = {
+        "ours": lambda: (x @ queries.T).topk(K, axis=0)[0],
+        "by column": lambda: (held @ wanted.T).topk(K, dim=0)[0].numpy(),
+        "by row": lambda: (wanted @ held.T).topk(K, dim=1)[0].numpy().T,
+    }
     with Meter() as meter:
-        seen = sum(_checksum(batch) for batch in view.iter_batches(256, shuffle=shuffle, seed=0))
-    np.testing.assert_equal(seen, checksum)
-    return {"seconds": meter.seconds, "peak RSS MB": meter.rss_mb}
+        scores = searches["ours"]()
+    seconds: dict[str, list[float]] = {name: [] for name in searches}
+    for _round in range(ROUNDS):
+        for name, search in searches.items():
+            took, found = timed(search)
+            seconds[name].append(took)
+            np.testing.assert_allclose(found, scores, rtol=1e-5)
+    ours, *theirs = map(statistics.median, seconds.values())
+    return {"seconds": ours, "peak RSS MB": meter.rss_mb, "torch's seconds": min(theirs)}
 
 
-def _checksum(batch: Any) -> int:
-    """Cheap, and the same in any order."""
-    return int(batch[:, 0].view(np.uint32).sum())
-
-
-def passes(run: Run) -> Table:
-    outputs = Outputs("hidden", run.gb)
-    checksum = sum(map(_checksum, outputs))
+def neighbours(run: Run) -> Table:
+    gb, kinds = run.gb / 2, list(KINDS)[:2]
     with run.scratch() as folder:
-        spill(folder / "cache", outputs)
+        for kind in kinds:
+            spill(folder / kind, _batches(kind, gb))
         warm(folder)
-        samples = run.alternate(
-            {
-                name: partial(_pass, folder / "cache", name == "shuffled", checksum)
-                for name in ("ordered", "shuffled")
-            }
-        )
-    table = Table(
-        "A shuffled pass", f"`iter_batches(256)` over {outputs.gb:.2f} GB of hidden states, warm.", samples
-    )
-    table.target(
-        "time against an ordered pass", table["shuffled", "seconds"] / table["ordered", "seconds"], "≤", 2
-    )
-    return table
-
-
-def _launch(code: str, path: Path, expected: float, _: Path) -> Measures:
-    seconds, printed = timed(subprocess.check_output, [sys.executable, "-c", code, path])
-    np.testing.assert_equal(float(printed), expected)
-    return {"seconds": seconds}
-
-
-def first_row(run: Run) -> Table:
-    code = "import sys, spillcache; print(float(spillcache.open(sys.argv[1])['output'][-1][0]))"
-    small, large = "spillcache", "spillcache, ten times the rows"
-    compileall.compile_dir(Path(spillcache.__file__).parent, quiet=1)  # as pip does, but not for a checkout
-    with run.scratch() as folder:
-        jobs = {"importing NumPy alone": partial(_launch, "import numpy; print(0)", folder, 0)}
-        for name, gb in ((small, run.gb / 10), (large, run.gb)):
-            outputs = Outputs("hidden", gb)
-            spill(folder / name, outputs)
-            last = outputs.pool[(outputs.rows - 1) % len(outputs.pool)]
-            jobs[name] = partial(_launch, code, folder / name, float(last[0]))
-        samples = run.alternate(jobs, 2 * run.repeats + 1)
+        samples = run.alternate({kind: partial(_search, kind, gb, folder / kind) for kind in kinds})
     note = (
-        f"From starting Python to its exit, on {run.gb / 10:g} and {run.gb:g} GB; {2 * run.repeats + 1} runs."
+        f"The {K} nearest of {Outputs('hidden', gb).rows:,} rows to each of {QUERIES} queries, warm. "
+        "torch has all rows in RAM as float32, and takes the faster of the product's two orientations."
     )
-    table = Table("Opening a cache and reading one row", note, samples)
-    table.target("seconds", table[small, "seconds"], "<", 0.5)
-    ratio = table[large, "seconds"] / table[small, "seconds"]
-    table.target("time with ten times the rows, allowing 10% for noise", ratio, "≤", 1.1)
+    table = Table("Exact nearest neighbours", note, samples)
+    for kind in samples:
+        ratio = table[kind, "seconds"] / table[kind, "torch's seconds"]
+        table.target(f"{kind}: time against torch", ratio, "≤", 1.5)
     return table
 
 
-PARTS = {"reductions": reductions, "shuffle": passes, "open": first_row}
+PARTS = {"reductions": reductions, "neighbours": neighbours}
