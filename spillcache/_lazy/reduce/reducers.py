@@ -24,6 +24,7 @@ class Reducer:
     compiles = False  # the kernel can do that work, and takes no memory for it
     summary_nbytes = 16  # for each element of the result
     length = 1  # of the reduced axes in the result
+    tiles_together = 8  # the most that a reading thread combines before it hands a summary over
     finds = False  # its last result is positions
 
     def __init__(self, axes: tuple[int, ...], skips_nan: bool = False) -> None:

@@ -1,8 +1,10 @@
 """Streaming a source through a reducer."""
 
+import functools
 import itertools
 import math
 from collections.abc import Iterator, Sequence
+from typing import NamedTuple, TypeVar
 
 import numpy as np
 
@@ -16,6 +18,8 @@ from spillcache._lazy.nodes.expressions import Elementwise
 from spillcache._lazy.nodes.selecting import sliced
 from spillcache._lazy.passes.tiling import LEAST_TILE_NBYTES, Tiling, allowance, limit
 from spillcache._lazy.reduce.reducers import Reducer, Summary
+
+T = TypeVar("T")
 
 _SUMMARY_NBYTES = 48  # for each element of a summary: its parts, and those of the next few tiles
 _MAX_STRIPS = 32  # a tile may be this many strips of storage, which each keep a chunk open
@@ -86,31 +90,44 @@ def _one_pass(
         for result, values in zip(results, reducer.finish(summary), strict=True):
             result[key] = values
 
+    def summarise_all(job: _Job) -> tuple[_Job, Summary]:
+        return job, functools.reduce(reducer.combine, map(summarise, job.tiles))
+
     if source.row_axis in kept and all(grid.steps[axis] >= len(box[axis]) for axis in reduced):
         threads.run_all(lambda tile: finish(tile, summarise(tile)), grid.tiles(), grid.width)
         return
-
     # Each part of the result is finished before the next is begun, unless that would compute a row that only
     # comes whole once for each part. Then all parts are gathered side by side.
-    side_by_side = source.row_axis in reduced and any(
-        grid.steps[axis] < len(box[axis]) for axis in source.whole.intersection(kept)
-    )
+    cut = {axis for axis in grid.axes if grid.steps[axis] < len(box[axis])}
+    side_by_side = source.row_axis in reduced and bool(cut.intersection(source.whole, kept))
     outer, inner = (reduced[:1], reduced[1:]) if side_by_side else ([], reduced)
+    # A thread combines several tiles of whole rows itself, as long as each thread gets several such jobs.
+    count = len(box[source.row_axis]) // grid.steps[source.row_axis] if cut == {source.row_axis} else 1
+    together = max(1, min(count // (4 * grid.width), reducer.tiles_together))
     jobs = (
-        (number, tuple((rows | cut | rest)[axis] for axis in range(len(box))))
+        _Job(number, [tuple((rows | part | rest)[axis] for axis in range(len(box))) for rest in rests])
         for rows in grid.product(outer)
-        for number, cut in enumerate(grid.product(kept))
-        for rest in grid.product(inner)
+        for number, part in enumerate(grid.product(kept))
+        for rests in _batched(grid.product(inner), together)
     )
     parts: dict[int, tuple[Box, Summary]] = {}
-    for number, tile, summary in threads.map_in_order(lambda j: (*j, summarise(j[1])), jobs, grid.width):
-        if number in parts:
-            summary = reducer.combine(parts[number][1], summary)
+    for job, summary in threads.map_in_order(summarise_all, jobs, grid.width):
+        if job.part in parts:
+            summary = reducer.combine(parts[job.part][1], summary)
         elif parts and not side_by_side:
             finish(*parts.popitem()[1])
-        parts[number] = tile, summary
+        parts[job.part] = job.tiles[0], summary
     while parts:
         finish(*parts.popitem()[1])
+
+
+class _Job(NamedTuple):
+    part: int  # of the result
+    tiles: list[Box]
+
+
+def _batched(items: Iterator[T], size: int) -> Iterator[list[T]]:
+    return iter(lambda: list(itertools.islice(items, size)), [])
 
 
 class Reduced(Source):

@@ -68,6 +68,7 @@ class Top(Reducer):
     """
 
     work_nbytes = 8
+    tiles_together = 1  # only one summary knows the best so far
     finds = True
 
     def __init__(self, axis: int, k: int, largest: bool) -> None:
@@ -123,6 +124,7 @@ class Leaders(Reducer):
     A summary is those leaders, if there are any yet, and a block that has still to challenge them.
     """
 
+    tiles_together = 1  # leaders are not merged with leaders
     finds = True
 
     def __init__(self, axis: int, k: int, largest: bool) -> None:
