@@ -2,7 +2,6 @@
 
 import functools
 import math
-import operator
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -74,7 +73,7 @@ def converted(source: Source, dtype: DTypeLike) -> Source:
     if not isinstance(dtype, np.dtype) and (name := dtypes.name_of(dtype)) in dtypes.NUMBERS:
         dtype = dtypes.as_read(name)
     if isinstance(source, Ragged):
-        return elementwise(operator.methodcaller("astype", dtype), [source])
+        return elementwise(functools.partial(expressions.as_type, dtype), [source])
     return expressions.cast(source, dtype)
 
 

@@ -1,13 +1,13 @@
 """Sources that are NumPy's elementwise functions of others."""
 
-import operator
+import functools
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import numpy as np
 from numpy.typing import DTypeLike
 
-from spillcache._base import dtypes
+from spillcache._base import dtypes, kernel
 from spillcache._base.selections import Box
 from spillcache._lazy.graph import alignment
 from spillcache._lazy.graph.source import Request, Source, unreshaped
@@ -64,9 +64,18 @@ class Elementwise(Source):
 
 
 def cast(source: Source, dtype: DTypeLike) -> Source:
-    converted = Elementwise(operator.methodcaller("astype", dtype), [source])
+    converted = Elementwise(functools.partial(as_type, dtype), [source])
     # As `str` or `bytes`, each block of strings would get a width of its own.
     return cast(converted, object) if source.dtype == object and not np.dtype(dtype).itemsize else converted
+
+
+def as_type(dtype: DTypeLike, block: np.ndarray) -> np.ndarray:
+    """`block.astype(dtype)`. NumPy takes several times as long to widen float16 as it took to read it."""
+    widens = block.dtype == np.float16 and np.dtype(dtype) == np.float32
+    if not (widens and kernel.IN_USE and block.flags.c_contiguous):
+        return block.astype(dtype)
+    kernel.copy(out := np.empty(block.shape, np.float32), block, kernel.WIDENS["float16"])
+    return out
 
 
 def is_narrow(dtype: np.dtype) -> bool:

@@ -2,17 +2,28 @@
 
 import functools
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from typing import Any, Generic, Protocol, Self, TypeVar
 
 import numpy as np
 
 from spillcache._base import progress, threads
 from spillcache._base.ragged import RaggedBlock
-from spillcache._base.selections import Box, Selection, Shape, as_array, compact, everything, tiles
+from spillcache._base.selections import (
+    Box,
+    Selection,
+    Shape,
+    as_array,
+    as_key,
+    compact,
+    compose,
+    everything,
+    fitting,
+    tiles,
+)
 from spillcache._lazy.graph.evaluation import Memo, evaluate
 from spillcache._lazy.graph.source import Request, Source, walk
-from spillcache._lazy.nodes.expressions import is_narrow
+from spillcache._lazy.nodes.expressions import as_type, is_narrow
 from spillcache._lazy.passes import tiling
 from spillcache._lazy.ragged.rows import as_ragged, row_footprint
 from spillcache._lazy.ragged.source import Ragged
@@ -91,19 +102,15 @@ class Scan(Source, Generic[T]):
         return compact(as_array(rows)[~alone]) if alone.any() else rows
 
     def _in_memory(self, rows: Selection, blocks: list[RaggedBlock]) -> Iterator[T]:
-        start = 0
-        while start < len(rows):
-            ends = (
-                np.searchsorted(b.offsets, b.offsets[start] + self.piece_size, "right") - 1 for b in blocks
-            )
-            stop = min(start + self.piece_size, *map(int, ends))
-            if stop > start:
-                yield self.small_rows(as_array(rows[start:stop]), *(_cut(b, start, stop) for b in blocks))
+        edges = np.sum([block.offsets for block in blocks], axis=0)
+        for run in fitting(edges, self.piece_size * len(blocks)) if blocks else ():
+            parts = [_cut(block, run) for block in blocks]
+            if len(run) > 1 or all(part.values.size <= self.piece_size for part in parts):
+                yield self.small_rows(as_array(compose(rows, run)), *map(_widened, parts))
             else:
-                found = [next(block.take(np.array([start])).rows()) for block in blocks]
+                found = [next(part.rows()) for part in parts]
                 shapes = [None if row is None else row.shape for row in found]
-                yield self.large_row(int(rows[start]), shapes, _pieces(self.piece_size, *found))
-            start = max(stop, start + 1)
+                yield self.large_row(int(rows[run.start]), shapes, self._pieces(found))
 
     def _alone(self, position: int) -> T:
         rows = [each.lazy_row(position) for each in self._ragged]
@@ -111,9 +118,12 @@ class Scan(Source, Generic[T]):
         def pieces() -> Pieces:
             present = list(filter(None, rows))
             for blocks in tiling.in_order(present, lambda *blocks: blocks, present[0].dtype.itemsize):
-                yield from _pieces(self.piece_size, *blocks)
+                yield from self._pieces(blocks)
 
         return self.large_row(position, [(row.shape[1:] or (1,)) if row else None for row in rows], pieces())
+
+    def _pieces(self, arrays: Sequence[Any]) -> Pieces:
+        return ([_wide(array[key]) for array in arrays] for key in tiles(arrays[0].shape, self.piece_size))
 
 
 def run(scans: Sequence[Scan[T]], report: progress.Report) -> list[T]:
@@ -138,7 +148,7 @@ def _pass(scans: Sequence[Source]) -> Iterator[tuple[int, list[Any]]]:
     return threads.map_in_order(tallies, grid.tiles(), grid.width)
 
 
-def _stored(scans: Sequence[Source]) -> dict[Any, FieldSource]:
+def _stored(scans: Sequence[Source]) -> dict[Hashable, FieldSource]:
     return {source.identity: source for source in walk(scans) if isinstance(source, FieldSource)}
 
 
@@ -149,7 +159,7 @@ def _stored_nbytes(scans: Sequence[Source]) -> float:
 def _sharing(scans: Sequence[Scan[T]]) -> list[list[Scan[T]]]:
     """In groups that have no stored field in common."""
     groups: dict[Scan[T], list[Scan[T]]] = {}
-    readers: dict[Any, Scan[T]] = {}
+    readers: dict[Hashable, Scan[T]] = {}
     for scan in scans:
         earlier = {readers.setdefault((field, scan.shape), scan) for field in _stored([scan])} - {scan}
         group = [*dict.fromkeys(member for other in earlier for member in groups[other]), scan]
@@ -165,16 +175,16 @@ def _block(rows: np.ndarray | RaggedBlock) -> RaggedBlock:
     return RaggedBlock(rows.reshape(-1), offsets, np.broadcast_to(shape, (len(rows), len(shape))))
 
 
-def _cut(block: RaggedBlock, start: int, stop: int) -> RaggedBlock:
-    offsets = block.offsets[start : stop + 1]
-    values = _wide(block.values[offsets[0] : offsets[-1]])
-    return RaggedBlock(values, offsets - offsets[0], block.shapes[start:stop])
+def _cut(block: RaggedBlock, run: range) -> RaggedBlock:
+    offsets = block.offsets[run.start : run.stop + 1]
+    return RaggedBlock(
+        block.values[offsets[0] : offsets[-1]], offsets - offsets[0], block.shapes[as_key(run)]
+    )
 
 
-def _pieces(size: int, *arrays: Any) -> Pieces:
-    for key in tiles(arrays[0].shape, size):
-        yield [_wide(array[key]) for array in arrays]
+def _widened(block: RaggedBlock) -> RaggedBlock:
+    return block._replace(values=_wide(block.values))
 
 
 def _wide(values: np.ndarray) -> np.ndarray:
-    return values.astype(np.float32) if is_narrow(values.dtype) else values
+    return as_type(np.float32, values) if is_narrow(values.dtype) else values

@@ -7,7 +7,7 @@ import pytest
 import threadpoolctl
 
 from spillcache._base import kernel
-from tests.lazy.caches import BFLOAT16, in_ram, noise, store
+from tests.lazy.caches import BFLOAT16, assert_equal_values, in_ram, noise, store
 from tests.lazy.reduce.test_reductions import assert_top_k
 
 
@@ -84,6 +84,13 @@ def test_nearest_neighbours_are_exact_and_take_one_pass(path, reads):
     expected = values.astype(np.float64) @ queries.T
     np.testing.assert_array_equal(rows, np.argsort(-expected, axis=0)[:10])
     np.testing.assert_allclose(scores, np.take_along_axis(expected, rows, 0), rtol=1e-5)
+
+
+def test_every_float16_widens_to_the_same_value():
+    values = np.arange(2**16, dtype=np.uint16).view(np.float16).reshape(-1, 16)
+    x = in_ram({"x": values}, len(values))["x"]
+    for ours, theirs in [(x, values), (x.T, values.T), (x.lazy[:0], values[:0])]:
+        assert_equal_values(ours.astype(np.float32)[:], theirs.astype(np.float32))
 
 
 def test_products_leave_blas_as_many_threads_as_it_had():
