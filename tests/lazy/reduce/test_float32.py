@@ -7,7 +7,7 @@ import pytest
 import threadpoolctl
 
 from spillcache._base import kernel
-from tests.lazy.caches import BFLOAT16, assert_equal_values, in_ram, noise, store
+from tests.lazy.caches import BFLOAT16, in_ram, noise, store
 from tests.lazy.reduce.test_reductions import assert_top_k
 
 
@@ -90,7 +90,7 @@ def test_every_float16_widens_to_the_same_value():
     values = np.arange(2**16, dtype=np.uint16).view(np.float16).reshape(-1, 16)
     x = in_ram({"x": values}, len(values))["x"]
     for ours, theirs in [(x, values), (x.T, values.T), (x.lazy[:0], values[:0])]:
-        assert_equal_values(ours.astype(np.float32)[:], theirs.astype(np.float32))
+        np.testing.assert_array_equal(ours.astype(np.float32)[:], theirs.astype(np.float32), strict=True)
 
 
 def test_products_leave_blas_as_many_threads_as_it_had():
