@@ -6,8 +6,8 @@ from collections.abc import Hashable
 
 from spillcache._base.errors import BudgetWarning, warner
 
-MAX_QUIET_PASSES = 4
-ADVICE = "Raise budget_gb, or first store the data in the order that you read it, with merge or view.save."
+_MAX_QUIET_PASSES = 4
+_ADVICE = "Raise budget_gb, or first store the data in the order that you read it, with merge or view.save."
 
 
 class Meter:
@@ -26,11 +26,20 @@ class Meter:
             self._size_nbytes += 0 if column in self._columns else column_nbytes
             self._columns.add(column)
             self._read_nbytes += nbytes
-            if self._warned or self._read_nbytes <= max(MAX_QUIET_PASSES * self._size_nbytes, budget_nbytes):
-                return
-            self._warned = True
-        self._warn(
-            f"this call keeps coming back to the same rows, and takes more than {MAX_QUIET_PASSES} passes "
-            f"over the data. {ADVICE}",
-            BudgetWarning,
-        )
+        if self._read_nbytes > max(_MAX_QUIET_PASSES * self._size_nbytes, budget_nbytes):
+            self._warn_once(
+                f"this call keeps coming back to its rows, and takes over {_MAX_QUIET_PASSES}"
+            )
+
+    def expect(self, passes: float) -> None:
+        """Warn at once, where a plan says how often the data will be read."""
+        if passes > _MAX_QUIET_PASSES:
+            self._warn_once(
+                f"these rows were written in another order, so this takes about {passes:.0f}"
+            )
+
+    def _warn_once(self, start: str) -> None:
+        with self._lock:
+            warned, self._warned = self._warned, True
+        if not warned:
+            self._warn(f"{start} passes over the data. {_ADVICE}", BudgetWarning)

@@ -11,15 +11,15 @@ import numpy as np
 from spillcache._base import dtypes, text
 from spillcache._base.budget import Budget
 from spillcache._base.errors import SchemaError
-from spillcache._base.selections import PAGE_ROWS, Selection, cuts, fitted, tiles
+from spillcache._base.selections import Selection, tiles
 from spillcache._batch import leaves
 from spillcache._batch.casts import Cast
 from spillcache._cache.errors import passing_through
 from spillcache._lazy import stored
 from spillcache._lazy.array.arrays import Array, LazyArray
 from spillcache._lazy.graph.evaluation import Memo
-from spillcache._lazy.graph.locality import Locality, passes_over
-from spillcache._lazy.graph.source import Source, localities_of
+from spillcache._lazy.graph.locality import Locality
+from spillcache._lazy.graph.source import Source
 from spillcache._lazy.nodes.chunked import Chunked, is_chunked
 from spillcache._lazy.passes import iteration, tiling
 from spillcache._lazy.ragged.objects import FromObjects, shapes_of
@@ -33,8 +33,6 @@ from spillcache._view.fields.types import EachRow, as_field, known_kinds
 
 R = TypeVar("R")
 
-_STREAMING_NBYTES = 1 << 23  # of results. More would only fall out of the CPU's cache.
-_PROGRESS_NBYTES = 1 << 29  # of stored rows that go into one window, so that a progress bar moves
 _MAX_PASSES = 2
 
 
@@ -104,59 +102,32 @@ class Stream:
     """Several fields, to be read in windows of at most `window_nbytes`."""
 
     def __init__(self, fields: Sequence[Computed], window_nbytes: int) -> None:
-        self._fields, self._window_nbytes = fields, window_nbytes
-        self._sources = [field.source.loadable for field in fields]
-        self._localities = localities_of(source for source in self._sources if source.row_axis == 0)
-        self._run = functools.partial(_run, Memo())
-        trial = range(min(self._sources[0].shape[0], PAGE_ROWS))
-        self._row_nbytes = self._nbytes(trial) / max(len(trial), 1) + tiling.SCATTERED_ROW_NBYTES
-        self.work_nbytes = max(self._row_nbytes, sum(each.row_nbytes for each in self._localities))  # a row's
+        self._fields = fields
+        self._windows = windows = iteration.Windows([field.source for field in fields], window_nbytes)
+        self._run = functools.partial(_run, windows.memo)
+        self.work_nbytes = self._run(lambda: windows.work_nbytes)  # a row's
 
     @property
     def locality(self) -> Locality:
         """That of the heaviest of the stored fields beneath."""
-        return self._localities[0]
+        return self._windows.localities[0]
 
-    def step(self, positions: Selection) -> int | None:
-        """How many of these rows to read at a time, or `None` if they are stored too far apart."""
-        most = max(1, int(self._window_nbytes / self._row_nbytes))
-        step = max(
-            1, min(most, int(_STREAMING_NBYTES / self._row_nbytes), int(_PROGRESS_NBYTES / self.work_nbytes))
-        )
-        while step < len(positions):
-            firsts = np.linspace(0, len(positions) - step, 3, dtype=np.int64).tolist()
-            found = passes_over(
-                self._localities, [positions[at : at + step] for at in firsts], len(positions) / step
-            )
-            if found <= (_MAX_PASSES if step == most else 1.1):
-                break
-            if step == most:
-                return None
-            step = min(2 * step, most)
-        return step
+    def is_linear(self, positions: Selection) -> bool:
+        """Whether these rows are stored close enough together to be read in this order."""
+        return self._windows.plan(positions).passes <= _MAX_PASSES
 
     def leaves(self, positions: Selection) -> Iterator[list[Leaf]]:
         """For each window of these rows, a leaf of each field."""
-        step = self.step(positions) or max(1, int(self._window_nbytes / self._row_nbytes))
-        windows = cuts(positions, step)
-        if any(source.dtype == object for source in self._sources):
-            windows = (
-                part
-                for rows in windows
-                for part in fitted(rows, lambda part: self._nbytes(part) / self._window_nbytes, step)
-            )
-        for rows in windows:
-            if len(rows) == 1 and self._nbytes(rows) > self._window_nbytes:
+        windows = self._windows.cut(positions)
+        while (rows := self._run(next, windows, None)) is not None:
+            if len(rows) == 1 and self._run(self._windows.fullness, rows) > 1:
                 yield [self._large_row(field, rows) for field in self._fields]
             else:
-                blocks = self._run(tiling.load_rows, self._sources, rows)
+                blocks = self._run(self._windows.load, rows)
                 yield [
                     self._leaf(field, rows, block) for field, block in zip(self._fields, blocks, strict=True)
                 ]
                 del blocks
-
-    def _nbytes(self, rows: Selection) -> float:
-        return self._run(iteration.rows_nbytes, self._sources, rows)
 
     def _leaf(self, field: Computed, rows: Selection, block: np.ndarray) -> Leaf:
         if not isinstance(field.source, Ragged):
@@ -175,7 +146,7 @@ class Stream:
         if source.dtype == object:
             return self._leaf(field, rows, self._run(tiling.load, source, (rows,)))
         shape = source.shape[1:]
-        keys = tiles(shape, max(1, field.cast.packed_topk, self._window_nbytes // source.dtype.itemsize))
+        keys = tiles(shape, max(1, field.cast.packed_topk, self._windows.nbytes // source.dtype.itemsize))
         boxes = ((first, *(range(n)[part] for n, part in zip(shape, key, strict=True))) for key in keys)
         return field.leaf(1, (self._run(tiling.load, source, box) for box in boxes), shapes)
 

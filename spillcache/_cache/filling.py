@@ -118,7 +118,7 @@ class _Filling:
     def _compute(self, fields: Sequence[Computed], positions: Selection) -> None:
         stream = Stream(fields, self._window_nbytes)
         self._total += len(positions) * stream.work_nbytes
-        if stream.step(positions):
+        if stream.is_linear(positions):
             self._stream(stream, positions, self._writer, stream.work_nbytes)
             return
         # Their inputs lie in another order. Compute them in that one, and then sort them like stored fields.

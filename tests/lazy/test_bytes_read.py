@@ -159,7 +159,7 @@ def test_runs_in_different_orders_are_read_in_large_windows_or_warn(tmp_path, re
     reads.clear()
     assert_same_bits(predictions(0.25), ((X + X + X) / 3).argmax(1))
     assert reads.nbytes < 3.3 * X.nbytes
-    with pytest.warns(UserWarning, match="passes over the data"):
+    with pytest.warns(spillcache.BudgetWarning, match="passes over the data"):
         predictions(0.002)
 
 
@@ -171,3 +171,47 @@ def test_long_rows_that_are_concatenated_side_by_side_take_one_pass(tmp_path, re
     total = spillcache.concatenate([x, x * 2], axis=1).sum(axis=1)
     np.testing.assert_allclose(total[0], 3 * X.sum(axis=0, dtype=np.float64))
     assert reads.nbytes < 1.25 * 4 * X.nbytes
+
+
+@pytest.mark.parametrize("written", ["ordered", "shuffled"])
+@pytest.mark.parametrize(
+    ("passes", "analysis"),
+    [
+        (2, lambda x: np.flatnonzero(x > 3.5)),
+        (2, lambda x: np.argwhere(x.T > 3.5)),
+        (2, lambda x: np.flatnonzero(x.T.ravel() > 3.5)),
+        (3, lambda x: x[x > 3.5]),
+        (3, lambda x: x.T[x.T > 3.5]),
+        (1, lambda x: x.T.ravel().argmax()),
+        (1, lambda x: abs(x.ravel("F")).max(keepdims=True)),
+        (1, lambda x: x.T.reshape(512, -1)[:]),
+        (1, lambda x: np.histogram(x.T.ravel(), 5, (-1, 1))[0]),
+    ],
+)
+def test_results_in_another_order_than_the_stored_one_take_few_passes(
+    folder, reads, written, passes, analysis
+):
+    assert_same_bits(analysis(spillcache.open(folder / written, budget_gb=0.002)["x"]), analysis(X))
+    assert reads.nbytes < 1.25 * passes * X.nbytes
+
+
+@pytest.mark.parametrize(
+    "analysis",
+    [
+        lambda x: (x.T.ravel() * x.ravel()).max(),
+        lambda x: x.T.ravel().topk(3),
+        lambda x: list(x.T.iter_batches(32)),
+    ],
+)
+def test_what_takes_many_passes_warns_once_at_the_callers_line(view, reads, analysis):
+    with pytest.warns(spillcache.BudgetWarning, match="passes over the data") as caught:
+        analysis(view["x"])
+    assert reads.nbytes > 4 * X.nbytes
+    assert [warning.filename for warning in caught] == [__file__]
+
+
+def test_a_softmax_across_huge_ragged_rows_warns_if_it_is_not_linear(tmp_path):
+    rows = [X.reshape(16, -1)[:7], X.reshape(16, -1)[7:]]
+    x = store(tmp_path / "preds.zarr", {"x": rows}, view_gb=0.002)["x"]
+    with pytest.warns(spillcache.BudgetWarning, match="passes over the data"):
+        assert x.softmax(axis=1).sum() == pytest.approx(2 * rows[0].shape[1])

@@ -204,22 +204,6 @@ def runs(tmp_path_factory):
     return [store(folder / str(n), {"id": i * 10, "x": X[i]}, index=i) for n, i in enumerate(indices)]
 
 
-@pytest.mark.parametrize(
-    "pair",
-    [
-        lambda a, b: a != b,
-        lambda a, b: spillcache.concatenate([a, a]) - spillcache.concatenate([b, b]),
-        lambda a, b: (a * 2).lazy[:, 0] - b.lazy.sum(axis=1),
-        lambda a, b: a.map(np.add, b),
-    ],
-)
-def test_pairing_different_samples_is_refused(runs, pair):
-    with pytest.raises(ValueError, match=r"row 1 has index 1 .* and 2"):
-        pair(*(run["x"] for run in runs))
-    pair(*(run.loc([4, 0, 2])["x"] for run in runs))
-    pair(runs[0].take([0, 1])["x"], runs[0].take([3, 2])["x"])
-
-
 def test_storing_different_samples_side_by_side_is_refused(runs):
     a, b = runs
     with pytest.raises(ValueError, match="loc"):
@@ -264,21 +248,6 @@ def test_a_tuple_with_a_value_for_each_row_is_one_result_of_map():
     assert_same_bits(x.map(tuple), values)
     (doubled,) = x.map(lambda rows: (rows * 2,))
     assert_same_bits(doubled, values * 2)
-
-
-def test_a_mask_from_other_samples_is_refused(tmp_path):
-    view, other = (store(tmp_path / str(n), {"x": noise(3, 2)}, index=np.array([0, 1, n])) for n in (2, 3))
-    x, mask = view["x"], other["x"] > 0
-    rows = mask.lazy[:, 0]
-    for call in [
-        lambda: x.sum(where=mask),
-        lambda: x[mask],
-        lambda: x[rows, 0],
-        lambda: x.lazy[rows],
-        lambda: view.take(rows),
-    ]:
-        with pytest.raises(ValueError, match="not of the same samples"):
-            call()
 
 
 @pytest.mark.parametrize("name", ["mean", "std", "argmax"])

@@ -281,7 +281,7 @@ class LazyArray(Array):
         if lazy_mask and (self.ndim > 1 or len(self) > _MAX_LOADED_MASK):
             return self._output(indexing.read_masked(self._shown, key._source))
         return self._output(
-            indexing.read(self._shown, operands.key(key, self._source.origin, self._source.row_axis))
+            indexing.read(self._shown, operands.key_of(self._source, key))
         )
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
@@ -411,13 +411,13 @@ class RaggedArray(Array):
                 raise IndexError(f"a ragged array as an index must hold booleans, got {key.dtype}")
             values, mask = (self._wrap(each).ravel() for each in operations.broadcast(source, key._source))
             return values[mask]
-        key = operands.key(key, source.origin)
+        key = operands.key_of(source, key)
         first, *inner = key if isinstance(key, tuple) and key else (key,)
         if first is ...:
             first, inner = slice(None), [..., *inner]
         rows = keys.rows_of(first, len(self))
-        if isinstance(rows, int) and source.quick_rows and not inner:
-            return self._output(source.row(rows))
+        if isinstance(rows, int) and not inner and (row := source.row(rows)) is not NotImplemented:
+            return self._output(row)
         if inner:
             if not isinstance(source, Ragged) or not source.row_ndim:
                 raise IndexError(f"too many indices: each row of {self._source.name} is a single value")

@@ -103,9 +103,9 @@ def _lists(array: pa.Array, lengths: np.ndarray, missing: pa.Array | None = None
 
 def batches(columns: Sequence[Column]) -> Iterator[list[pa.Array]]:
     """A window may be much of the budget, so it is converted a little at a time."""
-    sources = [column.source for column in columns]
-    most = min(max(budget_of(sources).nbytes // 16, _LEAST_BATCH_NBYTES), _MOST_BATCH_NBYTES)
-    for blocks in iteration.read(sources, _announced(sources)):
+    windows = iteration.Windows([column.source for column in columns])
+    most = min(max(budget_of(windows.sources).nbytes // 16, _LEAST_BATCH_NBYTES), _MOST_BATCH_NBYTES)
+    for blocks in windows.read(_announced(windows)):
         for part in map(
             as_slice, fitting(edges_of(functools.reduce(np.add, map(_row_nbytes, blocks))), most)
         ):
@@ -113,11 +113,11 @@ def batches(columns: Sequence[Column]) -> Iterator[list[pa.Array]]:
         del blocks
 
 
-def _announced(sources: list[Source]) -> Iterator[Selection]:
+def _announced(windows: iteration.Windows) -> Iterator[Selection]:
     """The windows. Arrow cannot split a row."""
-    warned, budget = False, budget_of(sources)
-    for rows in iteration.plan(sources):
-        nbytes = iteration.rows_nbytes(sources, rows) if len(rows) == 1 and not warned else 0
+    warned, budget = False, budget_of(windows.sources)
+    for rows in windows.cut():
+        nbytes = windows.loaded_nbytes(rows) if len(rows) == 1 and not warned else 0
         if nbytes > max(_LEAST_BATCH_NBYTES, budget.nbytes / _COPIES):
             way = "Raise budget_gb, or use explode to give each token a row."
             budget.announce(_COPIES * nbytes, "converting one sample to Arrow", way)

@@ -6,9 +6,8 @@ from typing import Any
 import numpy as np
 
 from spillcache._base.extras import require
-from spillcache._base.selections import tile_shape
 from spillcache._lazy.graph.source import Source
-from spillcache._lazy.passes import indexing
+from spillcache._lazy.passes import indexing, tiling
 
 _DASK_BLOCK_NBYTES = 1 << 25
 
@@ -18,18 +17,16 @@ class _Sliceable:
         self.shape, self.dtype, self.ndim = source.shape, source.dtype, len(source.shape)
         self._source = source
 
-    def __getitem__(self, key: Any) -> Any:
+    def __getitem__(self, key: object) -> object:
         return indexing.read(self._source, key)
 
 
 def dask_array(source: Source) -> Any:
     array = require("dask.array", "dask")
-    nbytes = min(source.budget.nbytes // 2, _DASK_BLOCK_NBYTES)
-    itemsize = source.locality.row_nbytes + 64 if source.dtype == object else source.dtype.itemsize
-    rows, *inner = tile_shape(source.shape, max(1, int(nbytes / itemsize)))
+    rows, *inner = tiling.chunk_shape(source, min(source.budget.nbytes // 2, _DASK_BLOCK_NBYTES))
     if source.whole:
         inner = [max(length, 1) for length in source.shape[1:]]
-    chunks = (rows - rows % source.locality.chunk_rows or rows, *inner)
+    chunks = (rows, *inner)
     meta = np.empty((0,) * len(source.shape), source.dtype)
     # Dask would name it by hashing a pickle, which the view of an open writer refuses.
     return array.from_array(_Sliceable(source), chunks, name=f"spillcache-{os.urandom(16).hex()}", meta=meta)

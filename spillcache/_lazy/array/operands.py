@@ -1,5 +1,6 @@
 """What callers pass beside lazy arrays, as sources."""
 
+from spillcache._lazy.graph import keys
 from typing import Any
 
 import numpy as np
@@ -29,7 +30,7 @@ def rows(value: object, budget: Budget) -> Source:
     return source_of(value) or from_rows(value, budget)
 
 
-def key(value: Any, origin: Origin | None = None, row_axis: int = 0) -> Any:
+def key(value: Any, origin: Origin | None = None, row_axis: int = 0, ndim: int = 1) -> Any:
     """An index, with its lazy arrays loaded: indexing is the caller's own request, so size never warns.
 
     `origin` is that of the array's samples, which lie along `row_axis`. A mask of them must be of the same
@@ -39,19 +40,20 @@ def key(value: Any, origin: Origin | None = None, row_axis: int = 0) -> Any:
     sources = [None if isinstance(s, Ragged) else s for s in map(source_of, items)]
     if not any(sources):
         return value
-    loaded = tuple(tiling.load_all(s) if s else item for s, item in zip(sources, items, strict=True))
-    paired, axis = [source for source in sources if source and source.dtype != bool], 0
-    require_paired(paired, lambda source: source.row_axis - source.ndim)
+    loaded = [tiling.load_all(s) if s else keys.item_of(item) for s, item in zip(sources, items, strict=True)]
+    positions, axis = [source for source in sources if source and source.dtype != bool], 0
+    require_paired(positions, lambda source: source.row_axis - source.ndim)
     for source, item in zip(sources, loaded, strict=True):
-        if item is ... and item is not loaded[-1]:
-            break
-        chosen = None if item is None or isinstance(item, slice) else plain(item)
         if source and source.dtype == bool and axis + source.row_axis == row_axis:
             require_aligned([origin, source.origin])
-        elif origin and not source and chosen is not None and chosen.ndim and axis == row_axis:
-            _require_same_samples(origin, chosen, paired)
-        axis += chosen.ndim if chosen is not None and chosen.dtype == bool else item is not None
-    return loaded if isinstance(value, tuple) else loaded[0]
+        elif origin and not source and isinstance(item, np.ndarray) and axis == row_axis:
+            _require_same_samples(origin, item, positions)
+        axis += ndim - sum(map(keys.axes_used, loaded)) if item is ... else keys.axes_used(item)
+    return tuple(loaded) if isinstance(value, tuple) else loaded[0]
+
+
+def key_of(source: Source, value: object) -> Any:
+    return key(value, source.origin, source.row_axis, source.ndim)
 
 
 def _require_same_samples(origin: Origin, chosen: np.ndarray, others: list[Source]) -> None:

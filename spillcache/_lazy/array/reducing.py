@@ -184,7 +184,7 @@ class Lazy(Reductions):
     def __getitem__(self, key: Any) -> Any:
         return self._wrap(
             operations.subscripted(
-                self._source, operands.key(key, self._source.origin, self._source.row_axis)
+                self._source, operands.key_of(self._source, key)
             )
         )
 

@@ -110,7 +110,7 @@ class Memo:
     _current: contextvars.ContextVar["Memo"] = contextvars.ContextVar("memo")
 
     def __init__(self) -> None:
-        self._lock, self._meter = threading.Lock(), Meter()
+        self._lock, self.meter = threading.Lock(), Meter()
         self._entries: weakref.WeakKeyDictionary[Source, OrderedDict[Hashable, tuple[Future[Any], float]]]
         self._entries = weakref.WeakKeyDictionary()
 
@@ -121,7 +121,7 @@ class Memo:
 
     def run(self, function: Callable[..., T], *args: Any) -> T:
         """Call `function` as part of this memo's pass."""
-        token, meter = self._current.set(self), Meter.current.set(self._meter)
+        token, meter = self._current.set(self), Meter.current.set(self.meter)
         try:
             return function(*args)
         finally:

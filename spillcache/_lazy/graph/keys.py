@@ -20,9 +20,9 @@ class ParsedKey(NamedTuple):
     scalar: bool
 
 
-def parse(key: Any, shape: Shape) -> ParsedKey:
-    items = [_item(item) for item in (key if isinstance(key, tuple) else (key,))]
-    used = sum(map(_axes_used, items))
+def parse(key: object, shape: Shape) -> ParsedKey:
+    items = [item_of(item) for item in (key if isinstance(key, tuple) else (key,))]
+    used = sum(map(axes_used, items))
     ellipses = sum(item is ... for item in items)
     if ellipses > 1:
         raise IndexError("an index can only have a single ellipsis ('...')")
@@ -66,9 +66,9 @@ def parse(key: Any, shape: Shape) -> ParsedKey:
     return ParsedKey(axes, tuple(basic), picks, points, advanced[0][1] if together else 0, False)
 
 
-def rows_of(key: Any, count: int) -> int | Selection:
+def rows_of(key: object, count: int) -> int | Selection:
     """A key for one axis: an integer, a slice, positions or a mask."""
-    item = _item(key)
+    item = item_of(key)
     if isinstance(item, int):
         return position(item, count)
     if item is None or item is ... or (isinstance(item, np.ndarray) and item.ndim != 1):
@@ -78,11 +78,11 @@ def rows_of(key: Any, count: int) -> int | Selection:
     return parse(item, (count,)).axes[0]
 
 
-def of_ragged(key: Any, count: int, row_ndim: int) -> tuple[int | Selection, tuple[Any, ...]]:
+def of_ragged(key: object, count: int, row_ndim: int) -> tuple[int | Selection, tuple[Any, ...]]:
     """A key for rows of differing shapes: which rows, and an item for each of their axes."""
-    items = [_item(item) for item in (key if isinstance(key, tuple) else (key,))]
+    items = [item_of(item) for item in (key if isinstance(key, tuple) else (key,))]
     given = [item for item in items if item is not ...]
-    spare = 1 + row_ndim - (used := sum(map(_axes_used, given)))
+    spare = 1 + row_ndim - (used := sum(map(axes_used, given)))
     if len(items) - len(given) > 1:
         raise IndexError("an index can only have a single ellipsis ('...')")
     if spare < 0:
@@ -100,7 +100,7 @@ def position(value: int, length: int, axis: int = 0) -> int:
     return value + length if value < 0 else value
 
 
-def _item(item: Any) -> Any:
+def item_of(item: Any) -> Any:
     if item is None or item is ... or isinstance(item, slice) or type(item) is int:
         return item
     array = as_numpy(item)
@@ -114,7 +114,7 @@ def _item(item: Any) -> Any:
         raise IndexError(f"{_VALID}, got {item!r:.100}") from None
 
 
-def _axes_used(item: Any) -> int:
+def axes_used(item: object) -> int:
     if item is None or item is ...:
         return 0
     return item.ndim if isinstance(item, np.ndarray) and item.dtype == bool else 1

@@ -1,12 +1,11 @@
 """How an array's rows lie in storage, which decides the order to read them in, and how many at a time."""
 
 from collections.abc import Callable, Iterator, Sequence
+from typing import NamedTuple
 
 import numpy as np
 
-from spillcache._base.errors import BudgetWarning, warn
 from spillcache._base.order import Order
-from spillcache._base.rereads import ADVICE, MAX_QUIET_PASSES
 from spillcache._base.selections import Selection, as_array, compose, cuts, edges_of
 
 
@@ -75,36 +74,30 @@ def end_to_end(parts: Sequence[Locality]) -> Locality:
     )
 
 
+class Plan(NamedTuple):
+    step: int  # rows at a time
+    passes: float  # over the stored data
+
+
 def least_window(
     localities: Sequence[Locality],
     samples: Callable[[int], Sequence[Selection]],
     count: int,
     step: int,
     most: int,
-) -> int:
+) -> Plan:
     """The fewest of `count` rows to read at a time so that each chunk is read about once, or else `most`.
 
     `samples` gives a few of the windows that a pass with some step would read.
     """
-    if not any(locality.scattered for locality in localities):
-        return step
-    passes = 1.0
-    while (
-        step < count
-        and (passes := passes_over(localities, samples(step), count / step)) > 1.3
-        and step < most
-    ):
+    while step < count and any(locality.scattered for locality in localities):
+        if (passes := _passes_over(localities, samples(step), count / step)) <= 1.3 or step >= most:
+            return Plan(step, passes)
         step = min(2 * step, most)
-    if step < count and passes > MAX_QUIET_PASSES:
-        warn(
-            f"these rows were written in another order, so reading them in order takes about "
-            f"{passes:.0f} passes over the data. {ADVICE}",
-            BudgetWarning,
-        )
-    return step
+    return Plan(step, 1)
 
 
-def passes_over(localities: Sequence[Locality], windows: Sequence[Selection], count: float) -> float:
+def _passes_over(localities: Sequence[Locality], windows: Sequence[Selection], count: float) -> float:
     """About how many times over the fields are read by `count` windows like these."""
     read = size = 0.0
     for locality in localities:

@@ -44,7 +44,6 @@ class Source:
     uneven = False  # boxes of one shape may differ in what they cost
     serial = False  # one row takes so much that tiles must be computed one at a time
     direct = False  # `compute` reads in parallel straight into its result, so tiles would only add a copy
-    quick_rows = False  # it has `row`
     _axes: tuple[int, ...] = ()
     _arguments: tuple[Any, ...]
 
@@ -115,8 +114,8 @@ class Source:
         raise NotImplementedError
 
     def row(self, position: int) -> Any:
-        """One row, with no planning."""
-        raise NotImplementedError
+        """One row, with no planning, or `NotImplemented` if there is no quick way to it."""
+        return NotImplemented
 
     def nbytes(self, box: Box, given: float) -> float:
         """The size of what `compute` gives for inputs of `given` bytes."""

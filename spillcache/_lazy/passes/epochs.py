@@ -31,8 +31,8 @@ from spillcache._base.selections import (
 )
 from spillcache._lazy.graph.locality import Locality
 from spillcache._lazy.graph.source import Source
-from spillcache._lazy.passes import iteration, tiling
-from spillcache._lazy.passes.iteration import Blocks
+from spillcache._lazy.passes import tiling
+from spillcache._lazy.passes.iteration import Blocks, Windows
 
 _LEAST_RUNS = 16  # in a share, so that even a few chunks are dealt differently in each epoch
 _MAX_RUN_NBYTES = 4_000_000  # over all fields, so that a window of the default budget mixes 16 places
@@ -136,7 +136,7 @@ class Epochs:
         self._locality = shared = shared_locality(self._sources, beside)
         nbytes = shared.row_nbytes + tiling.SCATTERED_ROW_NBYTES
         run_rows = min(shared.chunk_rows, count // (_LEAST_RUNS * ranks), int(_MAX_RUN_NBYTES / nbytes))
-        window_rows = int(iteration.window_nbytes(self._sources) / nbytes)
+        window_rows = int(Windows(self._sources).nbytes / nbytes)
         self.start = Position(0, 0, 0, 1, max(1, window_rows), max(1, run_rows))
 
     def read(self, start: Position) -> Iterator[Blocks]:
@@ -144,9 +144,11 @@ class Epochs:
         own = range(start.batch, self.num_batches, start.workers)
         if not own:
             return iter(())
-        pieces, unit = (self._in_order(own), self._size) if self._seed is None else (self._shuffled(start), 1)
+        windows = Windows(self._sources)
         sizes = (size for page in cuts(own) for size in self._sizes(page).tolist())
-        return _batched(self._sources, pieces, unit, sizes)
+        if self._seed is None:
+            return _batched(windows, self._in_order(windows, own), self._size, sizes)
+        return _batched(windows, self._shuffled(windows, start), 1, sizes)
 
     def _begins(self, batches: Selection) -> np.ndarray:
         """How many rows come before each. The last is short, and the last two if it would be empty."""
@@ -158,14 +160,14 @@ class Epochs:
         sizes: np.ndarray = self._begins(shifted(batches, 1)) - self._begins(batches)
         return sizes
 
-    def _in_order(self, own: range) -> Iterator[_Piece]:
+    def _in_order(self, windows: Windows, own: range) -> Iterator[_Piece]:
         def piece(batches: Selection) -> _Piece:
             rows = run_positions(self._first + self._begins(batches), self._sizes(batches))
             return _Piece(rows, range(len(rows)))
 
-        return self._fitted(own, piece, iteration.window_rows(self._sources, self._size) // self._size)
+        return _fitted(windows, own, piece, windows.step(range(self._count), self._size) // self._size)
 
-    def _shuffled(self, start: Position) -> Iterator[_Piece]:
+    def _shuffled(self, windows: Windows, start: Position) -> Iterator[_Piece]:
         """Each window is mixed by itself. Fields that are lighter than the rest read several at once."""
         done, worker = divmod(start.batch, start.workers)
         own = range(worker, self.num_batches, start.workers)
@@ -176,18 +178,18 @@ class Epochs:
             step, firsts = max(1, start.window_rows // min(most, start.run_rows)), runs.edges[:-1]
         else:
             step, firsts = max(1, start.window_rows // self._size), edges_of(self._sizes(own))[:-1]
-            locality = next(iter(iteration.localities(self._sources)), Locality(Order(range(self._count))))
+            locality = next(iter(windows.localities), Locality(Order(range(self._count))))
         edges, passed = np.append(firsts[::step], count), self._count_rows(own[:done])
-        room = iteration.window_nbytes(self._sources) / iteration.row_nbytes(self._sources)
+        room = windows.nbytes / windows.row_nbytes
         left = range(int(np.searchsorted(edges, passed, "right")) - 1, len(edges) - 1)
-        for windows in cuts(left, max(1, int(room / start.window_rows))):
-            chosen = runs.between(first := int(edges[windows.start]), edges[windows.stop])
+        for numbers in cuts(left, max(1, int(room / start.window_rows))):
+            chosen = runs.between(first := int(edges[numbers.start]), edges[numbers.stop])
             places = expand_runs(chosen.starts, chosen.lengths)
-            for window in windows:
+            for window in numbers:
                 rng = self._rng(start, self._rank, worker + window * step * start.workers)
                 rng.shuffle(places[edges[window] - first : edges[window + 1] - first])
             wanted = range(max(0, passed - first), len(places))
-            yield from self._fitted(wanted, functools.partial(_mixed, locality, places), len(wanted))
+            yield from _fitted(windows, wanted, functools.partial(_mixed, locality, places), len(wanted))
 
     def _count_rows(self, batches: range) -> int:
         return len(batches[:-2]) * self._size + int(self._sizes(batches[-2:]).sum())
@@ -207,13 +209,6 @@ class Epochs:
             runs = runs.then(every.between(*self._dropped))
         return runs.shuffled(most, self._rng(start, self._rank, worker, most))
 
-    def _fitted(self, wanted: range, piece: Callable[[Selection], _Piece], step: int) -> Iterator[_Piece]:
-        """As much at a time as fits, so that the size of the rows never changes the order."""
-        latest: Callable[..., _Piece] = functools.lru_cache(1)(piece)  # what fits was just measured
-        for window in cuts(wanted, step):
-            parts = fitted(window, lambda part: iteration.fullness(self._sources, latest(part).rows), step)
-            yield from map(latest, parts)
-
     def _rng(self, at: Position, *key: int) -> np.random.Generator:
         spawn_key = (at.epoch, *key, at.passes) if at.passes else (at.epoch, *key)
         return np.random.default_rng(np.random.SeedSequence(self._seed, spawn_key=spawn_key))
@@ -221,11 +216,21 @@ class Epochs:
 
 def shared_locality(sources: Sequence[Source], beside: Locality | None = None) -> Locality:
     """That of the heaviest cache beneath the sources, if there is any."""
-    found = [*([beside] if beside else []), *(each.shared for each in iteration.localities(sources))]
+    found = [*([beside] if beside else []), *(each.shared for each in Windows(sources).localities)]
     if found:
         return max(found, key=lambda locality: locality.row_nbytes)
     count = sources[0].shape[0] if sources else 0
     return Locality(Order(range(count)), chunk_rows=1 + count // _MAX_UNSTORED_RUNS)
+
+
+def _fitted(
+    windows: Windows, wanted: range, piece: Callable[[Selection], _Piece], step: int
+) -> Iterator[_Piece]:
+    """As much at a time as fits, so that the size of the rows never changes the order."""
+    latest: Callable[..., _Piece] = functools.lru_cache(1)(piece)  # what fits was just measured
+    for window in cuts(wanted, step):
+        parts = fitted(window, lambda part: windows.fullness(latest(part).rows), step)
+        yield from map(latest, parts)
 
 
 def _mixed(locality: Locality, places: np.ndarray, part: Selection) -> _Piece:
@@ -236,9 +241,7 @@ def _mixed(locality: Locality, places: np.ndarray, part: Selection) -> _Piece:
     return _Piece(compact(locality.sweep(wanted)), picks)
 
 
-def _batched(
-    sources: Sequence[Source], pieces: Iterator[_Piece], unit: int, sizes: Iterator[int]
-) -> Iterator[Blocks]:
+def _batched(windows: Windows, pieces: Iterator[_Piece], unit: int, sizes: Iterator[int]) -> Iterator[Blocks]:
     """The pieces' rows, in batches of these sizes. A batch that a piece cannot fill goes on in the next."""
     waiting: deque[Selection] = deque()  # the picks of what is planned, and not yet read
 
@@ -249,7 +252,7 @@ def _batched(
 
     size = filled = 0
     batch: Blocks = []
-    for blocks in iteration.read(sources, planned(), unit):
+    for blocks in windows.read(planned(), unit):
         picks = waiting.popleft()
         while len(picks):
             size = size if filled else next(sizes)

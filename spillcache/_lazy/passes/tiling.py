@@ -14,6 +14,7 @@ from spillcache._base.selections import (
     PAGE_ROWS,
     Box,
     Selection,
+    Shape,
     compact,
     compose,
     cuts,
@@ -22,6 +23,7 @@ from spillcache._base.selections import (
     outer_key,
     replaced,
     shape_of,
+    tile_shape,
     tiles,
     unbroken,
 )
@@ -34,6 +36,7 @@ T = TypeVar("T")
 # Tiles stay in the CPU's cache between decoding and use, and are large enough to hide Python's overhead.
 LEAST_TILE_NBYTES, TILE_NBYTES = 1 << 20, 1 << 22
 SCATTERED_ROW_NBYTES = 64  # for the positions of a row that is not read in stored order
+_OBJECT_NBYTES = 64
 _TRIAL_ROWS = 256
 _UNEVEN_TRIALS = 4
 
@@ -145,7 +148,8 @@ class Tiling:
                 return [compose(rows, next(self._locality.visit(rows, step)))]
 
             most = max(step, int(self._budget.nbytes / 2 / row_nbytes))
-            step = least_window(localities, first_tile, len(rows), step, most)
+            step, passes = least_window(localities, first_tile, len(rows), step, most)
+            self._memo.meter.expect(passes)
             self._room = max(self._room, 1.2 * step * row_nbytes)
         self.steps[main] = step or 1
         return min(step, len(rows)) * row_nbytes or None
@@ -163,6 +167,17 @@ class Tiling:
                 self.steps[axis] = min(max(1, int(allowance(self._budget) / each)), self.steps[axis])
                 nbytes = least + each * (self.steps[axis] - 1)
         return nbytes
+
+
+def chunk_shape(source: Source, nbytes: int) -> Shape:
+    """A box of about `nbytes` that is worth a read of its own, for a reader that cuts the source itself."""
+    itemsize = (
+        source.locality.row_nbytes + _OBJECT_NBYTES if source.dtype == object else source.dtype.itemsize
+    )
+    rows, *inner = tile_shape(source.shape, max(1, int(nbytes / itemsize)))
+    if rows < source.shape[0]:
+        rows = rows - rows % source.locality.chunk_rows or rows
+    return rows, *inner
 
 
 def load(source: Source, box: Box) -> np.ndarray:

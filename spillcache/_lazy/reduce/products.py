@@ -84,7 +84,7 @@ def _blocks(sources: Sequence[Source], itemsize: int) -> Iterator[list[np.ndarra
     if any(map(_crosswise, sources)):
         step = most
     if len(localities) > 1:  # only one of several orders can be followed
-        step = least_window(localities, lambda n: [next(lead.visit(shared, n))], len(shared), step, most)
+        step = least_window(localities, lambda n: [next(lead.visit(shared, n))], len(shared), step, most).step
     for rows in lead.visit(shared, step):
         yield [block.reshape(len(block), -1) for block in tiling.load_rows(sources, rows)]
 

@@ -1,13 +1,10 @@
 """What every format needs to know of a field."""
 
-from spillcache._base.selections import Shape, tile_shape
+from spillcache._base.selections import Shape
 from spillcache._lazy.graph.source import Source
 from spillcache._lazy.passes import tiling
-from spillcache._lazy.ragged.source import Ragged
 from spillcache._store.format.record import Scope
 from spillcache._view.fields.table import Table
-
-_OBJECT_NBYTES = 64
 
 
 def is_text(source: Source) -> bool:
@@ -22,10 +19,4 @@ def dimensions(table: Table, path: str, name: str) -> list[str]:
 
 
 def chunk_shape(source: Source) -> Shape:
-    """A box that is worth a read of its own."""
-    objects = isinstance(source, Ragged) or is_text(source)
-    itemsize = source.locality.row_nbytes + _OBJECT_NBYTES if objects else source.dtype.itemsize
-    rows, *inner = tile_shape(source.shape, max(1, int(tiling.allowance(source.budget) / itemsize)))
-    if rows < source.shape[0]:
-        rows = rows - rows % source.locality.chunk_rows or rows
-    return rows, *inner
+    return tiling.chunk_shape(source, tiling.allowance(source.budget))

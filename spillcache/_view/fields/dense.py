@@ -17,12 +17,14 @@ class DenseSource(NumberSource):
     def __init__(self, subset: Subset, path: str, as_written: bool, widen: bool = True) -> None:
         super().__init__(subset, path, as_written, widen)
         self.dtype = self.row_dtype
-        self.quick_rows = self.field.row_nbytes <= machine.HARMLESS_NBYTES
+        self._small_rows = self.field.row_nbytes <= machine.HARMLESS_NBYTES  # others need a check for room
 
     def compute(self, box: Box, inputs: list[np.ndarray]) -> np.ndarray:
         return self._read(box).view(self.dtype)
 
     def row(self, position: int) -> Any:
+        if not self._small_rows:
+            return NotImplemented
         return self.field.dense_row(int(self.order.rows[position]), self.decoded).view(self.dtype)[()]
 
     def _read(self, box: Box) -> np.ndarray:
@@ -54,4 +56,6 @@ class DenseTopK(DenseSource):
         return topk.unpacked(bits, self.field.dtype_name)[..., as_key(box[-1])]
 
     def row(self, position: int) -> Any:
+        if not self._small_rows:
+            return NotImplemented
         return topk.unpacked(self.field.dense_row(int(self.order.rows[position])), self.field.dtype_name)

@@ -37,8 +37,6 @@ _row_shapes: weakref.WeakKeyDictionary[FieldReader, RowShape] = weakref.WeakKeyD
 
 
 class RaggedSource(NumberSource, Ragged):
-    quick_rows = True
-
     def __init__(self, subset: Subset, path: str, as_written: bool, widen: bool = True) -> None:
         super().__init__(subset, path, as_written, widen)
         kind = self.field.type

@@ -62,7 +62,7 @@ def _default_size(table: Table, sources: list[Source]) -> int:
     size = next((int(sizes[sizes > 0][0]) for sizes in pages if sizes.any()), 1)
     size = max(size, size * rows // max(snapshot.num_samples, 1))
     trial = range(min(rows, _TRIAL_ROWS))
-    nbytes = iteration.rows_nbytes([source.loadable for source in sources], trial)
+    nbytes = iteration.Windows(sources).loaded_nbytes(trial)
     return max(1, min(size, int(_MOST_DEFAULT_NBYTES * len(trial) / max(nbytes, 1))))
 
 

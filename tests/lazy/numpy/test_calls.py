@@ -3,6 +3,7 @@
 import dask.array
 import ml_dtypes
 import numpy as np
+import pyarrow
 import pytest
 import xarray
 
@@ -242,3 +243,76 @@ def test_lanes_that_cut_across_a_large_row_do_not_read_it_for_each_tile(path, re
         reads.clear()
         assert_same_bits(call(), expected)
         assert reads.nbytes < 1.1 * values.nbytes
+
+
+def test_in_asks_whether_any_element_is_equal():
+    rows = [np.array([1, 2]), None, np.array([5, 6, 7])]
+    view = in_ram({"x": np.array([[1, 2], [5, 6], [7, 7]]), "s": ["a", "bc", "d"]})
+    view = view.assign({"r": rows, "maybe": ["a", None, "c"], "tags": [["a"], [], ["b", "c"]]})
+    for name, present, absent in [
+        ("x", [5, [5, 6], 2.0], [3, [6, 5], None, "a"]),
+        ("r", [6, None], [3]),
+        ("s", ["bc"], ["b", None, 1]),
+        ("maybe", ["c", None], ["b"]),
+        ("tags", [["b", "c"], []], ["b"]),
+    ]:
+        assert [value in view[name] for value in present + absent] == [True] * len(present) + [False] * len(
+            absent
+        )
+    assert None not in view["r"].lazy[::2]
+
+
+def test_a_ragged_array_has_no_truth_value_and_no_hash():
+    r = in_ram({"x": [np.ones(2), np.ones(3)]})["x"]
+    with pytest.raises(ValueError, match="ambiguous"):
+        bool(r)
+    with pytest.raises(TypeError, match="unhashable"):
+        hash(r)
+
+
+@pytest.mark.parametrize("order", ["C", "F", "A", "K", "f"])
+@pytest.mark.parametrize("axes", [(0, 1, 2), (2, 1, 0), (1, 2, 0)])
+def test_ravel_and_reshape_take_numpys_orders(order, axes):
+    values = noise(4, 3, 5)
+    for step in [lambda x: x.transpose(axes), lambda x: x.transpose(axes) * 2]:
+        lazy, expected = step(in_ram({"x": values})["x"]), step(values)
+        for flat in [lazy.ravel(order), lazy.flatten(order), np.ravel(lazy, order)]:
+            assert_same_bits(flat, expected.ravel(order))
+        if order != "K":
+            assert_same_bits(lazy.reshape(6, -1, order=order), expected.reshape(6, -1, order=order))
+
+
+def test_functions_of_strings_stream(path):
+    names = np.array([f"{number % 997:0100}" for number in range(30_000)], object)
+    view = store(path, {"s": names.tolist(), "t": names[::-1].tolist()}, 10_000, view_gb=0.0005)
+    s, some = view["s"], [names[5], "other", names[900]]
+    np.testing.assert_array_equal(np.isin(s, some), np.isin(names, some))
+    np.testing.assert_array_equal(np.isin(s, np.array(some), invert=True), ~np.isin(names, some))
+    assert np.isin(some, s).tolist() == [True, False, True]
+    assert np.array_equal(s, view["t"].lazy[::-1])
+    assert np.array_equal(names, s)
+    assert not np.array_equal(s, view["t"])
+    for ours, numpys in zip(*(np.unique(each, return_counts=True) for each in (s, names)), strict=True):
+        np.testing.assert_array_equal(ours, numpys)
+
+
+def test_asking_for_the_shape_or_the_dtype_reads_nothing(path, reads):
+    a = store(path, {"x": noise(200, 10)}, view_gb=1e-6)["x"]
+    reads.clear()
+    assert (np.shape(a), np.ndim(a), np.size(a, 1), np.iscomplexobj(a)) == ((200, 10), 2, 10, False)
+    assert np.result_type(a, np.int8) == np.float32
+    assert reads.nbytes == 0
+
+
+def test_dlpack_cannot_promise_no_copy():
+    values = noise(4, 3)
+    a = in_ram({"x": values})["x"]
+    assert_same_bits(np.from_dlpack(a), values)
+    with pytest.raises(BufferError, match="without a copy"):
+        a.__dlpack__(copy=False)
+
+
+@pytest.mark.parametrize("shape", [(3, 0), (3, 2, 0), (3, 0, 2), (0, 2)])
+def test_arrow_takes_an_axis_of_no_length(shape):
+    values = np.ones(shape)
+    assert pyarrow.array(in_ram({"x": values})["x"]).to_pylist() == values.tolist()
