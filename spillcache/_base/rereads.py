@@ -27,16 +27,12 @@ class Meter:
             self._columns.add(column)
             self._read_nbytes += nbytes
         if self._read_nbytes > max(_MAX_QUIET_PASSES * self._size_nbytes, budget_nbytes):
-            self._warn_once(
-                f"this call keeps coming back to its rows, and takes over {_MAX_QUIET_PASSES}"
-            )
+            self._warn_once(f"this call keeps coming back to its rows, and takes over {_MAX_QUIET_PASSES}")
 
     def expect(self, passes: float) -> None:
         """Warn at once, where a plan says how often the data will be read."""
         if passes > _MAX_QUIET_PASSES:
-            self._warn_once(
-                f"these rows were written in another order, so this takes about {passes:.0f}"
-            )
+            self._warn_once(f"these rows were written in another order, so this takes about {passes:.0f}")
 
     def _warn_once(self, start: str) -> None:
         with self._lock:

@@ -102,7 +102,7 @@ def test_an_array_iterates_by_batches_too(arrays):
     lazy, values = arrays
     assert_same_rows(list(lazy.iter_batches(4)), [values[i : i + 4] for i in range(0, len(values), 4)])
     shuffled = [row.tobytes() for batch in lazy.iter_batches(4, shuffle=True, seed=0) for row in batch]
-    assert sorted(shuffled) == sorted(row.tobytes() for row in values)
+    assert sorted(shuffled) == sorted(row.tobytes() for row in values.astype(lazy.dtype))
 
 
 def test_keys_choose_fields_by_path_parent_or_pattern():

@@ -280,9 +280,7 @@ class LazyArray(Array):
         lazy_mask = isinstance(key, LazyArray) and key.dtype == bool and key.shape == self.shape
         if lazy_mask and (self.ndim > 1 or len(self) > _MAX_LOADED_MASK):
             return self._output(indexing.read_masked(self._shown, key._source))
-        return self._output(
-            indexing.read(self._shown, operands.key_of(self._source, key))
-        )
+        return self._output(indexing.read(self._shown, operands.key_of(self._source, key)))
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
         if copy is False:

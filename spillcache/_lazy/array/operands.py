@@ -1,14 +1,14 @@
 """What callers pass beside lazy arrays, as sources."""
 
-from spillcache._lazy.graph import keys
 from typing import Any
 
 import numpy as np
 
 from spillcache._base.budget import Budget
+from spillcache._lazy.graph import keys
 from spillcache._lazy.graph.alignment import Origin, require_aligned, require_paired
 from spillcache._lazy.graph.source import Source
-from spillcache._lazy.nodes.constants import Constant, plain, snapshot
+from spillcache._lazy.nodes.constants import Constant, snapshot
 from spillcache._lazy.passes import tiling
 from spillcache._lazy.ragged.objects import from_rows
 from spillcache._lazy.ragged.source import Ragged

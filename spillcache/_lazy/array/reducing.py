@@ -182,11 +182,7 @@ class Lazy(Reductions):
         return f"{self._array!r}.lazy"
 
     def __getitem__(self, key: Any) -> Any:
-        return self._wrap(
-            operations.subscripted(
-                self._source, operands.key_of(self._source, key)
-            )
-        )
+        return self._wrap(operations.subscripted(self._source, operands.key_of(self._source, key)))
 
     __iter__ = None  # or Python would make one out of `__getitem__`
 

@@ -16,9 +16,7 @@ from spillcache._lazy.graph.source import Source, budget_of, localities_of
 from spillcache._lazy.passes import tiling
 
 _LEAST_WINDOW_NBYTES = 500_000
-_STREAMING_NBYTES = (
-    1 << 23
-)  # for rows in stored order, more would only fall out of the CPU's cache
+_STREAMING_NBYTES = 1 << 23  # for rows in stored order, more would only fall out of the CPU's cache
 _MOST_STORED_NBYTES = 1 << 29  # that go into one window, so that results keep coming
 
 _TRIAL_PLACES, _TRIAL_ROWS = 8, 512

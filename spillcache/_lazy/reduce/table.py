@@ -1,5 +1,6 @@
 """The reducer for each of NumPy's reductions, and for the array methods of the same names."""
 
+import copy
 from collections.abc import Callable
 from typing import Any
 
@@ -61,9 +62,9 @@ def reducer_for(function: Reduction, source: Source, axis: Axes, masked: bool, /
         ufunc = _FOLDS.get(function) or function.__self__  # type: ignore[attr-defined]
         work = None if ufunc in _EXTREMES and "dtype" not in options else accumulator(ufunc, result)
         if skips_nan and ufunc in _EXTREMES:
-            reducer = NanExtreme(axes, [ufunc], work, options.get("initial"))
+            reducer = NanExtreme(axes, [ufunc], work, copy.copy(options.get("initial")))
         else:
-            reducer = Fold(axes, [ufunc], work, options.get("initial"), skips_nan)
+            reducer = Fold(axes, [ufunc], work, copy.copy(options.get("initial")), skips_nan)
     if reducer.compiles and arithmetic.is_compiled(dtype) and not (masked or skips_nan):
         reducer.work_nbytes = 0
     reducer.dtypes = [result]

@@ -17,7 +17,7 @@ from tests.support import assert_same_bits
     ("dtype", "value"), [(BFLOAT16, -3), (ml_dtypes.float8_e4m3fn, 0.5), (np.float16, 3)]
 )
 def test_narrow_floats_accumulate_widely(dtype, value):
-    a = in_ram({"x": np.full((4000, 2), value, dtype)}, 1000)["x"]
+    a = in_ram({"x": np.full((4000, 2), value, dtype)}, 1000)["x"].astype(dtype)
     for mean in [
         np.nanmean(a),
         np.average(a),
