@@ -31,6 +31,8 @@ class Loader(IterableDataset[Any]):
     Iterate over it, or share its work among processes with `DataLoader(loader, batch_size=None, ...)`.
     """
 
+    batch_sampler = None  # Lightning reads it of anything that has a `sampler`
+
     def __init__(
         self,
         table: Table,
