@@ -154,7 +154,7 @@ def train(view, folder, stop, *, given):
 
 
 EVERY_STEP, EPOCH_ENDS = range(1, 2 * STEPS + 1), [STEPS, 2 * STEPS]
-BY_STEP = {"every_n_train_steps": 1}
+BY_STEP, ON_VALIDATION = {"every_n_train_steps": 1}, {"save_on_train_epoch_end": False}
 RUNS = {  # each with its samples, and the steps to resume from
     "DDP": (ddp, 21, EVERY_STEP),
     "DDP without set_epoch": (partial(ddp, set_epoch=False), 21, EVERY_STEP),
@@ -162,7 +162,7 @@ RUNS = {  # each with its samples, and the steps to resume from
     "Lightning": (partial(fit, saving=BY_STEP), 21, EVERY_STEP),
     "Lightning with max_steps": (partial(fit, saving=BY_STEP, limit={"max_steps": 9}), 21, EVERY_STEP),
     "Lightning at epochs' ends": (partial(fit, saving={}), 21, EPOCH_ENDS),
-    "Lightning after validation": (partial(fit, saving={}, val_check_interval=1), 21, EVERY_STEP),
+    "Lightning after validation": (partial(fit, saving=ON_VALIDATION, val_check_interval=1), 21, EVERY_STEP),
     "Accelerate": (accelerated, 21, EVERY_STEP),
     # Accelerate fills up a last step that the ranks cannot share evenly, whatever the data set.
     "Accelerate's prepare": (partial(accelerated, prepare=True), 20, EVERY_STEP),
