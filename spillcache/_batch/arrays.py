@@ -12,7 +12,7 @@ from spillcache._base import dtypes, series
 from spillcache._base.errors import UnsuitableError
 from spillcache._base.selections import tiles
 from spillcache._base.tensors import bits_of, is_tensor
-from spillcache._batch import cuda
+from spillcache._batch import cuda, uploads
 
 Array = Any  # an ndarray, or a tensor on any device
 # Elements in a piece that has to be made, by a cast, a mask or a copy from a device.
@@ -140,7 +140,7 @@ def gathered(array: Array, positions: np.ndarray, step: int) -> Iterator[Array]:
     if isinstance(array, np.ndarray):
         return (array[*positions[:, at : at + step]] for at in starts)
     keys = sys.modules["torch"].from_numpy(positions)
-    keys = cuda.driver.upload(keys, array.device) if on_gpu(array) else keys.to(array.device)
+    keys = uploads.ring.upload(keys, array.device) if on_gpu(array) else keys.to(array.device)
     plain = array.resolve_conj().resolve_neg().view(signed(array.element_size()))
     return (plain[keys[0, at : at + step], keys[1, at : at + step]].view(array.dtype) for at in starts)
 

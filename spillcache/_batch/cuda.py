@@ -5,8 +5,12 @@ Another thread that queried an event or pinned memory could break the caller's C
 
 from typing import TYPE_CHECKING, Protocol
 
+from spillcache._base.selections import Shape
+
 if TYPE_CHECKING:
     import torch
+
+_MAX_BUFFER_NBYTES = 1 << 23
 
 
 class Event(Protocol):
@@ -29,13 +33,14 @@ class Driver:
 
         return torch.empty(nbytes, dtype=torch.uint8, device="cpu", pin_memory=True)
 
-    def copy(self, target: "torch.Tensor", source: "torch.Tensor") -> None:
-        """Queue a copy on the source's current stream, whose order protects it from later overwrites."""
-        target.copy_(source, non_blocking=True)
+    def empty(self, shape: Shape, dtype: "torch.dtype", device: "torch.device") -> "torch.Tensor":
+        import torch
 
-    def upload(self, source: "torch.Tensor", device: "torch.device") -> "torch.Tensor":
-        """Pageable memory could wait for the stream. torch holds the pinned copy until it is read."""
-        return source.pin_memory().to(device, non_blocking=True)
+        return torch.empty(shape, dtype=dtype, device=device)
+
+    def copy(self, target: "torch.Tensor", source: "torch.Tensor") -> None:
+        """Queue a copy on the device's current stream, whose order protects it from later kernels."""
+        target.copy_(source, non_blocking=True)
 
     def record(self, device: "torch.device") -> Event:
         import torch
@@ -50,3 +55,15 @@ class Driver:
 
 
 driver = Driver()
+
+
+def buffer_nbytes(budget_nbytes: int) -> int:
+    """The size of a ring's buffers. It is a power of two, since torch rounds pinned allocations up to one."""
+    return min(_MAX_BUFFER_NBYTES, 1 << max(12, (budget_nbytes // 64).bit_length() - 1))
+
+
+def pinned(nbytes: int) -> "torch.Tensor":
+    import torch
+
+    with torch.inference_mode(False):  # or it could not be written outside that mode
+        return driver.pinned(nbytes)

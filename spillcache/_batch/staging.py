@@ -6,30 +6,31 @@ A batch that the ring cannot hold streams through it instead, and is stored befo
 So is one that has lazy arrays.
 """
 
-import sys
 import time
 from collections import deque
 from collections.abc import Collection, Iterable, Iterator
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
 from spillcache._base import dtypes
 from spillcache._base.errors import SchemaError
 from spillcache._base.selections import tiles
-from spillcache._batch import arrays, cuda
+from spillcache._batch import arrays, cuda, uploads
 from spillcache._store.format.record import FieldType
 from spillcache._store.write.schema import Batch, Tally
 from spillcache._store.write.writer import PartWriter
 
-_MAX_BUFFER_NBYTES = 1 << 23  # a power of two, since torch rounds pinned allocations up to one
+if TYPE_CHECKING:
+    import torch
+
 _STREAMING_BUFFERS = 4  # the device fills them faster than the host empties them, so more would stand idle
 _ALIGNMENT = 16
 _MAX_QUEUED_LEAVES = 8192  # bounds the Python objects that tiny batches could pile up
 
 
 class _Buffer(NamedTuple):
-    tensor: Any
+    tensor: "torch.Tensor"
     array: np.ndarray
 
 
@@ -45,13 +46,13 @@ class Staging:
         self._writer = writer
         self._queue: deque[_Staged] = deque()
         self._buffers: list[_Buffer] = []
-        self._buffer_nbytes = min(
-            _MAX_BUFFER_NBYTES, 1 << max(12, (writer.pool.budget // 64).bit_length() - 1)
-        )
+        self._buffer_nbytes = cuda.buffer_nbytes(writer.pool.budget)
         self._most_buffers = 0
         self._ring_nbytes = 0  # what is set aside for the buffers
         self._sized_for: object = None  # the schema that `_most_buffers` was worked out for
         self._offset = 0  # of the free space in the last queued batch's last buffer
+        self._uploads_nbytes = 0  # what is set aside for the thread's ring of uploads
+        uploads.ring.limit(writer.pool.budget // uploads.SHARE)
 
     @property
     def tally(self) -> Tally:
@@ -71,6 +72,8 @@ class Staging:
 
     def submit(self, batch: Batch, on_gpu: Collection[str], lazy: Collection[str]) -> None:
         """`on_gpu` and `lazy` are the paths of the leaves that have yet to be copied, or to be computed."""
+        if uploads.ring.nbytes > self._uploads_nbytes:
+            self._count_uploads(batch)
         if lazy:
             return self._compute(batch, on_gpu, lazy)
         if on_gpu or self._queue:
@@ -93,6 +96,19 @@ class Staging:
         """Let go of the ring. torch keeps pinned memory for reuse, so copies still under way do no harm."""
         self._queue.clear()
         self._buffers.clear()
+        uploads.ring.release()
+
+    def _count_uploads(self, batch: Batch) -> None:
+        """Set aside what the uploads have pinned, and keep them to their share and to what can be spared."""
+        room = self._spare_nbytes(batch) + self._uploads_nbytes - self._ring_nbytes
+        uploads.ring.limit(max(0, min(room, self._writer.pool.budget // uploads.SHARE)))
+        self._writer.set_aside(self._ring_nbytes + uploads.ring.nbytes)
+        self._uploads_nbytes, self._sized_for = uploads.ring.nbytes, None
+
+    def _spare_nbytes(self, batch: Batch) -> int:
+        """What the columns and the uploads leave of the budget, once the queue and this batch are stored."""
+        coming = [*(staged.batch for staged in self._queue), batch]
+        return self._writer.spare_nbytes(coming) - self._uploads_nbytes
 
     def _store_oldest(self) -> None:
         batch, _, events = self._queue[0]
@@ -114,9 +130,7 @@ class Staging:
     def _make_room(self, batch: Batch) -> bool:
         """Grow the ring to hold two such batches, and wait until one fits. False if it never can."""
         if batch.after.schema is not self._sized_for:
-            coming = [*(staged.batch for staged in self._queue), batch]
-            spare = min(self._writer.spare_nbytes(coming), self._writer.pool.budget // 2)
-            self._most_buffers, self._sized_for = spare // self._buffer_nbytes, batch.after.schema
+            self._size_ring(batch)
         nbytes = sum(leaf.nbytes + _ALIGNMENT for leaf in batch.leaves)
         if nbytes > max(self._most_buffers, len(self._buffers)) * self._buffer_nbytes:
             return False
@@ -126,15 +140,18 @@ class Staging:
             self._store_oldest()
         return True
 
+    def _size_ring(self, batch: Batch) -> None:
+        spare = max(0, min(self._spare_nbytes(batch), self._writer.pool.budget // 2))
+        self._most_buffers, self._sized_for = spare // self._buffer_nbytes, batch.after.schema
+
     def _grow(self, count: int) -> None:
         if count > len(self._buffers):
             nbytes = min(count, self._most_buffers) * self._buffer_nbytes
-            self._writer.set_aside(nbytes)
+            self._writer.set_aside(nbytes + self._uploads_nbytes)
             self._ring_nbytes = nbytes
-            with sys.modules["torch"].inference_mode(False):  # or they could not be written outside it
-                while len(self._buffers) < count:
-                    tensor = cuda.driver.pinned(self._buffer_nbytes)
-                    self._buffers.append(_Buffer(tensor, tensor.numpy()))
+            while len(self._buffers) < count:
+                tensor = cuda.pinned(self._buffer_nbytes)
+                self._buffers.append(_Buffer(tensor, tensor.numpy()))
 
     def _free_buffers(self) -> list[int]:
         used = {number for staged in self._queue for number in staged.buffers}
@@ -161,23 +178,20 @@ class Staging:
     def _compute(self, batch: Batch, on_gpu: Collection[str], lazy: Collection[str]) -> None:
         """Lend a part of the budget to reading the lazy leaves, for as long as the batch is being stored."""
         self.drain()
-        spare = self._writer.spare_nbytes([batch])
+        spare = self._spare_nbytes(batch)
         if on_gpu:
-            self._most_buffers, self._sized_for = (
-                min(spare, self._writer.pool.budget // 2) // self._buffer_nbytes,
-                None,
-            )
+            self._size_ring(batch)
             self._grow(1)
         nbytes = max(leaf.nbytes for leaf in batch.leaves if leaf.path in lazy)
         try:
             lent = max(0, min(nbytes, reading_nbytes(self._writer), spare - self._ring_nbytes))
-            self._writer.set_aside(self._ring_nbytes + lent)
+            self._writer.set_aside(self._ring_nbytes + self._uploads_nbytes + lent)
             self._stream(batch, on_gpu)
         finally:
-            self._writer.take_back(self._ring_nbytes)
+            self._writer.take_back(self._ring_nbytes + self._uploads_nbytes)
 
     def _stream(self, batch: Batch, on_gpu: Collection[str]) -> None:
-        devices: set[Any] = set()
+        devices: set[torch.device] = set()
         for leaf in batch.leaves:
             if leaf.path in on_gpu:
                 leaf.pieces = self._landed(leaf.type, leaf.pieces, devices)
@@ -187,7 +201,9 @@ class Staging:
             self._wait(map(cuda.driver.record, devices))  # before the buffers go to another batch
             raise
 
-    def _landed(self, kind: FieldType, pieces: Iterable[Any], devices: set[Any]) -> Iterator[np.ndarray]:
+    def _landed(
+        self, kind: FieldType, pieces: Iterable[arrays.Array], devices: "set[torch.device]"
+    ) -> Iterator[np.ndarray]:
         """The pieces on the host, a buffer at a time, while the device fills the other buffers."""
         free = list(range(len(self._buffers)))
         cursor = _Cursor(free.pop(), 0, devices)
@@ -207,7 +223,7 @@ class Staging:
             yield from land()
 
     def _place(
-        self, kind: FieldType, pieces: Iterable[Any], cursor: "_Cursor", free: list[int]
+        self, kind: FieldType, pieces: Iterable[arrays.Array], cursor: "_Cursor", free: list[int]
     ) -> Iterator[np.ndarray]:
         """Start copying a leaf into the ring, and yield where it will be, before taking each next buffer."""
         dtype = dtypes.stored(kind.dtype or "uint8")
@@ -255,7 +271,7 @@ def _flat(pieces: Iterable[arrays.Array]) -> Iterator[arrays.Array]:
 class _Cursor:
     """How far a batch that is being staged has got."""
 
-    def __init__(self, buffer: int, offset: int, devices: set[Any]) -> None:
+    def __init__(self, buffer: int, offset: int, devices: "set[torch.device]") -> None:
         self.buffers = [buffer]
         self.offset = offset
         self.devices = devices  # that copies were queued on

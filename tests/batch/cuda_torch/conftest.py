@@ -5,7 +5,7 @@ import threading
 import pytest
 import torch
 
-from spillcache._batch import arrays
+from spillcache._batch import arrays, uploads
 from tests.batch.cuda_torch.fake import FakeGpu
 
 
@@ -30,6 +30,7 @@ def fake(monkeypatch):
     gpu = FakeGpu()
     gpu.install(monkeypatch)
     yield gpu
+    uploads.ring.release()  # its buffers are pinned only for this fake
     assert gpu.threads <= {threading.current_thread()}, "a CUDA call left the caller's thread"
 
 

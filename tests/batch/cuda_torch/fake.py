@@ -40,12 +40,9 @@ class FakeGpu(cuda.Driver):
 
     def __init__(self):
         self.waits = 0  # how often the host stood still for unfinished work
-        self.calls = (
-            Counter()
-        )  # kernels by name, and each "copy", "pageable copy", "upload" and "pageable upload"
+        self.calls = Counter()  # kernels by name; "copy" and "upload", also as "pageable copy" and so on
         self.threads = set()  # those that made a CUDA call
         self._pinned = {}
-        self._briefly_pinned = weakref.WeakSet()  # torch reuses these, once what reads them has run
         self._streams = defaultdict(Stream)
         self._stream_name = "default"
         self._tensors = weakref.WeakValueDictionary()
@@ -88,6 +85,10 @@ class FakeGpu(cuda.Driver):
     def uploads_to(self, device):
         return device.type == "cpu" and device.index is not None
 
+    def empty(self, shape, dtype, device):
+        self.threads.add(threading.current_thread())
+        return self._kernel(torch.empty, (shape,), {"dtype": dtype, "device": "cpu"}, device.index)
+
     def pinned(self, nbytes):
         self.threads.add(threading.current_thread())
         tensor = torch.full((nbytes,), POISON, dtype=torch.uint8, device="cpu")
@@ -95,10 +96,14 @@ class FakeGpu(cuda.Driver):
         return tensor
 
     def _pin(self, tensor):
-        self.threads.add(threading.current_thread())
-        pinned = tensor.clone()
-        self._briefly_pinned.add(pinned.untyped_storage())
-        return pinned
+        """As in ATen's Memory.cpp: pinned memory is not copied, and other memory keeps its strides."""
+        if tensor.untyped_storage() in self._pinned:
+            return tensor
+        span = 1 + sum(
+            (length - 1) * step for length, step in zip(tensor.shape, tensor.stride(), strict=True)
+        )
+        memory = self.pinned(span * tensor.element_size()).view(tensor.dtype)
+        return memory.as_strided(tensor.shape, tensor.stride()).copy_(tensor)
 
     def _to(self, tensor, *args, **kwargs):
         """A host tensor that is moved to `device(n)` is uploaded."""
@@ -107,9 +112,14 @@ class FakeGpu(cuda.Driver):
         device = next((x for x in (*args, kwargs.get("device")) if isinstance(x, torch.device)), None)
         if isinstance(tensor, DeviceTensor) or device is None or device.type != "cpu" or device.index is None:
             return torch._C.TensorBase.to(tensor, *args, **kwargs)
-        pinned = any(tensor.untyped_storage() in kind for kind in (self._pinned, self._briefly_pinned))
-        self._upload(self.current_stream(device), pinned, blocking=not kwargs.get("non_blocking"))
-        return self._kernel(torch.clone, (tensor if pinned else tensor.clone(),), {}, device.index)
+        source = self._on_its_way(self.current_stream(device), tensor, kwargs.get("non_blocking"))
+        return self._kernel(torch.clone, (source,), {}, device.index)
+
+    def _on_its_way(self, stream, source, non_blocking):
+        """What the device will read: pinned memory as it is by then, unless the host waits."""
+        pinned = source.untyped_storage() in self._pinned
+        self._upload(stream, pinned, blocking=not non_blocking)
+        return source if pinned and non_blocking else source.clone()
 
     def _upload(self, stream, pinned, blocking):
         self.calls["upload" if pinned else "pageable upload"] += 1
@@ -132,6 +142,8 @@ class FakeGpu(cuda.Driver):
         name, target, stream = func.__name__, args[0], self.current_stream(tensors[0].device)
         if name == "__getitem__" and any(map(_is_on_host, tree_leaves(args[1:]))):
             self._upload(stream, pinned=False, blocking=True)
+        if name == "copy_" and _is_on_host(args[1]):
+            args = (target, self._on_its_way(stream, args[1], kwargs.get("non_blocking")))
         args, kwargs = tree_map_only(DeviceTensor, lambda tensor: tensor.plain, (args, kwargs))
         if name == "__array__" or (name == "numpy" and not kwargs.get("force")):
             raise TypeError("can't convert cuda device type tensor to numpy")

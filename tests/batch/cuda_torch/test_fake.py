@@ -44,6 +44,15 @@ def test_an_upload_waits_unless_it_is_pinned_and_does_not_block(fake, upload, ki
     assert uploaded.tolist() == [2, 0]
 
 
+def test_pinning_keeps_what_is_pinned_and_takes_a_slices_whole_span(fake):
+    pinned = torch.ones(1000, 1000)[:, 0].pin_memory()
+    assert pinned.pin_memory() is pinned
+    assert (pinned.stride(), fake.pinned_nbytes()) == ((1000,), 1 << 22)
+    uploaded = pinned.to(fake.put(pinned).device, non_blocking=True)
+    pinned.zero_()
+    assert not uploaded.any()
+
+
 def test_it_counts_the_memory_that_a_view_keeps(fake):
     row = fake.put(torch.ones(10, 10))[0]
     assert fake.allocated_nbytes() == 400

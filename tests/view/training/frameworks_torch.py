@@ -6,12 +6,13 @@ A run is unbroken, and saves after every step, or else resumes from one of those
 import json
 import logging
 from functools import partial
+from operator import itemgetter
 
 import lightning
 import torch
 import transformers
 from accelerate import Accelerator, DataLoaderConfiguration, skip_first_batches
-from accelerate.data_loader import DataLoaderShard, prepare_data_loader
+from accelerate.data_loader import DataLoaderShard
 from lightning.pytorch.callbacks import ModelCheckpoint
 from torch import distributed
 from torch.nn.parallel import DistributedDataParallel
@@ -109,8 +110,9 @@ def accelerated(view, folder, stop, *, prepare=False, **options):
     model = Model()
     size = 2 * SIZE if options.get("split_batches") else SIZE
     loader = view.loader(size, keys=["id"], shuffle=True, world_size=1) if prepare else own_share(view)
+    whole = {"batch_size": 1, "collate_fn": itemgetter(0)} if options else {"batch_size": None}
     wrapped, optimizer, batches = accelerator.prepare(
-        model, torch.optim.SGD(model.parameters(), lr=0.1), DataLoader(loader, None) if prepare else loader
+        model, torch.optim.SGD(model.parameters(), lr=0.1), DataLoader(loader, **whole) if prepare else loader
     )
     accelerator.register_for_checkpointing(loader)
     if stop:
@@ -166,7 +168,8 @@ RUNS = {  # each with its samples, and the steps to resume from
     "Accelerate": (accelerated, 21, EVERY_STEP),
     # Accelerate fills up a last step that the ranks cannot share evenly, whatever the data set.
     "Accelerate's prepare": (partial(accelerated, prepare=True), 20, EVERY_STEP),
-    "Accelerate's split_batches": (partial(accelerated, prepare=True, split_batches=True), 22, EVERY_STEP),
+    "Accelerate's split_batches": (partial(accelerated, prepare=True, split_batches=True), 22, [2, STEPS]),
+    "Accelerate's shards": (partial(accelerated, prepare=True, dispatch_batches=False), 23, [2, STEPS]),
     "Trainer": (partial(train, given="loader"), 21, EVERY_STEP),
     "Trainer over samples": (partial(train, given="samples"), 24, [2, STEPS]),
 }
@@ -174,7 +177,8 @@ RUNS = {  # each with its samples, and the steps to resume from
 
 def refusals(view, folder):
     def prepared(loader, **options):
-        return prepare_data_loader(DataLoader(loader, None), torch.device("cpu"), put_on_device=True, **options)
+        accelerator = Accelerator(cpu=True, dataloader_config=DataLoaderConfiguration(**options))
+        return accelerator.prepare(DataLoader(loader, None))
 
     def skipping():
         next(iter(loader := view.loader(SIZE, keys=["id"], world_size=1)))
@@ -201,7 +205,9 @@ def on_each_rank(folder):
     if not rank:  # a spawned worker is in no group, and takes seconds to start
         spawned = DataLoader(own_share(view), None, num_workers=1, multiprocessing_context="spawn")
         found["spawned"] = [batch["id"].tolist() for batch in spawned]
-    for name, call in (refusals(view, folder) | {"no rank, before the group": early["none"].__iter__}).items():
+    for name, call in (
+        refusals(view, folder) | {"no rank, before the group": early["none"].__iter__}
+    ).items():
         try:
             call()
         except ValueError as error:

@@ -37,7 +37,9 @@ def test_each_epoch_has_every_sample_once_in_a_new_order(ranks, name):
     for steps in epochs:
         assert samples(first[steps], second[steps]) == list(range(RUNS[name][1]))
     assert len({str(first[steps]) for steps in epochs}) == EPOCHS
-    assert len({str(samples(first[steps])) for steps in epochs}) == (1 if "without set_epoch" in name else EPOCHS)
+    assert len({str(samples(first[steps])) for steps in epochs}) == (
+        1 if "without set_epoch" in name else EPOCHS
+    )
 
 
 @pytest.mark.parametrize("name", RUNS)
