@@ -35,6 +35,7 @@ SUITES = [
     "store.ranks",
     "cache.keeping",
     "view.looking",
+    "view.reading",
     "view.training",
     "predict.adapters",
 ]

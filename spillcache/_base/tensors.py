@@ -20,6 +20,12 @@ def is_array(value: object) -> bool:
     return hasattr(type(value), "__array__") and not isinstance(value, str | bytes)
 
 
+def is_chunked(value: Any) -> bool:
+    """Whether `value` is an array that can be read in parts, as those of Dask, Zarr, h5py and xarray can."""
+    members = ("chunks", "shape", "dtype", "__getitem__", "__array__")
+    return all(hasattr(type(value), name) for name in members) and bool(value.shape)
+
+
 def as_numpy(value: Any) -> np.ndarray:
     """Anything array-like as an ndarray of the same dtype. For a tensor, this waits for its device."""
     if not is_tensor(value):

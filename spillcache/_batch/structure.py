@@ -11,7 +11,7 @@ import numpy as np
 from spillcache._base import text
 from spillcache._base.errors import UnsuitableError
 from spillcache._base.selections import Shape
-from spillcache._base.tensors import is_array
+from spillcache._base.tensors import is_array, is_chunked
 from spillcache._batch import arrays, lists
 from spillcache._batch.options import Rows
 from spillcache._store.format import names
@@ -28,7 +28,7 @@ def members(value: Any) -> Mapping[Any, Any] | None:
     if isinstance(value, tuple):  # torch.topk's result is no namedtuple, but has __match_args__ like one
         keys = getattr(value, "_fields", None) or getattr(value, "__match_args__", None)
         return dict(zip(keys, value, strict=False)) if keys else None
-    if dataclasses.is_dataclass(value) and not isinstance(value, type | Rows):
+    if dataclasses.is_dataclass(value) and not (isinstance(value, type | Rows) or is_chunked(value)):
         return {field.name: getattr(value, field.name, None) for field in dataclasses.fields(value)}
     pandas = sys.modules.get("pandas")
     if pandas and isinstance(value, pandas.DataFrame):  # its __array__ would mix the dtypes
@@ -190,7 +190,7 @@ def rebuilt(value: Any, change: Callable[[Any], Any]) -> Any:
         return (
             type(value)(*map(change, value)) if hasattr(value, "_fields") else type(value)(map(change, value))
         )
-    if dataclasses.is_dataclass(value) and not isinstance(value, type):
+    if dataclasses.is_dataclass(value) and not (isinstance(value, type) or is_chunked(value)):
         twin = copy.copy(value)
         for field in dataclasses.fields(value):
             object.__setattr__(twin, field.name, change(getattr(value, field.name)))

@@ -12,6 +12,7 @@ from spillcache._base import dtypes, text
 from spillcache._base.budget import Budget
 from spillcache._base.errors import SchemaError
 from spillcache._base.selections import Selection, tiles
+from spillcache._base.tensors import is_chunked
 from spillcache._batch import leaves
 from spillcache._batch.casts import Cast
 from spillcache._cache.errors import passing_through
@@ -20,7 +21,7 @@ from spillcache._lazy.array.arrays import Array, LazyArray
 from spillcache._lazy.graph.evaluation import Memo
 from spillcache._lazy.graph.locality import Locality
 from spillcache._lazy.graph.source import Source
-from spillcache._lazy.nodes.chunked import Chunked, is_chunked
+from spillcache._lazy.nodes.chunked import Chunked
 from spillcache._lazy.passes import iteration, tiling
 from spillcache._lazy.ragged.objects import FromObjects, shapes_of
 from spillcache._lazy.ragged.source import Ragged
@@ -142,7 +143,8 @@ class Stream:
         source, first, shapes = field.source, rows, None
         is_text = field.type.dtype in dtypes.TEXT  # a string is in memory whole anyway
         if isinstance(source, Ragged) and not is_text and (row := self._run(source.lazy_row, int(rows[0]))):
-            source, first, shapes = row, range(1), self._run(source.layout, rows).shapes
+            shapes = self._run(source.layout, rows).shapes
+            source, first = row, range(1)
         if source.dtype == object:
             return self._leaf(field, rows, self._run(tiling.load, source, (rows,)))
         shape = source.shape[1:]
@@ -162,7 +164,7 @@ def _as_bytes(source: Source, kind: FieldType) -> tuple[Source, str | None, bool
         kinds.add(found := text.kind_of(row))
         return np.frombuffer(text.encode_row(row), np.uint8) if found in dtypes.TEXT else None
 
-    rows: Ragged = FromObjects(EachRow(source, encoded), np.dtype(np.uint8), 1)
+    rows = FromObjects(EachRow(source, encoded), np.dtype(np.uint8), 1)
     if known_kinds(source) is not None:
         return rows, kind.dtype, kind.optional
     with passing_through():

@@ -7,7 +7,7 @@ import warnings
 from typing import Any
 
 from spillcache._base.budget import VIEW_NBYTES
-from spillcache._base.errors import IncompleteCacheError, WriteError
+from spillcache._base.errors import IncompleteCacheError, SchemaError, WriteError
 from spillcache._batch.staging import Staging
 from spillcache._store.columns.workers import on_worker
 from spillcache._store.read.parts import Part
@@ -62,7 +62,12 @@ class Session:
         if os.getpid() == self.writer.pid:
             with self.turn():
                 if not self.writer.ended:
-                    self.staging.drain()
+                    try:
+                        self.staging.drain()
+                    except SchemaError:  # a queued batch was refused, so the cache lacks its last ones
+                        self.writer.close(finished=False)
+                        self.staging.release()
+                        raise
                     self.writer.amend(paused=not finished)
                     self.writer.close(finished=finished)
                     self.staging.release()

@@ -1,5 +1,6 @@
 """`assign`, `select` and `concatenate` give views that do all that a stored one does."""
 
+import cProfile
 import pickle
 
 import numpy as np
@@ -96,3 +97,32 @@ def test_views_concatenate_along_their_samples(view, tmp_path):
         spillcache.concatenate([view, other])
     with pytest.raises(ValueError, match=r"'x'.*float32.*int64"):
         spillcache.concatenate([view.select("x"), in_ram({"x": np.ones((2, 3), np.int64)})])
+
+
+def test_without_its_index_a_view_pairs_by_position(tmp_path):
+    data = {"x": np.arange(3), "rows": [np.ones(n) for n in (1, 2, 3)], "name": ["a", "b", "c"]}
+    a, b = (store(tmp_path / str(n), data, index=np.array([0, n, 3])) for n in (1, 2))
+    with pytest.raises(ValueError, match="drop_index"):
+        a["x"] - b["x"]
+    plain = b.drop_index()
+    assert plain.index is plain.take([1]).index is plain.save(tmp_path / "saved").index is None
+    assert (a["x"].lazy[1:] - plain["x"].lazy[1:]).tolist() == [0, 0]
+    assert (a["rows"] + plain["rows"]).sum() == 12
+    assert a.assign({"other": plain["name"]})["other"].tolist() == data["name"]
+
+
+def test_the_work_of_assigning_and_stacking_grows_as_the_fields_do(view):
+    def calls(count):
+        profile = cProfile.Profile()
+        with profile:
+            wide = view.assign({f"many/{at}": view["x"] for at in range(count)})
+            spillcache.stack([wide[f"many/{at}"] for at in range(count)], axis=1)
+        return sum(entry.callcount for entry in profile.getstats())
+
+    assert calls(800) < 4.5 * calls(200)
+
+
+def test_a_function_may_give_its_first_missing_string_late(path):
+    ids = store(path, {"id": np.arange(1000)}, 500)["id"]
+    names = ids.map(lambda block: np.array([None if at == 900 else str(at) for at in block], object))
+    assert spillcache.add_fields(path, {"name": names})["name"][899:902] == ["899", None, "901"]

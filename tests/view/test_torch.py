@@ -10,6 +10,7 @@ from torchmetrics.classification import MulticlassAccuracy, MulticlassAUROC, Mul
 import spillcache
 from spillcache import Field, Rows
 from tests.lazy.caches import BFLOAT16, in_ram, noise, pad, store
+from tests.lazy.conftest import arrays  # noqa: F401
 from tests.support import assert_same_bits, assert_same_rows, assert_same_tree
 
 COUNT = 50
@@ -38,7 +39,7 @@ def assert_tensor(actual, expected):
     assert_same_bits(actual, expected)
 
 
-def test_every_layout_reads_as_tensors(arrays):
+def test_every_layout_reads_as_tensors(arrays):  # noqa: F811
     lazy, values = arrays
     assert_tensor(lazy.torch()[:], values)
     assert_tensor(lazy.torch()[::-2], values[::-2])

@@ -17,11 +17,6 @@ from spillcache._lazy.graph.source import Source
 _MOST_BAND_NBYTES = 1 << 25  # enough to hide what a call of Dask's or Zarr's costs
 
 
-def is_chunked(value: object) -> bool:
-    members = ("chunks", "shape", "dtype", "__getitem__", "__array__")
-    return all(hasattr(type(value), name) for name in members) and bool(value.shape)  # type: ignore[attr-defined]
-
-
 class Chunked(Source):
     """It reads a band of whole chunks at a time, and keeps the last: Dask cannot compute part of a chunk."""
 

@@ -79,7 +79,7 @@ def union(old: Tree, new: Tree, keys: Keys = ()) -> Tree:
 
 def grafted(tree: Tree, *fields: Keys) -> Tree:
     """The tree with a field at each of these keys in turn, in place of whatever is there."""
-    root = {BARE[0]: tree} if isinstance(tree, str) and fields else tree
+    root: Tree = {BARE[0]: tree} if isinstance(tree, str) and fields else tree
     return _grafted(root, fields, 0)
 
 

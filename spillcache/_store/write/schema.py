@@ -157,6 +157,8 @@ def _joined_type(leaf: Leaf, before: Tally, found: Tree) -> FieldType:
         got, fix = describe(new), "Keep its number of axes the same in every batch"
         if old.dtype != new.dtype and None not in (old.dtype, new.dtype):
             fix = f"Convert it to dtype {old.dtype} before appending, or begin with {new.dtype} in batch 0"
+        elif old.packed_topk != new.packed_topk:
+            fix = "Give it the same Field(topk=, dtype=) as in the earlier batches"
         elif new.row_shape is not None and new.scope != Scope.BATCH:
             got = f"shape {(leaf.rows, *new.row_shape)}"
         fix += f", or leave it out with exclude=[{leaf.path!r}]."

@@ -1,8 +1,9 @@
 """A table as a lazy xarray `Dataset`."""
 
 import copy
+import os
 from collections.abc import Collection
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 import xarray
@@ -26,11 +27,22 @@ def dataset(table: Table, dropped: Collection[str] = ()) -> xarray.Dataset:
             name += "_"
         encoding = {"preferred_chunks": dict(zip(dimensions[path], columns.chunk_shape(source), strict=True))}
         values = indexing.LazilyIndexedArray(_Array(source))
-        variables[name] = xarray.Variable(dimensions[path], values, encoding=encoding)
+        variables[name] = _Variable(dimensions[path], values, encoding=encoding)
     coordinates = (
         {} if table.index is None or "sample" in dropped else {"sample": as_array(table.index).copy()}
     )
     return xarray.Dataset(variables, coordinates, copy.deepcopy(table.subset.snapshot.attrs))
+
+
+class _Variable(xarray.Variable):
+    """xarray names Dask arrays after a path and its time, which do not change when a cache's fields do."""
+
+    __slots__ = ()
+
+    def chunk(self, *arguments: Any, **options: Any) -> Self:
+        if name := (given := options.get("from_array_kwargs") or {}).get("name"):
+            options["from_array_kwargs"] = given | {"name": f"{name}-{os.urandom(8).hex()}"}
+        return super().chunk(*arguments, **options)
 
 
 class _Array(BackendArray):

@@ -1,8 +1,11 @@
 """`export`: a Parquet or `.npy` file, which takes its name only once it is whole."""
 
+import contextlib
 import errno
+import functools
 import math
 import os
+import stat
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -27,7 +30,7 @@ def export(table: Table, dest: Location, keys: Any, overwrite: bool, show_progre
     path.parent.mkdir(parents=True, exist_ok=True)
     working = path.with_name(f".spillcache-{os.urandom(8).hex()}.partial")
     try:
-        with working.open("xb") as file, progress.bar("exporting", show_progress) as report:
+        with _created(working, like=path) as file, progress.bar("exporting", show_progress) as report:
             write(table, keys, file, report)
             file.flush()
             os.fsync(file.fileno())
@@ -42,6 +45,23 @@ def export(table: Table, dest: Location, keys: Any, overwrite: bool, show_progre
         ) from error
     finally:
         working.unlink(missing_ok=True)
+
+
+def _created(working: Path, like: Path) -> BinaryIO:
+    """A new file that nobody can read who cannot read `like`, the file that it will replace."""
+    if not like.exists():
+        return working.open("xb")
+    old = like.stat()
+    file = open(working, "xb", opener=functools.partial(os.open, mode=0o600))  # noqa: SIM115
+    mode = stat.S_IMODE(old.st_mode) & 0o777
+    if working.stat().st_gid != old.st_gid:
+        try:
+            os.chown(working, -1, old.st_gid)
+        except PermissionError:
+            mode &= ~stat.S_IRWXG
+    with contextlib.suppress(PermissionError):  # as on FAT, which has no modes
+        working.chmod(mode)
+    return file
 
 
 def _require_free(path: Path, overwrite: bool) -> None:

@@ -5,11 +5,11 @@ from typing import Any
 
 from spillcache._base import series
 from spillcache._base.budget import Budget
-from spillcache._base.tensors import is_array
+from spillcache._base.tensors import is_array, is_chunked
 from spillcache._lazy.array import operands
 from spillcache._lazy.graph import alignment
 from spillcache._lazy.graph.source import Source
-from spillcache._lazy.nodes.chunked import Chunked, is_chunked
+from spillcache._lazy.nodes.chunked import Chunked
 from spillcache._lazy.nodes.constants import Constant, plain
 from spillcache._lazy.ragged.rows import Listed
 from spillcache._store.format import names

@@ -6,6 +6,7 @@ from collections.abc import Hashable
 import numpy as np
 
 from spillcache._base import dtypes
+from spillcache._lazy.graph.facts import Facts
 from spillcache._lazy.graph.source import Source
 from spillcache._lazy.stored import Widening
 from spillcache._store.read.snapshot import Subset
@@ -22,6 +23,10 @@ class NumberSource(FieldSource, Widening):
         self.decoded = (
             self.row_dtype if self._widens else self.field.stored_dtype
         )  # what the store is asked for
+
+    def facts(self) -> Facts:
+        facts, read = super().facts(), self.field.type.read_as
+        return facts if read == facts.dtype else facts._replace(notes=(*facts.notes, f"reads as {read}"))
 
     @property
     def identity(self) -> Hashable:

@@ -18,7 +18,7 @@ from spillcache._store.format import tree
 from spillcache._store.format.tree import Tree
 from spillcache._view.fields.table import Table
 
-_MOST_DEFAULT_NBYTES = 1 << 26  # of a batch. A saved view may record all its samples as one.
+_MOST_DEFAULT_NBYTES = 64_000_000  # of a batch. A saved view may record all its samples as one.
 _TRIAL_ROWS = 256
 
 

@@ -150,3 +150,19 @@ def test_mistakes(run, tmp_path, monkeypatch):
     monkeypatch.setitem(sys.modules, "pyarrow", None)
     with pytest.raises(ImportError, match=r"spillcache\[arrow\]"):
         run.to_arrow()
+
+
+@pytest.mark.parametrize("mode", [0o600, 0o664])
+@pytest.mark.parametrize("name", ["x.npy", "x.parquet"])
+def test_a_replaced_file_keeps_its_permissions_also_while_it_is_written(tmp_path, name, mode):
+    (tmp_path / name).touch()
+    (tmp_path / name).chmod(mode)
+    seen = set()
+
+    def looking(block):
+        seen.update(file.stat().st_mode & 0o777 for file in tmp_path.glob(".*.partial"))
+        return block
+
+    view = in_ram({"x": np.ones(3)})
+    view.assign({"x": view["x"].map(looking)}).export(tmp_path / name, overwrite=True)
+    assert seen == {(tmp_path / name).stat().st_mode & 0o777} == {mode}

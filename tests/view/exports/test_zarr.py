@@ -133,3 +133,15 @@ def test_the_engine_reads_ranks_in_data_set_order(path, chunks):
 def test_a_field_that_is_named_like_a_dimension():
     dataset = in_ram({"sample": np.ones((2, 3)), "sample_": np.arange(2)}).to_xarray()
     assert {name: dataset[name].shape for name in dataset} == {"sample__": (2, 3), "sample_": (2,)}
+
+
+def test_the_engine_tells_a_cache_from_what_it_was_before(path):
+    store(path, {"x": np.zeros(4)})
+    opened = []
+    for value in 1, 3:
+        spillcache.add_fields(path, {"y": np.full(4, value)}, overwrite=True)
+        dataset = xarray.open_dataset(
+            path, engine="spillcache", chunks={}, decode_times=False, decode_cf=False
+        )
+        opened.append(dataset["y"].persist())
+    assert (opened[1] - opened[0]).values.tolist() == [2] * 4
