@@ -51,7 +51,7 @@ test-arm: $(ARM)/.installed
 	$(ARM_PYTHON) -m pytest tests/base/kernel --ignore tests/base/kernel/test_caches.py $(ARGS)
 
 soak: $(VENV)/.dev kernel
-	SPILLCACHE_SOAK=1 $(BIN)/python -m pytest tests/base/kernel tests/store/durability $(ARGS)
+	SPILLCACHE_SOAK=1 $(BIN)/python -m pytest tests/base/kernel tests/store/durability tests/lazy/generated $(ARGS)
 
 bench: $(VENV)/.bench kernel
 	$(BIN)/python -m benchmarks $(ARGS)

@@ -50,7 +50,7 @@ def elementwise(function: Callable[..., Any], operands: Sequence[object]) -> Sou
     rows, ndim = [operand for operand in operands if isinstance(operand, Ragged)], ragged.row_ndim
     constants = [(1,) * (ndim - o.ndim) + o.shape for o in operands if isinstance(o, np.ndarray) and o.ndim]
     require_same_rows(rows, range(ndim), "an elementwise operation", constants, broadcast=True)
-    alignment.require_aligned(source.origin for source in rows)
+    alignment.require_paired(rows)
     return RowsElementwise(function, operands)
 
 
@@ -78,11 +78,9 @@ def converted(source: Source, dtype: DTypeLike) -> Source:
 
 
 def rows_taken(source: Source, rows: Selection) -> Source:
-    if isinstance(source, Ragged):
-        if type(source) is TakenRows:
-            return TakenRows(source.ragged, compose(source.rows, rows))
-        return TakenRows(source, rows)
-    return selecting.taken(source, rows)
+    if type(source) is TakenRows:
+        return TakenRows(source.ragged, compose(source.rows, rows))
+    return TakenRows(source, rows) if isinstance(source, Ragged) else selecting.taken(source, rows)
 
 
 def subscripted(source: Source, key: object) -> Source:
@@ -180,24 +178,22 @@ def all_values(source: Source) -> Source:
 
 def has_gaps(source: Source) -> bool:
     """Whether it has one value for each sample, and lacks some. Positions in `joined` then skip those."""
-    return isinstance(source, Ragged) and not source.row_ndim and source.offsets.total < source.shape[0]
+    return not source.row_ndim and source.offsets.total < source.shape[0]
 
 
 def regrouped(like: Source, values: Source) -> Source:
     """Values that line up with `joined(like)`, in its rows."""
-    count = like.offsets.total if isinstance(like, Ragged) else math.prod(like.shape[:2])
+    count = like.offsets.total
     if isinstance(values, Ragged) or values.shape[0] != count:
         raise ValueError(
             f"regroup needs {count:,} rows, as many as joined has, and got shape {values.full_shape}"
         )
-    if isinstance(like, Ragged) and values.dtype == object:
-        raise TypeError("regroup needs numbers, got strings or other objects")
     alignment.require_aligned([like.origin, values.origin])
-    return (
-        Regrouped(like, values)
-        if isinstance(like, Ragged)
-        else reshaped(values, like.shape[:2] + values.shape[1:])
-    )
+    if not isinstance(like, Ragged):
+        return reshaped(values, like.shape[:2] + values.shape[1:])
+    if values.dtype == object:
+        raise TypeError("regroup needs numbers, got strings or other objects")
+    return Regrouped(like, values)
 
 
 def times(source: Source, matrix: np.ndarray) -> Source:

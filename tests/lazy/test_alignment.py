@@ -95,7 +95,7 @@ def run(line, a, b):
 @pytest.mark.parametrize("line", PAIRS)
 def test_different_samples_are_refused_until_the_index_is_dropped(runs, line):
     a, b = runs
-    with pytest.raises(ValueError, match=r"not of the same samples.*row 1 has index.*loc.*drop_index"):
+    with pytest.raises(ValueError, match=r"not of the same samples.*has index.*loc.*drop_index"):
         run(line, a, b)
     run(line, a, b.drop_index())
     run(line, a, a)

@@ -53,7 +53,7 @@ def operands(tmp_path_factory):
         data = {dtype.name: awkward(dtype, shape) for dtype in DTYPES}
         chunks = {name: (2 + i % 3, 1 + i % shape[1]) for i, name in enumerate(data)}
         view = store(tmp_path_factory.mktemp("operands") / "preds.zarr", data, 4, chunks=chunks)
-        pairs |= {(dtype, shape): (view[dtype.name], data[dtype.name]) for dtype in DTYPES}
+        pairs |= {(dtype, shape): (view[dtype.name].astype(dtype), data[dtype.name]) for dtype in DTYPES}
     return pairs
 
 

@@ -4,55 +4,38 @@ import functools
 import itertools
 import math
 import numbers
-import operator
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any, NoReturn, Self
 
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
+from numpy.typing import ArrayLike, DTypeLike
 
 from spillcache._base import checks, dtypes, printing
 from spillcache._base.extras import require
-from spillcache._base.selections import Axes, Shape, as_key
+from spillcache._base.selections import Axes, Shape, as_key, as_slice, axes_of, cuts
 from spillcache._lazy import operations, softmax, stored
 from spillcache._lazy.array import exports, functions, operands
-from spillcache._lazy.array.output import Output
-from spillcache._lazy.array.reducing import Lazy, Reductions
+from spillcache._lazy.array.operators import Operators
+from spillcache._lazy.array.output import Device, Output
+from spillcache._lazy.array.reducing import Lazy
 from spillcache._lazy.graph import keys
 from spillcache._lazy.graph.evaluation import read_only
 from spillcache._lazy.graph.source import Source, walk
-from spillcache._lazy.nodes.constants import plain
 from spillcache._lazy.nodes.expressions import cast, is_narrow
 from spillcache._lazy.nodes.shaping import in_order, moved, reshaped, transposed
-from spillcache._lazy.numpy import calls, dispatch, elementwise
+from spillcache._lazy.numpy import calls
 from spillcache._lazy.passes import epochs, indexing, iteration, tiling
 from spillcache._lazy.ragged.rectangular import padded
 from spillcache._lazy.ragged.source import Ragged, RowObjects
 
 _MAX_LOADED_MASK = 1 << 20  # loading a short mask of rows first lets the read skip chunks
 
-_Operator = Callable[["Array", Any], Any]
 
-
-def _unary(function: Callable[..., Any]) -> Callable[["Array"], Any]:
-    return lambda self: self._apply(function, self)
-
-
-def _binary(function: Callable[..., Any]) -> _Operator:
-    return lambda self, other: self._apply(function, self, other)
-
-
-def _both(function: Callable[..., Any], outputs: int = 1) -> tuple[_Operator, _Operator]:
-    return (
-        lambda self, other: self._apply(function, self, other, outputs=outputs),
-        lambda self, other: self._apply(function, other, self, outputs=outputs),
-    )
-
-
-class Array(Reductions):
+class Array(Operators):
     """A lazy array of either kind. Axis 0 is its rows."""
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> tuple[object, ...]:
         return _unpickle, (walk([self._source]), type(self), self._source, self._output)
 
     def __len__(self) -> int:
@@ -78,7 +61,7 @@ class Array(Reductions):
         facts = self._source.facts()
         return printing.html(type(self).__name__, facts.name, facts.phrases(), [], (), [])
 
-    def __arrow_c_stream__(self, requested_schema: Any = None) -> Any:
+    def __arrow_c_stream__(self, requested_schema: object = None) -> object:
         """polars takes a view for a mapping, and asks each of its arrays for this."""
         require("pyarrow", "arrow")
         from spillcache._lazy.array import arrow
@@ -112,11 +95,13 @@ class Array(Reductions):
         """Indexing and reductions that stay lazy, as in `a.lazy[:, 1:]` and `a.lazy.argmax(axis=1)`."""
         return Lazy(self)
 
-    def torch(self, device: Any = None) -> Self:
+    def torch(self, device: Device = None) -> Self:
         """The same array, giving tensors when indexed or iterated. Reductions still give NumPy's results."""
         return type(self)(self._source, Output(True, device))
 
-    def histogram(self, bins: Any, range: tuple[float, float] | None = None) -> tuple[np.ndarray, np.ndarray]:
+    def histogram(
+        self, bins: ArrayLike, range: tuple[float, float] | None = None
+    ) -> tuple[np.ndarray, np.ndarray]:
         """Counts and edges, as `np.histogram` gives them. Without `range` or edges it takes two passes."""
         if isinstance(bins, str):
             raise TypeError(
@@ -130,10 +115,9 @@ class Array(Reductions):
     @functools.cached_property
     def joined(self) -> "LazyArray":
         """The rows joined along their first axis, such as tokens by hidden size. The others must agree."""
-        joined: LazyArray = self._wrap(operations.joined(self._numbers("joined")))
-        return joined
+        return LazyArray(operations.joined(self._numbers("joined")), self._output)
 
-    def regroup(self, values: Any) -> Any:
+    def regroup(self, values: ArrayLike) -> Any:
         """Values that line up with `joined`, cut back into this array's rows."""
         like = self._numbers("regroup")
         return self._wrap(operations.regrouped(like, operands.array(values, like.budget)))
@@ -152,20 +136,18 @@ class Array(Reductions):
     @functools.cached_property
     def offsets(self) -> np.ndarray:
         """Where each row begins in `joined`, with the total last. It is read-only."""
-        source = self._numbers("offsets")
-        if not isinstance(source, Ragged):
-            return read_only(np.arange(len(self) + 1) * math.prod(source.shape[1:2]))
-        offsets = np.zeros(len(self) + 1, np.int64)
-        for rows, shapes in source.shape_pages():
-            offsets[1:][as_key(rows)] = np.maximum(shapes[:, 0], 0)
-        return read_only(np.cumsum(offsets, out=offsets))
+        found = self._numbers("offsets").offsets
+        offsets = np.full(len(self) + 1, found.total)
+        for rows in cuts(range(len(self))):
+            offsets[as_slice(rows)] = found.spans(rows)[0]
+        return read_only(offsets)
 
     # Expressions
 
-    def astype(self, dtype: Any) -> Self:
+    def astype(self, dtype: DTypeLike) -> Self:
         return type(self)(operations.converted(self._source, dtype), self._output)
 
-    def clip(self, min: Any = None, max: Any = None) -> Any:
+    def clip(self, min: ArrayLike | None = None, max: ArrayLike | None = None) -> Any:
         return self._apply(np.clip, self, min, max)
 
     def round(self, decimals: int = 0) -> Any:
@@ -180,62 +162,19 @@ class Array(Reductions):
 
     def logsumexp(self, axis: Axes = -1, keepdims: bool = False) -> Any:
         """A number, if no axis is left."""
-        result = self._wrap(softmax.logsumexp(self._source, axis))
-        axes = range(self.ndim) if axis is None else normalize_axis_tuple(axis, self.ndim)
+        result, axes = softmax.logsumexp(self._source, axis), axes_of(axis, self.ndim)
+        if keepdims:
+            return self._wrap(result)
         key = tuple(0 if at in axes else slice(None) for at in range(self.ndim))
-        return (
-            result
-            if keepdims
-            else indexing.read(result._source, key)
-            if all(item == 0 for item in key)
-            else result.lazy[key]
-        )
+        return indexing.read(result, key) if len(axes) == self.ndim else self._wrap(result).lazy[key]
 
-    def map_rows(self, fn: Callable[..., Any], *others: Any, ragged: bool = False) -> Any:
+    def map_rows(self, fn: Callable[..., object], *others: object, ragged: bool = False) -> Any:
         """A lazy array of `fn` applied to one row of this array, and of each of `others`, at a time.
 
         Results of differing shapes, or `None`, need `ragged=True`. `fn` is called as `map` calls it.
         """
         sources = [self._source, *(operands.rows(other, self._source.budget) for other in others)]
-        return functions.map_rows(fn, sources, self._output, ragged, self._wrap)
-
-    def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: object, **options: object) -> Any:
-        return self._public(dispatch.call_ufunc(ufunc, method, _unwrapped(inputs), _unwrapped(options)))
-
-    def __array_function__(
-        self, function: Callable[..., object], types: object, args: object, options: object
-    ) -> Any:
-        return self._public(dispatch.call_function(function, _unwrapped(args), _unwrapped(options)))
-
-    def __matmul__(self, other: object) -> Any:
-        return self.__array_ufunc__(
-            np.matmul, "__call__", self, other if isinstance(other, Array) else plain(other)
-        )
-
-    def __rmatmul__(self, other: object) -> Any:
-        return self.__array_ufunc__(np.matmul, "__call__", plain(other), self)
-
-    __neg__, __pos__ = _unary(operator.neg), _unary(operator.pos)
-    __abs__, __invert__ = _unary(operator.abs), _unary(operator.invert)
-    __lt__, __le__ = _binary(operator.lt), _binary(operator.le)
-    __gt__, __ge__ = _binary(operator.gt), _binary(operator.ge)
-    __eq__, __ne__ = _binary(operator.eq), _binary(operator.ne)
-    __add__, __radd__ = _both(operator.add)
-    __sub__, __rsub__ = _both(operator.sub)
-    __mul__, __rmul__ = _both(operator.mul)
-    __truediv__, __rtruediv__ = _both(operator.truediv)
-    __floordiv__, __rfloordiv__ = _both(operator.floordiv)
-    __mod__, __rmod__ = _both(operator.mod)
-    __divmod__, __rdivmod__ = _both(divmod, outputs=2)
-    __pow__, __rpow__ = _both(operator.pow)
-    __and__, __rand__ = _both(operator.and_)
-    __or__, __ror__ = _both(operator.or_)
-    __xor__, __rxor__ = _both(operator.xor)
-    __lshift__, __rlshift__ = _both(operator.lshift)
-    __rshift__, __rrshift__ = _both(operator.rshift)
-
-    def _apply(self, function: Callable[..., object], *values: object, outputs: int = 1) -> Any:
-        return self._public(elementwise.applied(function, _unwrapped(values), outputs))
+        return self._public(functions.map_rows(fn, sources, self._output, ragged))
 
     def _wrap(self, source: Source) -> Any:
         return wrap(source, self._output)
@@ -276,13 +215,13 @@ class LazyArray(Array):
 
     # Reading
 
-    def __getitem__(self, key: Any) -> Any:
-        lazy_mask = isinstance(key, LazyArray) and key.dtype == bool and key.shape == self.shape
-        if lazy_mask and (self.ndim > 1 or len(self) > _MAX_LOADED_MASK):
+    def __getitem__(self, key: object) -> Any:
+        large = self.ndim > 1 or len(self) > _MAX_LOADED_MASK
+        if large and isinstance(key, LazyArray) and key.dtype == bool and key.shape == self.shape:
             return self._output(indexing.read_masked(self._shown, key._source))
         return self._output(indexing.read(self._shown, operands.key_of(self._source, key)))
 
-    def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
+    def __array__(self, dtype: DTypeLike | None = None, copy: bool | None = None) -> np.ndarray:
         if copy is False:
             raise ValueError("a LazyArray cannot become an ndarray without a copy")
         source = self._source
@@ -293,7 +232,7 @@ class LazyArray(Array):
     def tolist(self) -> Any:
         return self.__array__().tolist()
 
-    def __dlpack__(self, *, copy: bool | None = None, **options: Any) -> Any:
+    def __dlpack__(self, *, copy: bool | None = None, **options: Any) -> object:
         if copy is False:
             raise BufferError("a LazyArray cannot be exported without a copy")
         values = calls.load(stored.for_tensors(self._source))
@@ -303,7 +242,7 @@ class LazyArray(Array):
     def __dlpack_device__(self) -> tuple[int, int]:
         return np.empty(0).__dlpack_device__()
 
-    def __arrow_array__(self, type: Any = None) -> Any:
+    def __arrow_array__(self, type: object = None) -> object:
         import pyarrow  # which is what calls this
 
         from spillcache._lazy.array import arrow
@@ -320,11 +259,10 @@ class LazyArray(Array):
             self._output(block) for (block,) in epochs.batches([self._shown], size, shuffle, seed, drop_last)
         )
 
-    def to_dask(self, dtype: Any = None) -> Any:
+    def to_dask(self, dtype: DTypeLike | None = None) -> Any:
         """A Dask array, whose blocks fit the view's budget and can be read by other processes."""
-        return exports.dask_array(
-            self._source if dtype is None else operations.converted(self._source, dtype)
-        )
+        source = stored.widened(self._source) if dtype is None else operations.converted(self._source, dtype)
+        return exports.dask_array(source)
 
     # What a RaggedArray has, so that one piece of code serves both
 
@@ -333,14 +271,14 @@ class LazyArray(Array):
         """Each row's shape."""
         return np.broadcast_to(np.array(self.shape[1:], np.int64), (len(self), self.ndim - 1))
 
-    def padded(self, value: Any, side: str = "right") -> "LazyArray":
+    def padded(self, value: ArrayLike, side: str = "right") -> "LazyArray":
         """This array, whose rows need no padding."""
         checks.one_of("side", side, ("right", "left"))
         return self
 
     # Shapes
 
-    def reshape(self, *shape: Any, order: str = "C") -> "LazyArray":
+    def reshape(self, *shape: int | Sequence[int], order: str = "C") -> "LazyArray":
         stand_in: Any = np.empty(self.shape, "V0")  # it takes no memory, and NumPy checks the arguments
         if not (new := stand_in.reshape(*shape, order=order).shape):
             raise ValueError("a lazy array has at least one axis. For its one value, use squeeze().")
@@ -369,7 +307,7 @@ class LazyArray(Array):
             return self[(0,) * self.ndim]
         return LazyArray(reshaped(self._source, shape), self._output)
 
-    def map(self, fn: Callable[..., Any], *others: Any, block_rows: int | None = None) -> Any:
+    def map(self, fn: Callable[..., object], *others: object, block_rows: int | None = None) -> Any:
         """A lazy array of `fn` applied to matching blocks of rows of this array and of `others`.
 
         `fn` keeps the row count, and may change the dtype and the other axes. If it gives a tuple or a dict,
@@ -377,7 +315,7 @@ class LazyArray(Array):
         `block_rows` in any order, from several threads. After `torch()` it is given tensors.
         """
         sources = [self._source, *(operands.array(other, self._source.budget) for other in others)]
-        return functions.map_blocks(fn, sources, self._output, block_rows, self._wrap)
+        return self._public(functions.map_blocks(fn, sources, self._output, block_rows))
 
 
 class RaggedArray(Array):
@@ -391,7 +329,7 @@ class RaggedArray(Array):
     Axis 0 is the samples, and axis 1 each row's first axis.
     """
 
-    def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
+    def __array__(self, dtype: DTypeLike | None = None, copy: bool | None = None) -> np.ndarray:
         """Without this, NumPy would load every row before it found that they differ."""
         raise self._source.not_one_array()
 
@@ -402,14 +340,14 @@ class RaggedArray(Array):
             hint = f". Use its .joined.{name} or .padded(value).{name}, or .map_rows(fn)" if of_dense else ""
             raise AttributeError(f"a RaggedArray has no {name!r}{hint}")
 
-    def __getitem__(self, key: Any) -> Any:
+    def __getitem__(self, key: object) -> Any:
         source = self._shown
         if isinstance(key, RaggedArray):  # as for a dense array, the elements that a mask chooses
             if key.dtype != bool:
                 raise IndexError(f"a ragged array as an index must hold booleans, got {key.dtype}")
             values, mask = (self._wrap(each).ravel() for each in operations.broadcast(source, key._source))
             return values[mask]
-        key = operands.key_of(source, key)
+        key = operands.key_of(self._source, key)
         first, *inner = key if isinstance(key, tuple) and key else (key,)
         if first is ...:
             first, inner = slice(None), [..., *inner]
@@ -451,7 +389,7 @@ class RaggedArray(Array):
         tokens = None not in source.row_shape[1:] and tuple(rest) == source.row_shape[1:]
         return self.joined if tokens else self.ravel().reshape(-1, *rest)
 
-    def padded(self, value: Any, side: str = "right") -> LazyArray:
+    def padded(self, value: ArrayLike, side: str = "right") -> LazyArray:
         """The rows padded with `value` to the largest on every axis, on the "right" or the "left"."""
         checks.one_of("side", side, ("right", "left"))
         return LazyArray(padded(self._numbers("padded"), value, side), self._output)
@@ -465,10 +403,6 @@ class RaggedArray(Array):
 def wrap(source: Source, output: Output) -> Any:
     """The public array for a source."""
     return (RaggedArray if isinstance(source, Ragged) else LazyArray)(source, output)
-
-
-def _unwrapped(arguments: object) -> Any:
-    return dispatch.replaced(arguments, Array, lambda array: array._source)
 
 
 def _unpickle(graph: list[Source], kind: type[Array], source: Source, output: Output) -> Array:

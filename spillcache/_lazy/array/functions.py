@@ -1,9 +1,9 @@
-"""`map` and `map_rows`: calling a function of the caller's, and making arrays of what it gives."""
+"""`map` and `map_rows`: calling a function of the caller's, and making sources of what it gives."""
 
 import contextlib
 import sys
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from typing import Any
+from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
+from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -13,53 +13,49 @@ from spillcache._lazy.graph import alignment
 from spillcache._lazy.graph.source import Source
 from spillcache._lazy.nodes.constants import plain
 from spillcache._lazy.nodes.mapping import mapped
+from spillcache._lazy.numpy.calls import Function
 from spillcache._lazy.passes import tiling
 from spillcache._lazy.ragged.objects import FromObjects
 
-Wrap = Callable[[Source], object]  # makes a public array
+if TYPE_CHECKING:
+    import torch
+
+Results = Source | tuple[Source, ...] | dict[Hashable, Source]  # in the form that the function gives its own
 
 
 def map_blocks(
-    function: Callable[..., Any],
-    sources: Sequence[Source],
-    output: Output,
-    block_rows: int | None,
-    wrap: Wrap,
-) -> Any:
+    function: Function, sources: Sequence[Source], output: Output, block_rows: int | None
+) -> Results:
     block_rows = None if block_rows is None else checks.integer("block_rows", block_rows, least=1)
-    alignment.require_paired(sources)
-    call = _OnBlocks(function, output)
-    return call.arrays(mapped(call, list(map(output.source, sources)), block_rows), wrap)
+    return _OnBlocks(function, output).over(sources, block_rows)
 
 
-def map_rows(
-    function: Callable[..., Any], sources: Sequence[Source], output: Output, ragged: bool, wrap: Wrap
-) -> Any:
-    alignment.require_paired(sources)
-    call = (_OnRaggedRows if ragged else _OnRows)(function, output)
-    results = mapped(call, list(map(output.source, sources)))
-    return call.arrays(call.ragged(results) if isinstance(call, _OnRaggedRows) else results, wrap)
+def map_rows(function: Function, sources: Sequence[Source], output: Output, ragged: bool) -> Results:
+    return (_OnRaggedRows if ragged else _OnRows)(function, output).over(sources)
 
 
 class _OnBlocks:
     """The function, as the reading threads call it. Its first call settles what it gives."""
 
-    def __init__(self, function: Callable[..., Any], output: Output) -> None:
+    def __init__(self, function: Function, output: Output) -> None:
         self._function, self._output = function, output
         self._autocast = _autocast_state(output)
-        self._form: tuple[type | None, list[Any]] | None = None
+        self._form: tuple[type | None, list[Hashable]] | None = None
 
     def __call__(self, *blocks: np.ndarray) -> list[np.ndarray]:
         with self._as_when_mapped():
             return list(map(plain, self._results(blocks)))
 
-    def arrays(self, sources: Sequence[Source], wrap: Wrap) -> Any:
-        """The results as lazy arrays, in the form that the function gives its own."""
+    def over(self, sources: Sequence[Source], block_rows: int | None = None) -> Results:
+        alignment.require_paired(sources)
+        found = self._sources(mapped(self, list(map(self._output.source, sources)), block_rows))
         kind, names = self._form or (None, [])
-        found = list(map(wrap, sources))
         return dict(zip(names, found, strict=True)) if kind is dict else tuple(found) if kind else found[0]
 
-    def _results(self, values: Iterable[Any]) -> list[Any]:
+    def _sources(self, results: list[Source]) -> list[Source]:
+        return results
+
+    def _results(self, values: Iterable[object]) -> list[object]:
         result = self._function(*map(self._output, values))
         kind = dict if isinstance(result, Mapping) else tuple if self._is_several(result) else None
         named = dict(result if kind is dict else enumerate(result if kind else [result]))
@@ -71,7 +67,7 @@ class _OnBlocks:
             )
         return [named[name] for name in self._form[1]]
 
-    def _is_several(self, result: Any) -> bool:
+    def _is_several(self, result: object) -> bool:
         """Whether this is a tuple of results. One with a value for each row is one result, as a list is."""
         if not isinstance(result, tuple):
             return False
@@ -102,7 +98,7 @@ class _OnRows(_OnBlocks):
             self._block(number, column) for number, column in enumerate(list(zip(*rows, strict=True)) or [()])
         ]
 
-    def _is_several(self, result: Any) -> bool:
+    def _is_several(self, result: object) -> bool:
         return isinstance(result, tuple)
 
     def _block(self, number: int, rows: Sequence[np.ndarray | None]) -> np.ndarray:
@@ -117,12 +113,12 @@ class _OnRows(_OnBlocks):
 class _OnRaggedRows(_OnRows):
     """The first row that has any values settles the dtype and the number of axes, or else the first row."""
 
-    def __init__(self, function: Callable[..., Any], output: Output) -> None:
+    def __init__(self, function: Function, output: Output) -> None:
         super().__init__(function, output)
         self._kinds: dict[int, tuple[np.dtype, int]] = {}
         self._empty_kinds: dict[int, tuple[np.dtype, int]] = {}
 
-    def ragged(self, results: Sequence[Source]) -> list[Source]:
+    def _sources(self, results: list[Source]) -> list[Source]:
         found: list[Source] = []
         for number, objects in enumerate(results):
             for position in range(1, objects.shape[0]):
@@ -138,7 +134,7 @@ class _OnRaggedRows(_OnRows):
             (row if row is None else self._checked(number, row) for row in rows), object, len(rows)
         )
 
-    def _checked(self, number: int, row: np.ndarray) -> Any:
+    def _checked(self, number: int, row: np.ndarray) -> object:
         if row.dtype.name not in dtypes.NUMBERS:
             raise TypeError(
                 f"with ragged=True, map_rows's function must give numbers, and it gave {row.dtype}"
@@ -156,11 +152,11 @@ class _OnRaggedRows(_OnRows):
         return row.copy()[()]  # it may be part of a larger row, which it must not keep
 
 
-def _row(value: Any) -> np.ndarray | None:
+def _row(value: object) -> np.ndarray | None:
     return None if value is None else plain(value)
 
 
-def _autocast_state(output: Output) -> dict[str, Any]:
+def _autocast_state(output: Output) -> dict[str, "torch.dtype | None"]:
     """The dtype that each kind of device is casting to, or `None`."""
     if (torch := sys.modules.get("torch")) is None:
         return {}

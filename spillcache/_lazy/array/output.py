@@ -1,7 +1,7 @@
 """The form that results take: NumPy's, or tensors on a device."""
 
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any, TypeAlias
 
 import numpy as np
 
@@ -9,13 +9,18 @@ from spillcache._base import dtypes
 from spillcache._lazy import stored
 from spillcache._lazy.graph.source import Source
 
+if TYPE_CHECKING:
+    import torch
+
+Device: TypeAlias = "torch.device | str | int | None"
+
 
 @dataclass(frozen=True)
 class Output:
     tensors: bool = False
-    device: Any = None
+    device: Device = None
 
-    def __call__(self, value: Any) -> Any:
+    def __call__(self, value: object) -> Any:
         """One array or scalar. Strings and `None` stay as they are."""
         if not self.tensors or not isinstance(value, np.ndarray | np.generic) or value.dtype.kind in "OUS":
             return value

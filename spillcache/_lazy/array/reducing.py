@@ -10,6 +10,7 @@ from spillcache._lazy import aggregates, operations
 from spillcache._lazy.array import operands
 from spillcache._lazy.array.output import NUMPY, Output
 from spillcache._lazy.graph.source import Source
+from spillcache._lazy.numpy import dispatch
 from spillcache._lazy.reduce.reducers import Reducer
 from spillcache._lazy.reduce.table import Reduction, reducer_for, top_reducer
 
@@ -159,9 +160,7 @@ class Reductions:
 
     def _public(self, result: Any) -> Any:
         """A result, in which each source has become an array."""
-        if type(result) is tuple:
-            return tuple(map(self._public, result))
-        return self._wrap(result) if isinstance(result, Source) else result
+        return dispatch.replaced(result, Source, self._wrap)
 
 
 class Lazy(Reductions):

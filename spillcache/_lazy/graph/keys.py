@@ -21,15 +21,8 @@ class ParsedKey(NamedTuple):
 
 
 def parse(key: object, shape: Shape) -> ParsedKey:
-    items = [item_of(item) for item in (key if isinstance(key, tuple) else (key,))]
-    used = sum(map(axes_used, items))
-    ellipses = sum(item is ... for item in items)
-    if ellipses > 1:
-        raise IndexError("an index can only have a single ellipsis ('...')")
-    if used > len(shape):
-        raise IndexError(
-            f"too many indices for array: array is {len(shape)}-dimensional, but {used} were indexed"
-        )
+    items, spare = _items(key, len(shape))
+    ellipses = any(item is ... for item in items)
     axes: list[int | range | np.ndarray] = []
     basic: list[int] = []
     picks: list[int | None] = []
@@ -40,7 +33,7 @@ def parse(key: object, shape: Shape) -> ParsedKey:
             basic.append(1)
             picks.append(None)
         elif item is ... or isinstance(item, slice):
-            for part in [slice(None)] * (len(shape) - used) if item is ... else [item]:
+            for part in [slice(None)] * spare if item is ... else [item]:
                 picks.append(len(axes))
                 axes.append(positions := range(shape[len(axes)])[part])
                 basic.append(len(positions))
@@ -80,15 +73,7 @@ def rows_of(key: object, count: int) -> int | Selection:
 
 def of_ragged(key: object, count: int, row_ndim: int) -> tuple[int | Selection, tuple[Any, ...]]:
     """A key for rows of differing shapes: which rows, and an item for each of their axes."""
-    items = [item_of(item) for item in (key if isinstance(key, tuple) else (key,))]
-    given = [item for item in items if item is not ...]
-    spare = 1 + row_ndim - (used := sum(map(axes_used, given)))
-    if len(items) - len(given) > 1:
-        raise IndexError("an index can only have a single ellipsis ('...')")
-    if spare < 0:
-        raise IndexError(
-            f"too many indices for array: array is {1 + row_ndim}-dimensional, but {used} were indexed"
-        )
+    items, spare = _items(key, 1 + row_ndim)
     at = next((at for at, item in enumerate(items) if item is ...), len(items))
     first, *inner = items[:at] + [slice(None)] * spare + items[at + 1 :]
     return rows_of(first, count), tuple(inner)
@@ -98,6 +83,16 @@ def position(value: int, length: int, axis: int = 0) -> int:
     if not -length <= value < length:
         raise IndexError(f"index {value} is out of bounds for axis {axis} with size {length}")
     return value + length if value < 0 else value
+
+
+def _items(key: object, ndim: int) -> tuple[list[Any], int]:
+    """The parts of a key, and how many axes they leave."""
+    items = [item_of(item) for item in (key if isinstance(key, tuple) else (key,))]
+    if sum(item is ... for item in items) > 1:
+        raise IndexError("an index can only have a single ellipsis ('...')")
+    if (used := sum(map(axes_used, items))) > ndim:
+        raise IndexError(f"too many indices for array: array is {ndim}-dimensional, but {used} were indexed")
+    return items, ndim - used
 
 
 def item_of(item: Any) -> Any:

@@ -13,6 +13,7 @@ from spillcache._base.selections import Box, Shape, shape_of
 from spillcache._lazy.graph.alignment import Origin
 from spillcache._lazy.graph.facts import Facts
 from spillcache._lazy.graph.locality import Locality
+from spillcache._lazy.graph.offsets import Offsets
 
 RowShape = tuple[int | None, ...]  # `None` for an axis that varies
 
@@ -45,9 +46,9 @@ class Source:
     serial = False  # one row takes so much that tiles must be computed one at a time
     direct = False  # `compute` reads in parallel straight into its result, so tiles would only add a copy
     _axes: tuple[int, ...] = ()
-    _arguments: tuple[Any, ...]
+    _arguments: tuple[object, ...]
 
-    def __new__(cls, *arguments: Any) -> Self:
+    def __new__(cls, *arguments: object) -> Self:
         source = super().__new__(cls)
         source._arguments = arguments
         return source
@@ -100,6 +101,11 @@ class Source:
     @property
     def locality(self) -> Locality:
         return self.localities[0] if self.localities else Locality(Order(range(self.shape[self.row_axis])))
+
+    @functools.cached_property
+    def offsets(self) -> Offsets:
+        """Where each row begins once the rows are joined along their first axis."""
+        return Offsets(self.shape[0], math.prod(self.shape[1:2]))
 
     @property
     def loadable(self) -> "Source":

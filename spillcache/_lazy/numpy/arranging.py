@@ -58,7 +58,7 @@ def join(
 
 def take(
     function: Function, a: object, /, indices: object, axis: int | None = None, mode: Any = "raise"
-) -> Any:
+) -> object:
     calls.covered(isinstance(a, Source))
     source = calls.flat(a) if axis is None else calls.dense(a)
     axis, positions = normalize_axis_index(axis or 0, source.ndim), plain(calls.loaded(indices))
@@ -72,12 +72,12 @@ def take(
     return indexing.read(source, (*[slice(None)] * axis, positions[()]))
 
 
-def compress(function: Function, condition: object, /, a: object, axis: int | None = None) -> Any:
+def compress(function: Function, condition: object, /, a: object, axis: int | None = None) -> object:
     calls.covered(calls.ndim(condition) == 1)
     return take(np.take, a, counting.nonzero(np.flatnonzero, condition), axis)
 
 
-def take_along_axis(function: Function, arr: object, /, indices: object, axis: int | None = -1) -> Any:
+def take_along_axis(function: Function, arr: object, /, indices: object, axis: int | None = -1) -> object:
     """Across the rows, indexing reads only the chunks that it needs. Within them, tiles are quicker."""
     source = calls.source(arr)
     if axis is None and calls.ndim(indices) == 1:

@@ -23,7 +23,7 @@ from spillcache._lazy.graph.source import Source, unreshaped
 from spillcache._lazy.nodes import selecting
 from spillcache._lazy.nodes.expressions import Elementwise, cast, is_narrow, widened
 from spillcache._lazy.numpy import calls
-from spillcache._lazy.numpy.calls import Function
+from spillcache._lazy.numpy.calls import Function, T
 from spillcache._lazy.passes import indexing, tiling
 from spillcache._lazy.ragged.source import Ragged
 from spillcache._lazy.reduce import reductions, table
@@ -32,7 +32,7 @@ from spillcache._lazy.reduce.reducers import Fold
 _WORK_NBYTES = 24  # for each element of a tile
 
 
-def _of_tiles(function: Callable[..., Any], *sources: Source) -> Iterator[Any]:
+def _of_tiles(function: Callable[..., T], *sources: Source) -> Iterator[T]:
     """`function(*blocks)` of sources of one shape, in any order."""
     if not all(sources[0].shape):
         return iter(())
@@ -41,7 +41,7 @@ def _of_tiles(function: Callable[..., Any], *sources: Source) -> Iterator[Any]:
     return grid.map(lambda _, *blocks: function(*(block.ravel() for block in blocks)))
 
 
-def _extremes(source: Source) -> tuple[Any, Any]:
+def _extremes(source: Source) -> tuple[np.generic, np.generic]:
     reducer = Fold(tuple(range(len(source.shape))), [np.minimum, np.maximum], None, None)
     reducer.dtypes = [source.dtype] * 2
     least, most = reductions.collect(source, reducer)
@@ -55,7 +55,7 @@ def bincount(function: Function, x: object, /, weights: object = None, minlength
     calls.announce(sources[0], (minlength,), dtype)
     total = np.zeros(minlength, dtype)
 
-    def checked(labels: np.ndarray, weights: Any = 1) -> tuple[np.ndarray, Any, int]:
+    def checked(labels: np.ndarray, weights: np.ndarray | int = 1) -> tuple[np.ndarray, np.ndarray, int]:
         labels = labels.astype(np.intp, copy=False)
         if labels.min() < 0:
             function(labels.min(keepdims=True))  # raises
@@ -78,7 +78,7 @@ def histogram(
     range: Any = None,
     density: bool | None = None,
     weights: object = None,
-) -> Any:
+) -> np.ndarray | tuple[np.ndarray, np.ndarray]:
     sources = [calls.source(each) for each in (a, weights) if each is not None]
     if weights is not None and any(isinstance(source, Ragged) for source in sources):
         sources = operations.broadcast(*sources)
@@ -122,7 +122,7 @@ def unique(
     return_inverse: bool = False,
     equal_nan: bool = True,
     sorted: bool = True,
-) -> Any:
+) -> np.ndarray | tuple[np.ndarray, ...]:
     source = operations.all_values(calls.source(ar))
     calls.covered((equal_nan or source.dtype.kind in "biuO") and (source is ar or not return_inverse))
     pieces = [(np.empty(0, widened(source).dtype), np.empty(0, np.intp))]

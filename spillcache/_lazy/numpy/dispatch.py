@@ -53,7 +53,7 @@ def replaced(value: Any, kind: type, change: Callable[[Any], object]) -> Any:
     return value
 
 
-def call_function(function: Function, args: Sequence[object], options: Mapping[str, object]) -> Any:
+def call_function(function: Function, args: Sequence[object], options: Mapping[str, object]) -> object:
     if function in _DESCRIBING:
         stand_in = functools.partial(_stand_in, function)
         return function(*replaced(args, Source, stand_in), **replaced(options, Source, stand_in))
@@ -65,7 +65,7 @@ def call_function(function: Function, args: Sequence[object], options: Mapping[s
     return _call(name, function, handlers, arguments, (args, options))
 
 
-def call_ufunc(ufunc: np.ufunc, method: str, inputs: Sequence[object], options: dict[str, Any]) -> Any:
+def call_ufunc(ufunc: np.ufunc, method: str, inputs: Sequence[object], options: dict[str, Any]) -> object:
     outs = options.get("out", ())
     if any(isinstance(target, Source) for target in (inputs[:1] if method == "at" else outs)):
         raise TypeError("a lazy array is read-only, so it cannot be a ufunc's output")
@@ -87,7 +87,7 @@ def _call(
     handlers: Sequence[Function],
     arguments: dict[str, object],
     given: tuple[Sequence[object], Mapping[str, object]],
-) -> Any:
+) -> object:
     """`arguments` are those that were `given`, by name, and the first of them is the first."""
     sources: list[Source] = []
     replaced(given, Source, sources.append)
@@ -95,7 +95,7 @@ def _call(
     if function in _UNPAIRED or function.__name__ in ("outer", "reduceat"):
         sources.clear()
 
-    def call() -> Any:
+    def call() -> object:
         alignment.require_paired(() if function in _PAIRED_BY_HANDLER else sources, lambda source: 0)
         with contextlib.suppress(NotCoveredError):
             return _streamed(handlers, function, arguments)
@@ -125,7 +125,7 @@ def _bound(
     return found | dict(extra)
 
 
-def _streamed(handlers: Sequence[Function], function: Function, arguments: dict[str, object]) -> Any:
+def _streamed(handlers: Sequence[Function], function: Function, arguments: dict[str, object]) -> object:
     """The result of the first handler that covers this call."""
     out = arguments.pop("out", None)
     calls.covered(arguments and isinstance(out, np.ndarray | None))

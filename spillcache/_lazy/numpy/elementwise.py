@@ -3,7 +3,6 @@
 import functools
 import operator
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import numpy as np
 from numpy.typing import DTypeLike
@@ -44,7 +43,7 @@ def applied(function: Function, values: Sequence[object], outputs: int = 1) -> S
     return tuple(operations.elementwise(one, operands) for one in each)
 
 
-def _one_result(function: Function, output: int, *blocks: object) -> Any:
+def _one_result(function: Function, output: int, *blocks: object) -> object:
     return function(*blocks)[output]
 
 
@@ -62,7 +61,7 @@ def by_element(function: Function, first: object, /, **options: object) -> np.nd
     return result if function in _LAZY else calls.result_of(result)
 
 
-def _by_name(function: Function, names: Sequence[str], options: dict[str, object], *blocks: object) -> Any:
+def _by_name(function: Function, names: Sequence[str], options: dict[str, object], *blocks: object) -> object:
     return function(**options, **dict(zip(names, blocks, strict=True)))
 
 
@@ -120,8 +119,8 @@ def array_equal(function: Function, a1: object, /, a2: object, equal_nan: bool =
     return _all(operations.elementwise(_same if equal_nan else operator.eq, [a, b]))
 
 
-def _same(a: np.ndarray, b: np.ndarray) -> Any:
-    return (a == b) | ((a != a) & (b != b))
+def _same(a: np.ndarray, b: np.ndarray) -> np.ndarray:
+    return np.asarray((a == b) | ((a != a) & (b != b)))
 
 
 def allclose(

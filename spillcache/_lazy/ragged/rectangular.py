@@ -1,7 +1,6 @@
 """Dense sources over a ragged one: its rows padded, and its rows joined."""
 
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
 
@@ -75,7 +74,7 @@ class Padded(Reading):
         return (tuple(take), tuple(put)) if shape[0] >= 0 and all(map(len, take)) else None
 
 
-def padded(ragged: Ragged, value: Any, side: str) -> Source:
+def padded(ragged: Ragged, value: object, side: str) -> Source:
     """A float field rounds `value`, and any other must hold it exactly."""
     given, dtype = as_numpy(value), ragged.row_dtype
     if (

@@ -136,8 +136,6 @@ class RepeatedRows(TakenRows):
 
 class ConcatenatedRows(Ragged):
     def __init__(self, parts: Sequence[Ragged]) -> None:
-        if len(counts := {part.row_ndim + 1 for part in parts}) > 1:
-            raise ValueError(f"all the arrays must have the same number of axes, got {sorted(counts)}")
         self._parts, self._edges = parts, edges_of([part.shape[0] for part in parts]).tolist()
         self.shape, self.row_ndim = (self._edges[-1],), parts[0].row_ndim
         self.row_dtype = np.result_type(*(part.row_dtype for part in parts))

@@ -114,7 +114,7 @@ def _naming(error: Exception, position: int, shape: Shape) -> Exception:
 
 
 class RowsElementwise(RowWise):
-    def __init__(self, function: Callable[..., Any], operands: Sequence[Any]) -> None:
+    def __init__(self, function: Callable[..., np.ndarray], operands: Sequence[Any]) -> None:
         """An operand is a ragged source, a scalar, or an ndarray that meets the last axes of every row."""
         self._function, self._all = function, operands
         ragged = [operand for operand in operands if isinstance(operand, Ragged)]
@@ -142,8 +142,7 @@ class RowsElementwise(RowWise):
 
     def on_block(self, *blocks: np.ndarray) -> np.ndarray:
         given = iter(blocks)
-        values: np.ndarray = self._function(*(next(given) if isinstance(o, Ragged) else o for o in self._all))
-        return values
+        return self._function(*(next(given) if isinstance(o, Ragged) else o for o in self._all))
 
     def on_source(self, *rows: Source) -> Source:
         given = iter(rows)
@@ -157,7 +156,7 @@ class RowsElementwise(RowWise):
         return [lengths[at][axis] for axis, at in enumerate(self._deciding)]
 
 
-def _has_axes(operand: Any) -> bool:
+def _has_axes(operand: object) -> bool:
     return isinstance(operand, Ragged) or (isinstance(operand, np.ndarray) and operand.ndim > 0)
 
 

@@ -265,12 +265,12 @@ class RowObjects(Reading):
                 out[at] = threads.helped(functools.partial(self._from_source, row))
         return out
 
-    def _from_block(self, row: np.ndarray | None) -> Any:
+    def _from_block(self, row: np.ndarray | None) -> object:
         if row is None or not self._ragged.row_ndim:
             return None if row is None else row[0]
         return (row if self._key is None else row[self._key]).copy()  # one row must not keep the others
 
-    def _from_source(self, row: Source) -> Any:
+    def _from_source(self, row: Source) -> object:
         if not self._ragged.row_ndim:
             return indexing.read(row, 0)
         return indexing.read(squeezed(row, [0]), self._key or ())

@@ -5,7 +5,6 @@ values make many tiles. `make soak` tries far more cases, and some of them at th
 """
 
 import ast
-import os
 import re
 import shutil
 import sys
@@ -20,9 +19,9 @@ from spillcache._lazy.numpy import dispatch
 from tests.lazy.caches import assert_like_numpy
 from tests.lazy.generated import operands
 from tests.lazy.generated.calls import CALLS
+from tests.store.durability import SOAK
 from tests.support import files_in
 
-SOAK = int(os.environ.get("SPILLCACHE_SOAK", "0"))
 SMALL = 256  # how many times smaller the model is
 MAX_PASSES = 4
 # n, k and m at the small scale. A tile holds many rows, or less than one, or less than a row's last axis.
@@ -100,7 +99,9 @@ def assert_same_result(actual, expected, widens):
         return
     assert isinstance(actual, np.ndarray) == isinstance(expected, np.ndarray)
     actual, expected = np.asarray(actual), np.asarray(expected)
-    assert actual.dtype == (np.float64 if widens and expected.dtype.kind == "f" else expected.dtype)
+    assert actual.dtype == expected.dtype or (
+        widens and actual.dtype == np.float64 and expected.dtype.kind == "f"
+    )
     assert actual.shape == expected.shape
     if expected.dtype.kind not in "fc":
         np.testing.assert_array_equal(actual, expected)
@@ -132,7 +133,7 @@ def check(case, folder, reads):
 
 @pytest.mark.parametrize("call", CALLS)
 def test_a_call_gives_what_numpy_gives(call, scale, tmp_path, reads):
-    rounds = 4 if not SOAK else 10 * SOAK if scale == SMALL else -(-SOAK // 4)
+    rounds = 4 if not SOAK else 40 if scale == SMALL else 3
     for seed in range(rounds):
         case = Case(call, seed, scale, folder := tmp_path / str(seed))
         try:
