@@ -57,6 +57,7 @@ np.nanpercentile(g_nk, 75, axes)
 PRODUCTS = """
 np.dot(f_nk, f2_km)  # loads
 np.dot(f_kn, f2_nm)  # loads
+np.dot(f_mn, f2_nk)  # loads
 np.dot(f_n, f2_n)
 np.dot(f_nkm, f2_m)  # loads
 np.inner(f_nk, f2_mk)  # loads

@@ -134,7 +134,8 @@ def check(case, folder, reads):
 @pytest.mark.parametrize("call", CALLS)
 def test_a_call_gives_what_numpy_gives(call, scale, tmp_path, reads):
     rounds = 4 if not SOAK else 40 if scale == SMALL else 3
-    for seed in range(rounds):
+    # Which way a product is worked out depends on the forms of both operands.
+    for seed in range(rounds * (3 if re.search("dot|@", call) else 1)):
         case = Case(call, seed, scale, folder := tmp_path / str(seed))
         try:
             check(case, folder, reads)
