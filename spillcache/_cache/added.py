@@ -64,7 +64,7 @@ def add_fields(
         check = functools.partial(_check_names, paths, snapshot.fields, overwrite)
         check(list(snapshot.added))
         wanted = dataclasses.replace(new_commit(None, None, None, 0, 1), added=True)
-        stored_order = snapshot.order.arrange(range(snapshot.num_samples))
+        stored_order = snapshot.order.sweep(range(snapshot.num_samples))
         contents = filling.Contents({path: path for path in paths}, computed, stored_order)
         with (
             additions.adding(folder, snapshot.commits, wanted.id, paths, check) as inner,

@@ -8,11 +8,10 @@ from dataclasses import dataclass
 from types import TracebackType
 from typing import Any, Self
 
-import numpy as np
-
 from spillcache._base import checks, machine, printing
 from spillcache._base.budget import VIEW_NBYTES
 from spillcache._base.errors import SchemaError, StaleCacheError
+from spillcache._base.index import Index
 from spillcache._base.tensors import is_array
 from spillcache._batch.flatten import Flattener
 from spillcache._batch.index import as_indices
@@ -198,9 +197,7 @@ class SpillCache:
                     "pending needs a cache that was written with index=. Without one, skip the first "
                     "cache.num_samples samples."
                 )
-            wanted = wanted[
-                ~(np.isin(wanted, found.order.index) if found.unsorted else found.order.has(wanted))
-            ]
+            wanted = wanted[found.order.index.find(Index(wanted)) < 0]
         return wanted if given_array else wanted.tolist()
 
     def view(self, budget_gb: float | str | None = None) -> CacheView:

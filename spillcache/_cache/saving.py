@@ -60,11 +60,13 @@ def _contents(tables: Sequence[Table], budget: int) -> tuple[Contents, bool]:
     added = {path for table in tables for path in table.types if path in table.subset.snapshot.added} - given
     stored = PartSet([part for table in tables for part in _parts(table, given | added)], budget)
     positions, index = _order(tables)
-    every = _end_to_end([each.order.rows for each in subsets], [each.snapshot.num_stored for each in subsets])
+    every = _end_to_end(
+        [each.order.stored() for each in subsets], [each.snapshot.num_stored for each in subsets]
+    )
     rows = compact(compose(every, positions))
     copied = [(f, rows if f.type.scope == Scope.SAMPLE else range(f.rows)) for f in stored.fields.values()]
     if len(tables) == 1:  # those of several caches are joined as any sources are
-        copied += [(subsets[0].fields[path], subsets[0].order_of(path).rows) for path in sorted(added)]
+        copied += [(subsets[0].fields[path], subsets[0].order_of(path).stored()) for path in sorted(added)]
         added = set()
     shown = _joined_tree([table.tree for table in tables])
     unmoved = isinstance(rows, range) and rows == range(stored.num_stored)
@@ -118,7 +120,7 @@ def _end_to_end(selections: Sequence[Selection], counts: Sequence[int]) -> Selec
 def _order(tables: Sequence[Table]) -> tuple[Selection, Selection | None]:
     """The samples to write, as positions in the tables laid end to end, and the index to give them."""
     everything = range(sum(table.num_samples for table in tables))
-    indices = [table.index for table in tables if table.index is not None]
+    indices = [table.index.positions for table in tables if table.index is not None]
     if len(tables) == 1 or not indices:
         return everything, next(iter(indices), None)
     index = np.concatenate(list(map(as_array, indices)))

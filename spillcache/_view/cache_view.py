@@ -13,15 +13,15 @@ import numpy as np
 
 from spillcache._base import checks, dtypes
 from spillcache._base.extras import require
+from spillcache._base.index import as_index
 from spillcache._base.progress import bar
-from spillcache._base.selections import as_array, cuts
+from spillcache._base.selections import cuts
 from spillcache._cache import saving
 from spillcache._lazy.array import operands
 from spillcache._lazy.array.arrays import LazyArray, RaggedArray
 from spillcache._lazy.array.output import NUMPY, Output
 from spillcache._lazy.graph.keys import rows_of
 from spillcache._lazy.graph.source import Source
-from spillcache._lazy.nodes.constants import plain
 from spillcache._lazy.passes import epochs, tiling
 from spillcache._lazy.ragged.source import Ragged
 from spillcache._store.files.store import Location
@@ -182,11 +182,11 @@ class CacheView(_Branch):
     @functools.cached_property
     def _index(self) -> np.ndarray | None:
         index = self._table.index
-        return None if index is None else np.broadcast_to(as_array(index), len(index))
+        return None if index is None else np.broadcast_to(index.values(), len(index))
 
     @property
     def index(self) -> np.ndarray | None:
-        """Each sample's position in the data set, read-only, or `None` if no index was given."""
+        """Each sample's position in the data set or its name, read-only, or `None` if no index was given."""
         return self._index
 
     @property
@@ -230,10 +230,12 @@ class CacheView(_Branch):
         return CacheView(self._table.take(chosen), self._output)
 
     def loc(self, indices: Any) -> "CacheView":
-        """`take`, by position in the data set. It lines up views that hold different samples."""
-        return CacheView(
-            self._table.take(tables.located(self._table, plain(operands.key(indices)))), self._output
-        )
+        """`take`, by position in the data set or by name. It lines up views that hold different samples."""
+        try:
+            wanted = as_index(indices, "loc")
+        except TypeError as error:
+            raise TypeError(f"{error} For a mask, use take.") from None
+        return CacheView(self._table.take(tables.located(self._table, wanted)), self._output)
 
     def drop_index(self) -> "CacheView":
         """The per-sample fields without an index, so that they pair with any other rows by position."""

@@ -6,21 +6,21 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Protocol, TypeVar
 
-import numpy as np
-
-from spillcache._base.selections import Selection, Shape, as_array, compact, compose, cuts
+from spillcache._base import index as indices
+from spillcache._base.index import Index
+from spillcache._base.selections import Selection, Shape
 
 
 @dataclass(frozen=True, eq=False)
 class Origin:
-    """The cache that an array's rows come from, and each row's position in the data set."""
+    """The cache that an array's rows come from, and which sample each row is."""
 
     cache: str
-    index: Selection
+    index: Index
 
     def taken(self, positions: Selection, count: int) -> "Origin":
         """That of some of `count` rows. Tokens carry the origin of all their samples, whichever are taken."""
-        return Origin(self.cache, compose(self.index, positions)) if count == len(self.index) else self
+        return Origin(self.cache, self.index.take(positions)) if count == len(self.index) else self
 
 
 class _Rows(Protocol):
@@ -36,11 +36,9 @@ S = TypeVar("S", bound=_Rows)
 
 def concatenated(origins: Sequence[Origin | None]) -> Origin | None:
     """That of several arrays, one after another."""
-    known = list(filter(None, origins))
-    if len(known) < len(origins):
-        return None
-    caches = " + ".join(dict.fromkeys(origin.cache for origin in known))
-    return Origin(caches, compact(np.concatenate([as_array(origin.index) for origin in known])))
+    index = indices.concatenated([origin.index if origin else None for origin in origins])
+    caches = " + ".join(dict.fromkeys(origin.cache for origin in origins if origin))
+    return None if index is None else Origin(caches, index)
 
 
 def mismatch(origins: Iterable[Origin | None], *, within_cache: bool = False) -> str | None:
@@ -49,16 +47,14 @@ def mismatch(origins: Iterable[Origin | None], *, within_cache: bool = False) ->
     for first, other in itertools.product(known[:1], known[1:]):
         if first.index is other.index or (first.cache == other.cache and not within_cache):
             continue
-        for places in cuts(range(min(len(first.index), len(other.index))), 1 << 20):
-            ours, theirs = (as_array(compose(origin.index, places)) for origin in (first, other))
-            if len(differing := np.flatnonzero(ours != theirs)):
-                at = differing[0]
-                return (
-                    f"these rows are not of the same samples: row {places[at]:,} has index {ours[at]:,} in "
-                    f"{first.cache!r}, and {theirs[at]:,} in {other.cache!r}. Line the views up first: "
-                    "both = np.intersect1d(a.index, b.index), then a.loc(both) and b.loc(both). To pair "
-                    "rows by position, use view.drop_index()."
-                )
+        if (row := first.index.first_difference(other.index)) is not None:
+            ours, theirs = first.index.value(row), other.index.value(row)
+            return (
+                f"these rows are not of the same samples: row {row:,} has index {ours!r} in "
+                f"{first.cache!r}, and {theirs!r} in {other.cache!r}. Line the views up first: "
+                "both = np.intersect1d(a.index, b.index), then a.loc(both) and b.loc(both). To pair "
+                "rows by position, use view.drop_index()."
+            )
     return None
 
 

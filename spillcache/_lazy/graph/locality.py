@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from spillcache._base.order import Order
-from spillcache._base.selections import Selection, as_array, compose, cuts, edges_of
+from spillcache._base.selections import Selection, as_array, edges_of
 
 
 class Locality:
@@ -31,15 +31,15 @@ class Locality:
         return self.find_shared() if self.find_shared else self
 
     def stored(self, positions: Selection) -> Selection:
-        return compose(self.order.rows, positions)
+        return self.order.stored(positions)
 
     def sweep(self, places: Selection) -> Selection:
         """The positions that a pass over all of them, in stored order, meets at these places."""
-        return compose(self.order.arrange(range(len(self.order.rows))), places)
+        return self.order.sweep(places)
 
     def visit(self, rows: Selection, step: int) -> Iterator[Selection]:
         """The places within `rows`, at most `step` at a time, so that each chunk is needed once."""
-        return cuts(self.order.arrange(rows), step)
+        return self.order.visit(rows, step)
 
     def taken(self, positions: Selection) -> "Locality":
         return self._in_order(Order(self.stored(positions)), positions)
@@ -64,7 +64,7 @@ def end_to_end(parts: Sequence[Locality]) -> Locality:
     rows: Selection = range(sum(len(part.order.rows) for part in parts))
     firsts = edges_of([part.stored_rows for part in parts])
     if any(not isinstance(part.order.rows, range) for part in parts):
-        rows = np.concatenate([as_array(part.order.rows) + firsts[at] for at, part in enumerate(parts)])
+        rows = np.concatenate([as_array(part.order.stored()) + firsts[at] for at, part in enumerate(parts)])
     return Locality(
         Order(rows),
         heaviest.row_nbytes,

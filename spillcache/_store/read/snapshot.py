@@ -98,7 +98,7 @@ class Snapshot(PartSet):
                 reasons.append(f"{_ranks(ranks) if latest.world_size > 1 else 'its writer'} {what}")
         if expected is not None and index is not None:
             reasons.append(
-                f"{expected - count:,} of {expected:,} samples are missing: {_gaps(index, expected)}"
+                f"{expected - count:,} of {expected:,} samples are missing: {_gaps(index.positions, expected)}"
             )
         elif expected is not None and count < expected:
             reasons.append(f"only {count:,} of {expected:,} samples are stored")

@@ -205,7 +205,9 @@ def _check_count(folder: Folder, commits: list[Commit], expected: int | None) ->
         return False
     stored = Snapshot([Part(folder, commit) for commit in commits], _INDEX_BUDGET_NBYTES)
     index = stored.order.index
-    least = stored.num_samples if index is None or not len(index) else int(as_array(index).max()) + 1
+    least = (
+        stored.num_samples if index is None or not len(index) else int(as_array(index.positions).max()) + 1
+    )
     if least > expected:
         has = f"{least:,} samples" if index is None else f"a sample with index {least - 1:,}"
         raise StaleCacheError(

@@ -10,7 +10,7 @@ import xarray
 from xarray.backends import BackendArray
 from xarray.core import indexing
 
-from spillcache._base.selections import as_array, compact
+from spillcache._base.selections import compact
 from spillcache._lazy.graph.source import Source
 from spillcache._lazy.passes import tiling
 from spillcache._view.exports import columns
@@ -29,7 +29,7 @@ def dataset(table: Table, dropped: Collection[str] = ()) -> xarray.Dataset:
         values = indexing.LazilyIndexedArray(_Array(source))
         variables[name] = _Variable(dimensions[path], values, encoding=encoding)
     coordinates = (
-        {} if table.index is None or "sample" in dropped else {"sample": as_array(table.index).copy()}
+        {} if table.index is None or "sample" in dropped else {"sample": table.index.values().copy()}
     )
     return xarray.Dataset(variables, coordinates, copy.deepcopy(table.subset.snapshot.attrs))
 

@@ -7,7 +7,7 @@ import numpy as np
 
 from spillcache._base import machine
 from spillcache._base.extras import require
-from spillcache._base.selections import as_array, everything
+from spillcache._base.selections import everything
 from spillcache._lazy.graph.source import Source
 from spillcache._lazy.passes import tiling
 from spillcache._lazy.ragged.source import Ragged
@@ -29,7 +29,7 @@ def data_frame(table: Table, keys: Any) -> Any:
     machine.require_memory(math.ceil(nbytes), "this DataFrame")
     labels = pandas.RangeIndex(table.num_samples)
     if table.index is not None:
-        labels = pandas.Index(as_array(table.index).copy(), name="index")
+        labels = pandas.Index(table.index.values().copy(), name="index")
     blocks = tiling.load_rows(list(sources.values()), range(table.num_samples))
     columns = {
         path: _column(pandas, source, block.reshape(-1))

@@ -9,8 +9,9 @@ import numcodecs
 import numpy as np
 
 from spillcache._base import dtypes
+from spillcache._base.index import STRINGS
 from spillcache._base.ragged import row_sizes
-from spillcache._base.selections import Box, Shape, as_array, as_key, compose, cuts, edges_of
+from spillcache._base.selections import Box, Shape, as_key, cuts, edges_of
 from spillcache._lazy import operations
 from spillcache._lazy.graph.source import Source
 from spillcache._lazy.nodes.expressions import Elementwise
@@ -103,8 +104,9 @@ def nodes_of(table: Table) -> Nodes:
         else:
             nodes[directory] = Array(source, dimensions, text)
     if (index := table.index) is not None:
-        positions = _Computed((len(index),), lambda box: as_array(compose(index, box[0])).copy())
-        nodes[f"{names.HIDDEN}/index"] = Array(positions, ["sample"])
+        named = index.kind == STRINGS
+        values = _Computed((len(index),), lambda box: index.take(box[0]).values().copy(), named)
+        nodes[f"{names.HIDDEN}/index"] = Array(values, ["sample"], "str" if named else None)
     for directory in list(nodes):
         while directory := directory.rpartition("/")[0]:
             nodes.setdefault(directory, metadata.group())
@@ -138,12 +140,12 @@ def _ragged(source: Ragged, rows: str, name: str) -> dict[str, Array]:
 
 
 class _Computed(Source):
-    """Integers that a function gives for any box."""
+    """Integers, or strings, that a function gives for any box."""
 
-    dtype = np.dtype(np.int64)
-
-    def __init__(self, shape: tuple[int, ...], function: Callable[[Box], np.ndarray]) -> None:
-        self.shape, self._function = shape, function
+    def __init__(
+        self, shape: tuple[int, ...], function: Callable[[Box], np.ndarray], text: bool = False
+    ) -> None:
+        self.shape, self._function, self.dtype = shape, function, np.dtype(object if text else np.int64)
 
     def compute(self, box: Box, inputs: list[np.ndarray]) -> np.ndarray:
         return self._function(box)

@@ -29,11 +29,12 @@ class DenseSource(NumberSource):
 
     def _read(self, box: Box) -> np.ndarray:
         out = np.empty(shape_of(box), self.decoded)
-        if out.size and out.shape[1:] == self.field.row_shape and all(map(unbroken, (self.order.rows, *box))):
-            self.field.read_run(self.order.rows[box[0][0]], out)
+        whole_rows = out.size and out.shape[1:] == self.field.row_shape and all(map(unbroken, box))
+        if whole_rows and unbroken(run := self.order.stored(box[0])):
+            self.field.read_run(run[0], out)
             return out
         for at in [range(len(out))] if len(out) <= PAGE_ROWS else self.locality.visit(box[0], 8 * PAGE_ROWS):
-            rows, places = ascending(compose(self.order.rows, compose(box[0], at)))
+            rows, places = ascending(self.order.stored(compose(box[0], at)))
             self.field.read_dense(rows, box[1:], out, compose(at, places))
         return out
 

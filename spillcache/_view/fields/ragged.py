@@ -16,7 +16,6 @@ from spillcache._base.selections import (
     Selection,
     Shape,
     compact,
-    compose,
     edges_of,
     expand_runs,
     hashable,
@@ -59,7 +58,7 @@ class RaggedSource(NumberSource, Ragged):
 
     def locate(self, rows: Selection) -> tuple[np.ndarray, np.ndarray]:
         """Where the rows start in the flat sequence, and their shapes. A pass looks up a page at once."""
-        stored = compose(self.order.rows, rows)
+        stored = self.order.stored(rows)
         wanted, part = stored, slice(None)
         if unbroken(stored) and 1 < len(stored) < _PAGE_ROWS:
             first, last = (

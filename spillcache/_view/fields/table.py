@@ -8,7 +8,8 @@ from typing import Any, NamedTuple
 
 from spillcache._base import checks, dtypes, globs
 from spillcache._base.budget import Budget
-from spillcache._base.selections import Selection, compose
+from spillcache._base.index import Index
+from spillcache._base.selections import Selection
 from spillcache._lazy import operations
 from spillcache._lazy.graph.alignment import Origin
 from spillcache._lazy.graph.locality import Locality
@@ -34,7 +35,7 @@ class Given(NamedTuple):
 @dataclass(frozen=True, eq=False)
 class Samples:
     count: int
-    index: Selection | None
+    index: Index | None
 
 
 class Table:
@@ -71,7 +72,7 @@ class Table:
         return self._samples.count if self._samples else self.subset.num_samples
 
     @property
-    def index(self) -> Selection | None:
+    def index(self) -> Index | None:
         return self._samples.index if self._samples else self.subset.order.index
 
     @property
@@ -136,7 +137,7 @@ class Table:
         given = {path: Given(operations.rows_taken(s, rows), kind) for path, (s, kind) in self.given.items()}
         if not self._samples:
             return Table(self.subset.take(rows), None if self.plain else self.sample_tree or {}, given)
-        index = None if self.index is None else compose(self.index, rows)
+        index = None if self.index is None else self.index.take(rows)
         return Table(self.subset, self.tree, given, Samples(len(rows), index))
 
     def with_fields(self, fields: Iterable[Given]) -> "Table":

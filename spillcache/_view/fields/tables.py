@@ -7,7 +7,9 @@ from collections.abc import Sequence
 import numpy as np
 
 from spillcache._base import checks
-from spillcache._base.selections import Box, Selection, as_array, ascending, compact
+from spillcache._base import index as indices
+from spillcache._base.index import Index
+from spillcache._base.selections import Box, Selection, compact
 from spillcache._lazy import operations
 from spillcache._lazy.graph.boxes import RUN_OVERHEAD_NBYTES
 from spillcache._lazy.graph.offsets import Offsets
@@ -25,21 +27,17 @@ from spillcache._view.fields.types import as_field, widest
 SAMPLE, POSITION = "_sample", "_position"
 
 
-def located(table: Table, indices: np.ndarray) -> Selection:
+def located(table: Table, wanted: Index) -> Selection:
     """The positions of the samples that have these indices."""
     if table.index is None:
         raise ValueError(
             "loc needs an index, and these samples were appended without one. Use take(positions)."
         )
-    if indices.ndim != 1 or (indices.size and indices.dtype.kind not in "iu"):
-        raise TypeError(
-            f"loc needs a list of indices, got {indices.dtype} {indices.shape}. For a mask, use take."
-        )
-    known, positions = map(as_array, ascending(table.index))
-    places = np.searchsorted(known, indices.astype(np.int64))
-    if len(absent := indices[(places == len(known)) | (np.append(known, 0)[places] != indices)]):
-        raise KeyError(f"{len(absent):,} of these indices are not here: {checks.listed(absent.tolist(), 8)}")
-    return compact(positions[places])
+    positions = table.index.find(wanted)
+    if len(absent := np.flatnonzero(positions < 0)):
+        shown = checks.listed(wanted.take(absent[:8]).values().tolist()) + " and more" * (len(absent) > 8)
+        raise KeyError(f"{len(absent):,} of these indices are not here: {shown}")
+    return compact(positions)
 
 
 def exploded(table: Table, paths: Sequence[str]) -> Table:
@@ -102,15 +100,9 @@ def concatenated(tables: Sequence[Table]) -> Table:
         fields[path] = Given(
             source, dataclasses.replace(functools.reduce(field_types.join, kinds), optional=optional)
         )
-    indices = [as_array(table.index) for table in tables if table.index is not None]
-    index = np.concatenate(indices) if len(indices) == len(tables) else None
+    index = indices.concatenated([table.index for table in tables])
     count = sum(table.num_samples for table in tables)
-    return Table(
-        first.subset,
-        first.sample_tree or {},
-        fields,
-        Samples(count, None if index is None else compact(index)),
-    )
+    return Table(first.subset, first.sample_tree or {}, fields, Samples(count, index))
 
 
 def without_index(table: Table) -> Table:

@@ -7,7 +7,7 @@ import numpy as np
 
 from spillcache._base import text
 from spillcache._base.ragged import RaggedBlock, row_sizes
-from spillcache._base.selections import Box, compose
+from spillcache._base.selections import Box
 from spillcache._view.fields.stored import FieldSource
 
 _ROW_OVERHEAD_NBYTES = 160  # a Python object, or the planning of its read
@@ -20,14 +20,14 @@ class TextSource(FieldSource):
     uneven = True
 
     def nbytes(self, box: Box, given: float) -> float:
-        shapes = self.field.locate(compose(self.order.rows, box[0]))[1]
+        shapes = self.field.locate(self.order.stored(box[0]))[1]
         return float(row_sizes(shapes).sum() + len(shapes) * _ROW_OVERHEAD_NBYTES)
 
     def work_nbytes(self, box: Box, given: float) -> float:
         return self.nbytes(box, given)
 
     def compute(self, box: Box, inputs: list[np.ndarray]) -> np.ndarray:
-        block = self.field.block(compose(self.order.rows, box[0]))
+        block = self.field.block(self.order.stored(box[0]))
         out = np.fromiter(self._texts(block), object, len(box[0]))
         out[block.shapes[:, 0] < 0] = None
         return out

@@ -9,6 +9,7 @@ from typing import Any, NoReturn
 import numpy as np
 
 from spillcache._base import checks, globs, progress
+from spillcache._base.index import Index
 from spillcache._base.printing import Row, counted, printable
 from spillcache._base.selections import Selection, as_array, compact, compose
 from spillcache._store.format import field_types
@@ -92,7 +93,7 @@ class Comparison(Report[Difference]):
             if fields:
                 notes.append(f"{counted(len(fields), 'field', 'fields')} only in {side}: {listed(fields)}")
             if len(samples):
-                first = ", ".join(map(str, samples[:8].tolist())) + ", ..." * (len(samples) > 8)
+                first = ", ".join(map(repr, samples[:8].tolist())) + ", ..." * (len(samples) > 8)
                 notes.append(f"{counted(len(samples), 'sample', 'samples')} only in {side}: {first}")
         return notes
 
@@ -155,7 +156,7 @@ def _lined_up(a: Table, b: Table) -> tuple[list[Selection], list[np.ndarray]]:
     if a.index is None or b.index is None or _same(a.index, b.index):
         both = range(min(a.num_samples, b.num_samples))
         return [both, both], [np.arange(len(both), table.num_samples) for table in (a, b)]
-    ours, theirs = as_array(a.index), as_array(b.index)
+    ours, theirs = a.index.find(a.index), a.index.find(b.index)  # a sample goes by its first row in `a`
     our_order, their_order = np.argsort(ours, kind="stable"), np.argsort(theirs, kind="stable")
     wanted, known = ours[our_order], theirs[their_order]
     # The second repeat of an index meets the second on the other side, and so on.
@@ -164,16 +165,13 @@ def _lined_up(a: Table, b: Table) -> tuple[list[Selection], list[np.ndarray]]:
     partners = np.full(len(ours), -1)
     partners[our_order[found]] = their_order[places[found]]
     rows = np.flatnonzero(partners >= 0)
-    return [compact(rows), compact(partners[rows])], [
-        np.delete(ours, rows),
-        np.delete(theirs, partners[rows]),
-    ]
+    alone = np.flatnonzero(partners < 0), np.delete(np.arange(len(theirs)), partners[rows])
+    unpaired = [index.take(own).values() for index, own in zip((a.index, b.index), alone, strict=True)]
+    return [compact(rows), compact(partners[rows])], unpaired
 
 
-def _same(a: Selection, b: Selection) -> bool:
-    return (
-        a == b if isinstance(a, range) and isinstance(b, range) else np.array_equal(as_array(a), as_array(b))
-    )
+def _same(a: Index, b: Index) -> bool:
+    return len(a) == len(b) and a.first_difference(b) is None
 
 
 def _mismatch(a: Table, b: Table, path: str) -> str | None:
