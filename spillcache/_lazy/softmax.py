@@ -1,6 +1,4 @@
-"""`softmax` and its kin, out of reducers and elementwise steps, so that they split as those do."""
-
-import functools
+"""`softmax` and its kin: one reducer and an elementwise step, so that they split as those do."""
 
 import numpy as np
 
@@ -11,86 +9,84 @@ from spillcache._lazy.operations import converted, elementwise, reduced
 from spillcache._lazy.ragged.source import Ragged
 from spillcache._lazy.reduce import arithmetic
 from spillcache._lazy.reduce.arithmetic import Where
-from spillcache._lazy.reduce.reducers import Fold, Reducer, Summary
+from spillcache._lazy.reduce.reducers import Reducer, Summary
 
 
 def softmax(source: Source, axis: Axes) -> Source:
-    _, powers, total = _terms(source, axis)
-    return elementwise(_divide, [powers, total])
+    return elementwise(_softmax, _with_normalisers(source, axis))
 
 
 def log_softmax(source: Source, axis: Axes) -> Source:
-    centred, _, total = _terms(source, axis)
-    return elementwise(_subtract, [centred, elementwise(_log, [total])])
+    return elementwise(_log_softmax, _with_normalisers(source, axis))
 
 
 def logsumexp(source: Source, axis: Axes) -> Source:
     """The result keeps the reduced axes."""
-    source = _real(source)
-    return reduced(source, _LogSumExp(_axes(source, axis), source.row_dtype), True)[0]
+    return elementwise(_logsumexp, _with_normalisers(source, axis)[1:])
 
 
-class _LogSumExp(Reducer):
-    """A summary is the result for a part of each lane, in float64."""
+def _with_normalisers(source: Source, axis: Axes) -> list[Source]:
+    """The values as floats of at least 32 bits, and the normaliser of each of their lanes."""
+    dtype, axes = source.row_dtype, axes_of(axis, source.ndim)
+    if is_narrow(dtype) or dtype.kind in "biu":
+        source = converted(source, np.float32 if is_narrow(dtype) else np.float64)
+    elif dtype.kind != "f":
+        raise TypeError(f"softmax and its kin need real numbers, got {dtype}")
+    if isinstance(source, Ragged) and 0 in axes:
+        raise ValueError("softmax and its kin cannot go along the samples of a ragged array. Use joined.")
+    return [source, *reduced(source, _Normaliser(axes, source.row_dtype), True)]
+
+
+class _Normaliser(Reducer):
+    """A `centre`, which is a lane's largest value if that is finite, and the `total` of `exp(lane - centre)`.
+
+    Their sum, `logsumexp`, would round the total away beside a large centre.
+    """
 
     def __init__(self, axes: tuple[int, ...], dtype: np.dtype) -> None:
         super().__init__(axes)
-        self.dtypes, self.work_nbytes = [dtype], 0 if arithmetic.is_compiled(dtype) else dtype.itemsize
+        self.dtypes = [np.dtype([("centre", dtype), ("total", dtype)])]
+        self.work_nbytes = 0 if arithmetic.is_compiled(dtype) else dtype.itemsize
 
+    @np.errstate(all="ignore")  # masked logits are -inf, and what follows from that is no mishap
     def summarise(self, block: np.ndarray, tile: Box, where: Where) -> Summary:
         if len(self.axes) == 1 and block.size:  # quicker than `max` along short lanes
             largest = arithmetic.peaks(block, self.axes[0], True)[0]
         else:
             largest = block.max(self.axes, keepdims=True, initial=-np.inf)
-        with np.errstate(all="ignore"):
-            logs = np.log(arithmetic.exponentials(block, self.axes, largest))
-            return (np.where(np.isfinite(largest), largest + logs, largest),)
+        return largest, np.where(np.isfinite(largest), arithmetic.exponentials(block, self.axes, largest), 0)
 
+    @np.errstate(all="ignore")
     def combine(self, a: Summary, b: Summary) -> Summary:
-        return (_quietly(np.logaddexp, a[0], b[0]),)
+        largest = np.maximum(a[0], b[0])
+        totals = (total * np.exp(np.subtract(own, largest, dtype=np.float64)) for own, total in (a, b))
+        return largest, np.where(np.isfinite(largest), sum(totals), 0)
+
+    @np.errstate(all="ignore")
+    def finish(self, summary: Summary) -> Summary:
+        largest, total = summary
+        result, finite = np.empty(largest.shape, self.dtypes[0]), np.isfinite(largest)
+        result["centre"] = np.where(finite, largest, 0)
+        result["total"] = np.where(finite, total, np.exp(largest))
+        return (result,)
 
 
-def _terms(source: Source, axis: Axes) -> tuple[Source, Source, Source]:
-    """The values less the largest, their exponentials, and the sum of those."""
-    source = _real(source)
-    axes = _axes(source, axis)
-
-    def along(values: Source, reducer: Reducer) -> Source:
-        reducer.dtypes = [source.row_dtype]
-        return reduced(values, reducer, True)[0]
-
-    centre = elementwise(_finite, [along(source, Fold(axes, [np.maximum], None, -np.inf))])
-    centred = elementwise(np.subtract, [source, centre])
-    powers = elementwise(_exp, [centred])
-    return centred, powers, along(powers, Fold(axes, [np.add], np.dtype(np.float64), None))
+@np.errstate(all="ignore")
+def _softmax(values: np.ndarray, normalisers: np.ndarray) -> np.ndarray:
+    result: np.ndarray = values - normalisers["centre"]
+    np.exp(result, out=result)
+    result /= normalisers["total"]
+    return result
 
 
-def _real(source: Source) -> Source:
-    dtype = source.row_dtype
-    if is_narrow(dtype) or dtype.kind in "biu":
-        return converted(source, np.float32 if is_narrow(dtype) else np.float64)
-    if dtype.kind != "f":
-        raise TypeError(f"softmax and its kin need real numbers, got {dtype}")
-    return source
+@np.errstate(all="ignore")
+def _log_softmax(values: np.ndarray, normalisers: np.ndarray) -> np.ndarray:
+    result: np.ndarray = values - normalisers["centre"]
+    result -= np.log(normalisers["total"])
+    return result
 
 
-def _axes(source: Source, axis: Axes) -> tuple[int, ...]:
-    axes = axes_of(axis, source.ndim)
-    if isinstance(source, Ragged) and 0 in axes:
-        raise ValueError("softmax and its kin cannot go along the samples of a ragged array. Use joined.")
-    return axes
-
-
-def _finite(largest: np.ndarray) -> np.ndarray:
-    return np.where(np.isfinite(largest), largest, 0)
-
-
-# Masked logits are -inf, and what follows from that is no mishap.
-def _quietly(ufunc: np.ufunc, *blocks: np.ndarray) -> np.ndarray:
-    with np.errstate(all="ignore"):
-        return np.asarray(ufunc(*blocks))
-
-
-_divide, _subtract, _log, _exp = (
-    functools.partial(_quietly, f) for f in (np.divide, np.subtract, np.log, np.exp)
-)
+@np.errstate(all="ignore")
+def _logsumexp(normalisers: np.ndarray) -> np.ndarray:
+    result: np.ndarray = normalisers["centre"] + np.log(normalisers["total"])
+    return result

@@ -16,12 +16,13 @@ from spillcache._lazy.graph.source import Request, Source
 from spillcache._lazy.nodes.constants import Constant
 from spillcache._lazy.nodes.expressions import Elementwise
 from spillcache._lazy.nodes.selecting import sliced
-from spillcache._lazy.passes.tiling import LEAST_TILE_NBYTES, Tiling, allowance, limit
+from spillcache._lazy.passes.tiling import Tiling, allowance, limit
 from spillcache._lazy.reduce.reducers import Reducer, Summary
 
 T = TypeVar("T")
 
 _SUMMARY_NBYTES = 48  # for each element of a summary: its parts, and those of the next few tiles
+_SHARED_ROW_NBYTES = 1 << 22
 _MAX_STRIPS = 32  # a tile may be this many strips of storage, which each keep a chunk open
 
 
@@ -163,7 +164,7 @@ class Reduced(Source):
         given = set(self._reducer.axes)  # the axes of which the block has all
         if self._streams:
             # All of a small row, so that tiles which want different parts of it share one pass.
-            if math.prod(self.shape[at] for at in self.axes[1:]) * self.dtype.itemsize <= LEAST_TILE_NBYTES:
+            if math.prod(self.shape[at] for at in self.axes[1:]) * self.dtype.itemsize <= _SHARED_ROW_NBYTES:
                 given = given.union(self.axes[1:])
             kept = tuple(range(self.shape[at]) if at in given else s for at, s in enumerate(box))
             block = Memo.current().get(self, kept, self.nbytes(kept, 0), lambda: self._stream(kept))
