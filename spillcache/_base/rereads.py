@@ -6,7 +6,7 @@ from collections.abc import Hashable
 
 from spillcache._base.errors import BudgetWarning, warner
 
-_MAX_QUIET_PASSES = 4
+MAX_QUIET_PASSES = 4
 _ADVICE = "Raise budget_gb, or first store the data in the order that you read it, with merge or view.save."
 
 
@@ -26,12 +26,12 @@ class Meter:
             self._size_nbytes += 0 if column in self._columns else column_nbytes
             self._columns.add(column)
             self._read_nbytes += nbytes
-        if self._read_nbytes > max(_MAX_QUIET_PASSES * self._size_nbytes, budget_nbytes):
-            self._warn_once(f"this call keeps coming back to its rows, and takes over {_MAX_QUIET_PASSES}")
+        if self._read_nbytes > max(MAX_QUIET_PASSES * self._size_nbytes, budget_nbytes):
+            self._warn_once(f"this call keeps coming back to its rows, and takes over {MAX_QUIET_PASSES}")
 
     def expect(self, passes: float) -> None:
         """Warn at once, where a plan says how often the data will be read."""
-        if passes > _MAX_QUIET_PASSES:
+        if passes > MAX_QUIET_PASSES:
             self._warn_once(f"these rows were written in another order, so this takes about {passes:.0f}")
 
     def _warn_once(self, start: str) -> None:

@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from spillcache._base.rereads import MAX_QUIET_PASSES
 from spillcache._base.selections import Axes, as_slice, axes_of, cuts, replaced
 from spillcache._lazy import operations
 from spillcache._lazy.graph.source import Source, budget_of
@@ -92,6 +93,8 @@ def along(function: Function, array: object, /, keepdims: bool = False, **option
     if isinstance(source, Ragged) and 0 in axes:
         calls.covered(function in _QUANTILES)
         source, axis, _ = operations.over_samples(source, axes, None)
+    if function in _QUANTILES and source.unreshaped and len(axes_of(axis, source.ndim)) == source.ndim:
+        source, axis = source.unreshaped, None  # the shape plays no part
     if not isinstance(source, Ragged) and _fits_its_result(function, source, axes):
         return _in_place(function, source, axes[0], options)
     kernel = Kernel(_Call(function, axis, list(tiled), options), axes_of(axis, source.ndim))
@@ -169,7 +172,8 @@ def _better_ranked(source: Source, axes: tuple[int, ...], options: dict[str, Any
     if lanes.lane_nbytes(source.shape, source.dtype, axes) > room:
         return True
     strips = math.prod(source.shape) * source.dtype.itemsize / room if source.row_axis in axes else 0
-    return strips > _RANKING_COST * ranking.passes(source, axes, np.size(options.get("q", 0)))
+    passes = ranking.passes(source, axes, np.size(options.get("q", 0)))
+    return strips > _RANKING_COST * passes or strips > MAX_QUIET_PASSES >= passes
 
 
 def _ranked(function: Function, source: Source, axes: tuple[int, ...], options: dict[str, Any]) -> np.ndarray:

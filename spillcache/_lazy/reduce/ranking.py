@@ -1,11 +1,13 @@
 """Exact quantiles of more values than fit, by radix selection.
 
 Each value has a key: an unsigned integer that sorts as it does. A pass counts the next few bits of the keys
-that begin as a wanted one does, which tells what those bits of the wanted one are. Two to four passes do.
+that begin as a wanted one does, which tells what those bits of the wanted one are. Once few keys begin so,
+a last pass gathers them. Two or three passes usually do.
 """
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from typing import TypeVar
 
 import numpy as np
 
@@ -14,6 +16,8 @@ from spillcache._lazy.graph.source import Source
 from spillcache._lazy.nodes.expressions import is_narrow, widened
 from spillcache._lazy.nodes.selecting import sliced
 from spillcache._lazy.passes.tiling import Tiling
+
+T = TypeVar("T")
 
 # Where quantile `q` lies among `n` sorted values, for the methods of `np.quantile`.
 POSITIONS: dict[str, Callable[[np.ndarray, np.ndarray], np.ndarray]] = {
@@ -46,7 +50,7 @@ def quantiles(
     source: Source, axes: Sequence[int], q: np.ndarray, method: str, skip_nan: bool, out: np.ndarray
 ) -> None:
     """Fill `out`, which has an axis for `q` and then all of the source's. `method` may be "median"."""
-    for key in tiles(out.shape[1:], _lanes_at_once(source, len(q))):
+    for key in tiles(out.shape[1:], _lanes_at_once(source, len(q))) if len(q) else ():
         box = tuple(range(n) if at in axes else range(n)[key[at]] for at, n in enumerate(source.shape))
         search = _Search(widened(sliced(source, box)), axes)
         counts = search.counts[:, None]
@@ -105,14 +109,36 @@ class _Search:
             cells, table = cells.reshape(ranks.shape), np.full(tally.size, -1, np.int32)
             table[chosen] = np.arange(len(chosen))
             self._steps.append((self._unknown, width.bit_length() - 1, table))
+            left = int(tally[chosen].sum())
             del tally, before, self._tally
+            if 0 < left <= _counters(self._source) // 2:
+                return _values(self._gathered(cells, ranks), self._source.dtype)
             self._tally = self._count(len(chosen))
 
     def _count(self, cells: int) -> np.ndarray:
         bits = min(_bits(self._source, cells), self._unknown)
         self._unknown -= bits
 
-        def counters(tile: Box, block: np.ndarray) -> np.ndarray:
+        def counters(cell: np.ndarray, keys: np.ndarray) -> np.ndarray:
+            return _counter(cell, keys, self._unknown, bits).ravel("K")
+
+        tally = np.zeros(cells << bits, np.int64)
+        for found in self._pass(counters):
+            np.add.at(tally, found, 1)
+        return tally.reshape(cells, -1)
+
+    def _gathered(self, cells: np.ndarray, ranks: np.ndarray) -> np.ndarray:
+        """The keys that have these ranks in these cells."""
+        found, keys = map(np.concatenate, zip(*self._pass(lambda *both: both), strict=True))
+        order = np.lexsort([keys, found])
+        # The cell of a lane that is all NaN is empty, and any key will do for it.
+        chosen: np.ndarray = keys[order.take(np.searchsorted(found[order], cells) + ranks, mode="clip")]
+        return chosen
+
+    def _pass(self, function: Callable[[np.ndarray, np.ndarray], T]) -> Iterator[T]:
+        """`function(cells, keys)` of each tile's values that lie in the latest cells."""
+
+        def of_tile(tile: Box, block: np.ndarray) -> T:
             own = (as_array(s) if n > 1 else [0] for s, n in zip(tile, self._lanes.shape, strict=True))
             keys, cell = _keys(block), self._lanes[np.ix_(*own)]
             if block.dtype.kind == "f" and (missing := np.isnan(block)).any():
@@ -121,12 +147,9 @@ class _Search:
                 cell = table.take(_counter(cell, keys, shift, size))
                 kept = cell >= 0
                 keys, cell = keys[kept], cell[kept]
-            return _counter(cell, keys, self._unknown, bits).ravel("K")
+            return function(cell, keys)
 
-        tally = np.zeros(cells << bits, np.int64)
-        for found in Tiling([self._source], everything(self._source.shape), _WORK_NBYTES).map(counters):
-            np.add.at(tally, found, 1)
-        return tally.reshape(cells, -1)
+        return Tiling([self._source], everything(self._source.shape), _WORK_NBYTES).map(of_tile)
 
 
 def _counter(cell: np.ndarray, keys: np.ndarray, shift: int, bits: int) -> np.ndarray:
@@ -144,7 +167,7 @@ def _bits(source: Source, cells: int) -> int:
 
 
 def _lanes_at_once(source: Source, count: int) -> int:
-    return max(1, (_counters(source) >> _LEAST_BITS) // (2 * count))
+    return max(1, (_counters(source) >> _LEAST_BITS) // max(2 * count, 1))
 
 
 def _keys(values: np.ndarray) -> np.ndarray:
