@@ -73,7 +73,7 @@ def one_axis(path):
 @layout
 def bfloat16(path):
     values = VALUES.astype(BFLOAT16)
-    return store(path, {"x": values}, chunks=GRID)["x"], values
+    return store(path, {"x": values}, chunks=GRID)["x"], values.astype(np.float32)
 
 
 @layout

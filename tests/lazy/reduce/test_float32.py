@@ -66,6 +66,24 @@ def test_logsumexp_over_tiles_of_masked_and_extreme_values(path):
 
 
 @pytest.mark.usefixtures("either_way")
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+def test_a_softmax_is_the_same_at_any_offset(dtype):
+    x = in_ram(
+        {"x": np.array([[0], [-1e9], [np.finfo(dtype).min], [np.finfo(dtype).max]], dtype).repeat(4, 1)}
+    )["x"]
+    np.testing.assert_array_equal(x.softmax()[:], np.full((4, 4), 0.25, dtype), strict=True)
+    np.testing.assert_allclose(x.log_softmax()[:], -np.log(4), rtol=np.finfo(dtype).eps)
+
+
+def test_a_softmax_over_the_rows_takes_two_passes(path, reads):
+    values = noise(4000, 500)
+    x = store(path, {"x": values}, 1000, view_gb=0.004)["x"]
+    reads.clear()
+    np.testing.assert_allclose(x.softmax(axis=0).sum(axis=0), 1, rtol=1e-6)
+    assert reads.nbytes < 2.2 * values.nbytes
+
+
+@pytest.mark.usefixtures("either_way")
 def test_topk_refuses_more_than_the_samples_that_have_a_value():
     scores = in_ram({"x": np.arange(3)}).assign({"s": [np.float32(1), None, np.float32(2)]})["s"]
     assert scores.topk(2, axis=0)[1].tolist() == [2, 0]

@@ -33,7 +33,8 @@ def awkward_arrays(draw, dtypes=DTYPES, min_side=0):
 
 
 def lazily(values):
-    return in_ram({"x": values}, 4, chunks={"x": (2, 3, 4)[: values.ndim]})["x"]
+    field = in_ram({"x": values}, 4, chunks={"x": (2, 3, 4)[: values.ndim]})["x"]
+    return field.astype(BFLOAT16) if values.dtype == BFLOAT16 else field  # which reads as float32
 
 
 @st.composite
