@@ -2,24 +2,34 @@
 
     python examples/distill.py teacher.zarr
 
-A token's logits take 201 KB, and its top 64 under 300 bytes. Padding is not stored. Needs `transformers`.
+A token's logits take 201 KB, and its top 64 under 300 bytes. Padding is not stored. The student trains under
+the `Trainer`, in one process or under `torchrun`, once the cache is there. Needs the `transformers` extra.
 """
 
 import argparse
 import re
+import tempfile
 from pathlib import Path
 from pydoc_data.topics import topics
 
 import torch
-from torch import nn
+from accelerate.data_loader import DataLoaderShard
+from torch import Tensor, nn
 from torch.utils.data import DataLoader
-from transformers import AutoModelForCausalLM, AutoTokenizer
+from transformers import (
+    AutoModelForCausalLM,
+    AutoTokenizer,
+    GPT2Config,
+    GPT2LMHeadModel,
+    Trainer,
+    TrainingArguments,
+)
 
 import spillcache
 from spillcache import Field, Rows
 
 TEACHER = "distilbert/distilgpt2"
-VOCABULARY, TOP = 50_257, 64
+TOP, END = 64, 50_256  # the token that ends a text also pads it
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 
 
@@ -27,6 +37,11 @@ def read_sentences() -> list[str]:
     """The distinct sentences of Python's documentation."""
     text = " ".join(" ".join(topics.values()).split())
     return list(dict.fromkeys(re.findall(r"[A-Z][a-z]* [^.*=]{20,300}\.", text)))
+
+
+def targets_of(input_ids: Tensor) -> Tensor:
+    """The token that follows each, with an axis to gather by."""
+    return nn.functional.pad(input_ids[:, 1:], (0, 1), value=END)[..., None]
 
 
 def run_teacher(path: Path, sentences: list[str]) -> spillcache.CacheView:
@@ -37,40 +52,57 @@ def run_teacher(path: Path, sentences: list[str]) -> spillcache.CacheView:
         return dict(tokenizer(texts, padding=True, return_tensors="pt"))
 
     def step(model: nn.Module, batch: dict) -> Rows:
-        return Rows(
-            {"logits": model(**batch).logits, "ids": batch["input_ids"]}, mask=batch["attention_mask"]
-        )
+        ids, logits = batch["input_ids"], model(**batch).logits
+        # The token that really follows is often not among the top, and says most about the text.
+        target = logits.gather(-1, targets_of(ids)).squeeze(-1) - logits.logsumexp(-1)
+        return Rows({"input_ids": ids, "top": logits, "target_log_prob": target}, mask=batch["attention_mask"])
 
     return spillcache.predict(
         AutoModelForCausalLM.from_pretrained(TEACHER).to(DEVICE),
         DataLoader(sentences, batch_size=8, collate_fn=tokenize),
         path,
         step=step,
-        fields={"logits": Field(topk=TOP, dtype="float16"), "ids": Field(dtype="uint16")},
-        mode="a",  # a second run finds the teacher's work there, and returns at once
+        fields={"top": Field(topk=TOP, dtype="float16"), "input_ids": Field(dtype="uint16")},
+        mode="a",  # a second run finds the teacher's work there
         fingerprint="sentences of Python's documentation",
     )
 
 
-class Student(nn.Module):
-    def __init__(self, width: int = 64) -> None:
-        super().__init__()
-        self.embedding = nn.Embedding(VOCABULARY, width)
-        self.recurrent = nn.GRU(width, width, batch_first=True)
-        self.head = nn.Linear(width, VOCABULARY)
+class Student(GPT2LMHeadModel):
+    def forward(self, input_ids: Tensor, attention_mask: Tensor, top: dict, target_log_prob: Tensor) -> dict:
+        """The cross-entropy with the teacher over its top tokens, the target, and all the others as one."""
+        hidden = self.transformer(input_ids, attention_mask=attention_mask).last_hidden_state
+        ours = self.lm_head(hidden[attention_mask]).log_softmax(-1)
 
-    def forward(self, ids: torch.Tensor, mask: torch.Tensor) -> torch.Tensor:
-        """Log-probabilities of the next token, after each token that is not padding."""
-        return self.head(self.recurrent(self.embedding(ids))[0][mask]).log_softmax(dim=-1)
+        targets = targets_of(input_ids)
+        beyond_top = (top["indices"] != targets).all(-1, keepdim=True)  # or the target would count twice
+        theirs = (top["values"] - top["logsumexp"][..., None]).exp()
+        theirs = torch.cat([theirs, target_log_prob[..., None].exp() * beyond_top], -1)[attention_mask]
+        kept = torch.cat([top["indices"], targets], -1)[attention_mask]
+
+        others = ours.scatter(-1, kept, -torch.inf).logsumexp(-1)
+        return {"loss": -((theirs * ours.gather(-1, kept)).sum(-1) + (1 - theirs.sum(-1)) * others).mean()}
 
 
-def divergence(student: Student, batch: dict) -> torch.Tensor:
-    """The KL divergence from the teacher, with all tokens beyond its top counted as one."""
-    top, mask = batch["logits"], batch["ids_mask"]
-    teacher = (top["values"][mask].float() - top["logsumexp"][mask][:, None]).exp()
-    ours = student(batch["ids"].long(), mask).gather(-1, top["indices"].long()[mask]).exp()
-    teacher, ours = (torch.cat([p, 1 - p.sum(-1, keepdim=True)], -1).clamp(min=1e-9) for p in (teacher, ours))
-    return (teacher * (teacher / ours).log()).sum(-1).mean()
+def train(view: spillcache.CacheView, epochs: int, folder: str) -> Trainer:
+    class FromCache(Trainer):
+        def get_train_dataloader(self) -> DataLoader:
+            padding = {"pad": {"input_ids": END}, "masks": {"attention_mask": "input_ids"}}
+            return DataLoaderShard(view.loader(8, shuffle=True, rank="auto", **padding), batch_size=None)
+
+    arguments = TrainingArguments(
+        folder,
+        num_train_epochs=epochs,
+        learning_rate=0.02,
+        lr_scheduler_type="constant",
+        logging_strategy="epoch",
+        save_strategy="no",
+        use_cpu=DEVICE == "cpu",
+        disable_tqdm=True,
+    )
+    trainer = FromCache(Student(GPT2Config(n_layer=1, n_embd=64, n_head=2, use_cache=False)), arguments)
+    trainer.train()
+    return trainer
 
 
 def main() -> None:
@@ -82,25 +114,16 @@ def main() -> None:
     torch.manual_seed(0)
 
     view = run_teacher(args.path, read_sentences()[: args.sentences])
-    tokens = len(view["ids"].joined)
-    raw = sum(field.joined.nbytes for field in view.fields.values())
+    tokens = len(view["input_ids"].joined)
+    raw = sum(field.joined.size * field.stored_dtype.itemsize for field in view.fields.values())
     on_disk = sum(file.stat().st_size for file in args.path.rglob("*") if file.is_file())
     print(f"{view.num_samples:,} sentences, {tokens:,} tokens")
     print(f"{raw / tokens:.0f} bytes a token, and {on_disk / tokens:.0f} on disk with all metadata")
 
-    student = Student().to(DEVICE)
-    optimizer = torch.optim.Adam(student.parameters(), lr=0.01)
-    loader = view.torch(DEVICE).loader(8, shuffle=True)
-    for epoch in range(args.epochs):
-        loader.set_epoch(epoch)
-        total = 0.0
-        for batch in loader:
-            loss = divergence(student, batch)
-            optimizer.zero_grad()
-            loss.backward()
-            optimizer.step()
-            total += loss.item()
-        print(f"epoch {epoch}: loss {total / len(loader):.3f}")
+    with tempfile.TemporaryDirectory() as folder:
+        history = train(view, args.epochs, folder).state.log_history
+    for epoch, loss in enumerate(entry["loss"] for entry in history if "loss" in entry):
+        print(f"epoch {epoch}: loss {loss:.3f}")
 
 
 if __name__ == "__main__":
