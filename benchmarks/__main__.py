@@ -14,7 +14,6 @@ from collections.abc import Container
 from pathlib import Path
 
 if sys.argv[1:2] == ["gpu"]:  # it runs where the packages that the other suites import are missing
-    sys.path.append(str(Path(__file__).with_name("stand_ins")))
     from benchmarks import gpu
 
     sys.exit(gpu.main(sys.argv[2:]))

@@ -3,7 +3,6 @@
 `pytest -m gpu` also runs on a machine that has few of the test tools, so it collects only `cuda_torch/`.
 """
 
-import sys
 from importlib.util import find_spec
 from pathlib import Path
 
@@ -13,7 +12,6 @@ TESTS = Path(__file__).parent
 GPU_TESTS = TESTS / "batch" / "cuda_torch"
 HAS_TORCH = find_spec("torch") is not None
 
-sys.path.append(str(TESTS.parent / "benchmarks/stand_ins"))
 pytest_plugins = ["tests.reads"]
 
 if find_spec("hypothesis"):

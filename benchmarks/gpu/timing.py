@@ -1,7 +1,7 @@
-"""`python -m benchmarks gpu`: the GPU tests, then what keeping a model's outputs costs its loop.
+"""The GPU tests, then what keeping a model's outputs costs its loop.
 
-It downloads nothing, and needs only torch, NumPy, transformers, pytest, numcodecs and google-crc32c. So the
-models are randomly initialised, and their outputs are float16, which NumPy has without ml_dtypes.
+It downloads nothing, so the models are randomly initialised. Their outputs are float16, which NumPy has
+without ml_dtypes.
 """
 
 import argparse
@@ -26,10 +26,11 @@ import numpy as np
 import torch
 import transformers
 
+from benchmarks.gpu import ROOT
 from benchmarks.tables import Samples, Table
 from spillcache import Field, SpillCache
+from spillcache._base import kernel
 
-ROOT = Path(__file__).parents[1]
 AIMS = {0.1: 1.01, 0.5: 1.03, 2.0: None}  # for each GB/s of outputs, the time against discarding them
 BUDGET_GB, TOP_K = 0.5, 64
 TESTS_S = 200  # the timings take about as long again, which leaves the whole under eight minutes
@@ -220,7 +221,7 @@ def _parser() -> argparse.ArgumentParser:
     return parser
 
 
-def main(arguments: list[str]) -> str | None:
+def main(arguments: list[str], build_error: str | None) -> str | None:
     """Saves after each part, and says which failed, if any did."""
     parser = _parser()
     args = parser.parse_args(arguments)
@@ -237,6 +238,7 @@ def main(arguments: list[str]) -> str | None:
         "device": torch.cuda.get_device_name() if settings.on_gpu else "cpu, as a rehearsal",
         "python": platform.python_version(),
         "versions": {module.__name__: module.__version__ for module in (torch, np, transformers)},
+        "kernel": {"in_use": kernel.IN_USE, "status": kernel.STATUS, "build_error": build_error},
         "tests": run_tests(settings),
         "tables": {},
     }
@@ -254,5 +256,5 @@ def main(arguments: list[str]) -> str | None:
             results["tables"][name] = dataclasses.asdict(table)
         results["took_s"] = round(time.monotonic() - began)
         args.json.write_text(json.dumps(results, indent=1, ensure_ascii=False) + "\n", "utf-8")
-    print(f"Saved in {args.json}, after {results['took_s']} s.", file=sys.stderr)
+    print(f"Saved in {args.json}, after {results['took_s']} s. Codec: {kernel.STATUS}.", file=sys.stderr)
     return f"These parts failed: {', '.join(results['failed'])}" if results["failed"] else None
