@@ -6,6 +6,8 @@ BIN := $(VENV)/bin
 NO_TORCH := .venv-no-torch
 ARM := .venv-arm
 INSTALL := -m pip install --quiet
+# A file stays in one process, so that its fixtures are made once.
+PYTEST := -m pytest -n 2 --dist loadfile
 
 # pip leaves the kernel out if it does not build. Here that is an error, and so is any warning.
 ifneq ($(filter x86_64 aarch64 arm64,$(shell uname -m)),)
@@ -22,7 +24,7 @@ demo: $(VENV)/.package
 	$(BIN)/python examples/demo.py
 
 test: lint kernel
-	$(BIN)/python -m pytest -n 2 $(ARGS)
+	$(BIN)/python $(PYTEST) $(ARGS)
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check
@@ -31,16 +33,16 @@ lint: $(VENV)/.dev
 	$(BIN)/lint-imports
 
 test-no-kernel: $(VENV)/.dev kernel
-	SPILLCACHE_NO_KERNEL=1 $(BIN)/python -m pytest -n 2 tests/store/format tests/fixtures tests/cache/test_spilling.py \
+	SPILLCACHE_NO_KERNEL=1 $(BIN)/python $(PYTEST) tests/store/format tests/fixtures tests/cache/test_spilling.py \
 		tests/store/durability/test_damage.py tests/lazy/test_indexing.py $(ARGS)
 
-# The newest zarr and numcodecs need Python 3.12. The tests of storage, the format and stock readers run there
-# again, without torch and without the kernel. Those that need torch are left out where it is absent.
+# The newest zarr and numcodecs need Python 3.12. The tests of storage, stock readers and the lazy array run
+# there again, without torch and without the kernel. Those that need torch are left out where it is absent.
 STORAGE := fixtures lazy project store/format base/kernel view/exports view/summaries cache/test_spilling.py \
 	cache/test_appending_lazy_arrays.py cache/test_added_fields.py cache/test_merge.py \
 	store/durability/test_damage.py store/durability/test_faults.py store/durability/test_untrusted_files.py
 test-no-torch: $(NO_TORCH)/.installed
-	SPILLCACHE_NO_KERNEL=1 $(NO_TORCH)/bin/python -m pytest -n 2 $(addprefix tests/,$(STORAGE)) $(ARGS)
+	SPILLCACHE_NO_KERNEL=1 $(NO_TORCH)/bin/python $(PYTEST) $(addprefix tests/,$(STORAGE)) $(ARGS)
 
 # Cross-compiles the kernel, and tests it under emulation. It needs Debian's qemu-user and gcc-aarch64-linux-gnu.
 ARM_PYTHON := qemu-aarch64 -L $(ARM) -E PYTHONPATH=$(ARM)/site $(ARM)/usr/bin/python3
@@ -50,8 +52,10 @@ test-arm: $(ARM)/.installed
 		-o spillcache/_base/kernel/_native$$($(ARM_PYTHON) -c 'import _imp; print(_imp.extension_suffixes()[0])')
 	$(ARM_PYTHON) -m pytest tests/base/kernel --ignore tests/base/kernel/test_caches.py $(ARGS)
 
+# Every test file that reads the switch, and the folder whose helpers do.
+SOAKED = tests/store/durability $(shell grep -rl SOAK tests --include 'test_*.py' --exclude-dir durability)
 soak: $(VENV)/.dev kernel
-	SPILLCACHE_SOAK=1 $(BIN)/python -m pytest tests/base/kernel tests/store/durability tests/lazy/generated $(ARGS)
+	SPILLCACHE_SOAK=1 $(BIN)/python -m pytest --timeout 3600 $(SOAKED) $(ARGS)
 
 bench: $(VENV)/.bench kernel
 	$(BIN)/python -m benchmarks $(ARGS)
