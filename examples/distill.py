@@ -55,7 +55,9 @@ def run_teacher(path: Path, sentences: list[str]) -> spillcache.CacheView:
         ids, logits = batch["input_ids"], model(**batch).logits
         # The token that really follows is often not among the top, and says most about the text.
         target = logits.gather(-1, targets_of(ids)).squeeze(-1) - logits.logsumexp(-1)
-        return Rows({"input_ids": ids, "top": logits, "target_log_prob": target}, mask=batch["attention_mask"])
+        return Rows(
+            {"input_ids": ids, "top": logits, "target_log_prob": target}, mask=batch["attention_mask"]
+        )
 
     return spillcache.predict(
         AutoModelForCausalLM.from_pretrained(TEACHER).to(DEVICE),
