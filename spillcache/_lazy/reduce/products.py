@@ -1,13 +1,12 @@
-"""Products of matrices whose shared axis is the rows, such as `a.T @ b` and a covariance."""
+"""Products of matrices that stream along their shared axis, such as `a.T @ b` and a covariance."""
 
 import math
 from collections.abc import Iterator, Sequence
-from typing import Any
 
 import numpy as np
 
 from spillcache._base.order import Order
-from spillcache._base.selections import as_slice, cuts
+from spillcache._base.selections import Box, as_slice, cuts
 from spillcache._lazy.graph import alignment
 from spillcache._lazy.graph.locality import Locality, least_window
 from spillcache._lazy.graph.source import Source, budget_of, localities_of
@@ -15,12 +14,14 @@ from spillcache._lazy.nodes.expressions import cast, is_narrow, widened
 from spillcache._lazy.nodes.shaping import Moved, moved
 from spillcache._lazy.passes import tiling
 from spillcache._lazy.passes.tiling import TILE_NBYTES, Tiling, allowance
+from spillcache._lazy.reduce import blas
+from spillcache._lazy.reduce.table import accumulator
 
 _WIDE = 64  # with as many columns on both sides, the arithmetic outweighs the reading
 _BLOCK_NBYTES = 4 * TILE_NBYTES  # BLAS has threads of its own, and likes long blocks
 
 
-def contract(left: Source, right: Source, caller: str) -> Any:
+def contract(left: Source, right: Source, caller: str) -> np.ndarray:
     """`left @ right`, of one or two axes each, in one pass over the axis that they share."""
     if left.shape[-1] != right.shape[0]:
         raise ValueError(
@@ -37,17 +38,17 @@ def contract(left: Source, right: Source, caller: str) -> Any:
     )
     sources = [cast(source, np.float64) if is_narrow(source.dtype) else source for source in sources]
     # Each block's product has the precision of its dtype, and their sum loses no more.
-    wide = np.result_type(dtype, np.float64) if dtype.kind in "fc" or is_narrow(dtype) else dtype
-    total = _zeros(sources, wide, caller)
+    total = _zeros(sources, accumulator(np.add, dtype), caller)
     narrow = min(total.shape) < _WIDE and total.nbytes <= allowance(budget_of(sources))
     if narrow and not any(map(_crosswise, sources)):
         rows = range(right.shape[0])
-        for product in Tiling(sources, (rows,)).map(lambda _, a, b: a.T @ b) if rows and total.size else ():
+        for product in Tiling(sources, (rows,)).map(_tile_product) if rows and total.size else ():
             total += product.reshape(total.shape)
     else:
         for blocks in _blocks(sources[twice:], sum(source.dtype.itemsize for source in sources)):
             _add_product(total, blocks[0], blocks[-1])
-    return total.reshape(left.shape[:-1] + right.shape[1:]).astype(dtype, copy=False)[()]
+    result: np.ndarray = total.reshape(left.shape[:-1] + right.shape[1:]).astype(dtype, copy=False)[()]
+    return result
 
 
 def scatter(table: Source, caller: str) -> np.ndarray:
@@ -64,6 +65,10 @@ def scatter(table: Source, caller: str) -> np.ndarray:
         _add_product(total, centred, centred)
         count, mean = count + len(block), mean + (own_mean - mean) * share
     return total
+
+
+def _tile_product(tile: Box, a: np.ndarray, b: np.ndarray) -> np.ndarray:
+    return blas.matmul(a.T, b)
 
 
 def _zeros(sources: Sequence[Source], dtype: np.dtype, caller: str) -> np.ndarray:
