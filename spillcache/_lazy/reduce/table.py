@@ -60,7 +60,8 @@ def reducer_for(function: Reduction, source: Source, axis: Axes, masked: bool, /
         reducer = Norm(axes, wide(dtype), 2 if isinstance(power := options.get("ord", 2), str) else power)
     else:
         ufunc = _FOLDS.get(function) or function.__self__  # type: ignore[attr-defined]
-        work = None if ufunc in _EXTREMES and "dtype" not in options else accumulator(ufunc, result)
+        as_given = (ufunc in _EXTREMES and "dtype" not in options) or result.kind == "m"
+        work = None if as_given else accumulator(ufunc, result)
         if skips_nan and ufunc in _EXTREMES:
             reducer = NanExtreme(axes, [ufunc], work, copy.copy(options.get("initial")))
         else:
@@ -96,4 +97,4 @@ def accumulator(ufunc: np.ufunc, dtype: np.dtype) -> np.dtype:
 
 def wide(dtype: np.dtype) -> np.dtype:
     """The dtype that means and spreads are worked out in."""
-    return np.dtype(np.float64) if is_narrow(dtype) else np.result_type(dtype, np.float64)
+    return np.result_type(dtype if dtype.kind in "fc" and not is_narrow(dtype) else float, np.float64)

@@ -263,3 +263,9 @@ def test_a_spread_without_degrees_of_freedom_is_numpys(function, values):
     for axis, ddof in itertools.product([None, 0, 1], [0, 1, 2, 2.5, 3, 9]):
         ours, theirs = (functools.partial(function, a, axis, ddof=ddof) for a in (lazy, np.array(values)))
         assert_like_numpy(ours, theirs, assert_close)
+
+
+@pytest.mark.parametrize("name", ["sum", "mean", "max", "argmin"])
+def test_durations_reduce_as_numpys_do(name):
+    values = np.array([4, 2, 9, 1, 9])
+    assert getattr(lazily(values).astype("m8[s]"), name)() == getattr(values.astype("m8[s]"), name)()
