@@ -12,7 +12,7 @@ def read(
     shards: list[tuple[int, np.ndarray]],
     pieces: np.ndarray,
     out: np.ndarray,
-    widening: int,
+    widening: int | bytes,
     threads: int,
     /,
 ) -> int:
@@ -20,10 +20,11 @@ def read(
 
     A piece is four uint64: its chunk, numbered as in the column; its first item there; how many; and where in
     `out` they go. `shards` has a file descriptor and an index for each shard that the pieces come to, in
-    turn. `widening` is 0 or from `WIDENS`. It stops at the first chunk that it cannot read, for any reason.
+    turn. `widening` is 0, a number from `WIDENS`, or for items of one byte the 256 float32 that they stand for.
+    It stops at the first chunk that it cannot read, for any reason.
     """
 
-def copy(to: np.ndarray, source: np.ndarray, widening: int = 0, /) -> None:
+def copy(to: np.ndarray, source: np.ndarray, widening: int | bytes = 0, /) -> None:
     """Copy between contiguous arrays that do not overlap. A plain copy goes round the CPU's caches."""
 
 def use_avx512(wanted: bool, /) -> bool:

@@ -1,4 +1,4 @@
-// Blosc's bit shuffle, for items of 2 or 4 bytes.
+// Blosc's bit shuffle, for items of 2 or 4 bytes. It is also undone for items of 1 or 8.
 //
 // It turns n items, where n is a multiple of 8, into one "plane" of n / 8 bytes for each bit of an item,
 // lowest first. The 8 planes of one byte of the item make a "stream".
@@ -10,7 +10,7 @@
 
 #include "common.h"
 
-enum { GROUP = 8 * VECTOR, MAX_ITEMSIZE = 4 };
+enum { GROUP = 8 * VECTOR, MAX_ITEMSIZE = 8 };
 
 // In rows that are `step` apart, swaps the first's bits under `mask << step` with the second's under `mask`.
 INLINE void swap_bits(Vector rows[8], int step, uint8_t mask) {
@@ -29,16 +29,16 @@ INLINE void transpose_bits(Vector rows[8]) {
     swap_bits(rows, 1, 0x55);
 }
 
-// In each lane, byte j of rows[i] trades places with byte i of rows[j]. Interleaving rows
-// i and i + 8 rotates the 8 bits of (i, j) by one, so four rounds swap i and j.
-INLINE void transpose_bytes(Vector rows[LANE]) {
-    UNROLLED for (int round = 0; round < 4; round++) {
+// In each lane, turns 8 or 16 rows into columns. Interleaving the first half of the rows with the second
+// rotates the bits of a byte's (row, column) by one, so a round for each bit of the row swaps the two.
+INLINE void transpose_bytes(Vector rows[], size_t count) {
+    UNROLLED for (size_t round = 1; round < count; round *= 2) {
         Vector mixed[LANE];
-        UNROLLED for (int i = 0; i < 8; i++) {
-            mixed[2 * i] = zip_low(rows[i], rows[i + 8]);
-            mixed[2 * i + 1] = zip_high(rows[i], rows[i + 8]);
+        UNROLLED for (size_t i = 0; i < count / 2; i++) {
+            mixed[2 * i] = zip_low(rows[i], rows[i + count / 2]);
+            mixed[2 * i + 1] = zip_high(rows[i], rows[i + count / 2]);
         }
-        UNROLLED for (int i = 0; i < LANE; i++) rows[i] = mixed[i];
+        UNROLLED for (size_t i = 0; i < count; i++) rows[i] = mixed[i];
     }
 }
 
@@ -49,7 +49,7 @@ INLINE void shuffle_group(const uint8_t *items, size_t itemsize, uint8_t *planes
     UNROLLED for (size_t k = 0; k < octet; k += LANE) {
         UNROLLED for (size_t i = 0; i < LANE; i++)
             sorted[k + i] = load_lanes(items + i * octet + k, LANE * octet);
-        transpose_bytes(sorted + k);
+        transpose_bytes(sorted + k, LANE);
     }
     UNROLLED for (size_t byte = 0; byte < itemsize; byte++) {
         Vector rows[8];
@@ -72,10 +72,10 @@ INLINE void unshuffle_group(
         transpose_bits(rows);
         UNROLLED for (size_t item = 0; item < 8; item++) sorted[item * itemsize + byte] = rows[item];
     }
-    UNROLLED for (size_t k = 0; k < octet; k += LANE) {
-        transpose_bytes(sorted + k);
-        UNROLLED for (size_t i = 0; i < LANE; i++)
-            store_lanes(items + i * octet + k, LANE * octet, sorted[k + i]);
+    const size_t rows = least(octet, LANE), step = LANE * octet / rows;
+    UNROLLED for (size_t k = 0; k < octet; k += rows) {
+        transpose_bytes(sorted + k, rows);
+        UNROLLED for (size_t i = 0; i < rows; i++) store_lanes(items + i * step + k, LANE * octet, sorted[k + i]);
     }
 }
 
@@ -117,15 +117,17 @@ FAST void unshuffle_groups(
     uint8_t *items
 ) {
 #ifdef WIDE
-    if (wide) {
+    if (wide && (itemsize == 2 || itemsize == 4)) {
         unshuffle_slabs(streams, plane_nbytes, at, itemsize, items, count * itemsize);
         return;
     }
 #endif
     for (; count; count -= GROUP, at += GROUP / 8, items += GROUP * itemsize) {
         prefetch_past(items, GROUP * itemsize);
-        if (itemsize == 2) unshuffle_group(streams, plane_nbytes, at, 2, items);
-        else unshuffle_group(streams, plane_nbytes, at, 4, items);
+        if (itemsize == 1) unshuffle_group(streams, plane_nbytes, at, 1, items);
+        else if (itemsize == 2) unshuffle_group(streams, plane_nbytes, at, 2, items);
+        else if (itemsize == 4) unshuffle_group(streams, plane_nbytes, at, 4, items);
+        else unshuffle_group(streams, plane_nbytes, at, 8, items);
     }
 }
 

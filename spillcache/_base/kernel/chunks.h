@@ -7,7 +7,7 @@
 
 enum { MAX_OVERHEAD = HEADER_NBYTES + CRC_NBYTES };
 
-// What all the chunks of a column have in common. The item size is 2 or 4 if they are compressed.
+// What all the chunks of a column have in common. A compressed item has 1, 2, 4 or 8 bytes.
 typedef struct {
     size_t nbytes, itemsize;
     bool compressed;
@@ -48,13 +48,13 @@ FAST bool open_chunk(Decoder *decoder, bool compressed, const uint8_t *stored, s
 
 // `decode_range`, into float32 if asked. The narrow floats never leave the CPU's first cache.
 FAST bool decode_widened(Decoder *decoder, size_t start, size_t stop, Widening widening, uint8_t *out) {
-    if (widening == AS_STORED) return decode_range(decoder, start, stop, out);
+    if (widening.kind == AS_STORED) return decode_range(decoder, start, stop, out);
     _Alignas(CACHE_LINE) uint8_t narrow[2048];
     for (; start < stop; start += sizeof narrow) {
         size_t nbytes = least(sizeof narrow, stop - start);
         if (!decode_range(decoder, start, start + nbytes, narrow)) return false;
         widen(widening, narrow, nbytes, out);
-        out += 2 * nbytes;
+        out += nbytes / decoder->itemsize * sizeof(float);
     }
     return true;
 }

@@ -21,15 +21,19 @@ static int parse_layout(PyObject *tuple, void *result) {
     bool possible = size > 0 && itemsize > 0 && size <= MAX_CHUNK_NBYTES / itemsize;
     if (!require(possible, "a chunk must hold from 1 byte to 256 MiB")) return false;
     *(Layout *)result = (Layout){(size_t)(size * itemsize), (size_t)itemsize, compressed};
-    return require(!compressed || itemsize == 2 || itemsize == 4, "compressed items must have 2 or 4 bytes");
+    return require(!compressed || MAX_ITEMSIZE % itemsize == 0, "compressed items must have 1, 2, 4 or 8 bytes");
 }
 
-// The same, from a number.
-static int parse_widening(PyObject *number, void *result) {
-    unsigned char value;
-    if (!PyArg_Parse(number, "b", &value)) return false;
-    *(Widening *)result = (Widening)value;
-    return require(value <= FROM_FLOAT16, "there is no such widening");
+// The same, from a number or from the bytes of a table. The call's arguments keep those alive.
+static int parse_widening(PyObject *object, void *result) {
+    if (PyBytes_Check(object)) {
+        *(Widening *)result = (Widening){BY_TABLE, (const uint8_t *)PyBytes_AsString(object)};
+        return require(PyBytes_Size(object) == TABLE_NBYTES, "a table must have 256 float32");
+    }
+    unsigned char number;
+    if (!PyArg_Parse(object, "b", &number)) return false;
+    *(Widening *)result = (Widening){.kind = number};
+    return require(number < BY_TABLE, "there is no such widening");
 }
 
 // Whether a buffer can be taken for one or more rows of uint64.
@@ -44,6 +48,8 @@ static bool within(uint64_t start, uint64_t count, size_t size) {
 }
 
 static PyObject *encode_buffers(Layout layout, Py_buffer *data, Py_buffer *table, Py_buffer *out) {
+    bool known = !layout.compressed || layout.itemsize == 2 || layout.itemsize == 4;
+    if (!require(known, "items must have 2 or 4 bytes to be compressed")) return NULL;
     if (!is_table(table, sizeof(uint64_t))) return NULL;
     const uint64_t *edges = table->buf;
     const size_t count = (size_t)table->len / sizeof *edges - 1;
@@ -94,10 +100,11 @@ static bool find_places(PyObject *shards, const Piece *pieces, size_t count, Pla
 static PyObject *read_buffers(Read *read, PyObject *shards, Py_buffer *table, Py_buffer *out, size_t threads) {
     if (!is_table(table, sizeof(Piece))) return NULL;
     const Layout layout = read->layout;
-    if (!require(!read->widening || layout.itemsize == 2, "only items of 2 bytes can be widened")) return NULL;
+    bool suited = read->widening.kind == AS_STORED || layout.itemsize == narrow_itemsize(read->widening);
+    if (!require(suited, "this widening is for items of another size")) return NULL;
     const Piece *pieces = table->buf;
     const size_t count = (size_t)table->len / sizeof *pieces, chunk_size = layout.nbytes / layout.itemsize;
-    const size_t out_size = (size_t)out->len / (read->widening ? sizeof(float) : layout.itemsize);
+    const size_t out_size = (size_t)out->len / result_itemsize(read);
     for (const Piece *piece = pieces; piece < pieces + count; piece++) {
         bool fits =
             within(piece->start, piece->count, chunk_size) && within(piece->at, piece->count, out_size);
@@ -149,12 +156,14 @@ static PyObject *py_read(PyObject *Py_UNUSED(module), PyObject *args) {
 
 static PyObject *py_copy(PyObject *Py_UNUSED(module), PyObject *args) {
     Py_buffer to, from;
-    Widening widening = AS_STORED;
+    Widening widening = {.kind = AS_STORED};
     if (!PyArg_ParseTuple(args, "w*y*|O&", &to, &from, parse_widening, &widening)) return NULL;
-    bool alike = widening ? to.len == 2 * from.len && from.len % 2 == 0 : to.len == from.len;
+    const bool widens = widening.kind != AS_STORED;
+    const Py_ssize_t itemsize = (Py_ssize_t)narrow_itemsize(widening);
+    bool alike = widens ? from.len % itemsize == 0 && to.len == from.len / itemsize * 4 : to.len == from.len;
     if (require(alike, "the sizes differ")) {
         PyThreadState *thread = PyEval_SaveThread();
-        if (widening) widen(widening, from.buf, (size_t)from.len, to.buf);
+        if (widens) widen(widening, from.buf, (size_t)from.len, to.buf);
         else copy_past_caches(to.buf, from.buf, (size_t)from.len);
         PyEval_RestoreThread(thread);
     }

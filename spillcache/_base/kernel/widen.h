@@ -1,26 +1,37 @@
-// Floats of 2 bytes to float32, which holds each exactly.
+// Narrow floats to float32, which holds each exactly.
 #pragma once
 
 #include "common.h"
 
-// The numbers are those of `WIDENS`, in __init__.py.
-typedef enum { AS_STORED, FROM_BFLOAT16, FROM_FLOAT16 } Widening;
+// The first three numbers are those of `WIDENS`, in __init__.py.
+typedef struct {
+    enum { AS_STORED, FROM_BFLOAT16, FROM_FLOAT16, BY_TABLE } kind;
+    const uint8_t *table;  // the float32 of each byte
+} Widening;
 
-INLINE void widen_vector(Widening widening, const uint8_t *from, uint8_t *to) {
-    store_vector(to, widening == FROM_BFLOAT16 ? load_bfloat16(from) : load_float16(from));
+enum { TABLE_NBYTES = 256 * sizeof(float) };
+
+static size_t narrow_itemsize(Widening widening) { return widening.kind == BY_TABLE ? 1 : 2; }
+
+// One vector of 2-byte floats becomes two.
+INLINE void widen_vector(bool bfloat16, const uint8_t *from, uint8_t *to) {
+    UNROLLED for (size_t at = 0; at < VECTOR; at += VECTOR / 2)
+        store_vector(to + 2 * at, bfloat16 ? load_bfloat16(from + at) : load_float16(from + at));
 }
 
 // `nbytes` are those at `from`. Neither side needs SLACK.
 FAST void widen(Widening widening, const uint8_t *from, size_t nbytes, uint8_t *to) {
+    if (widening.kind == BY_TABLE) {
+        UNROLLED for (size_t i = 0; i < nbytes; i++) memcpy(to + 4 * i, widening.table + 4 * from[i], 4);
+        return;
+    }
+    const bool bfloat16 = widening.kind == FROM_BFLOAT16;
     for (; nbytes >= VECTOR; nbytes -= VECTOR, from += VECTOR, to += 2 * VECTOR) {
         prefetch_near(to);
-        widen_vector(widening, from, to);
-        widen_vector(widening, from + VECTOR / 2, to + VECTOR);
+        widen_vector(bfloat16, from, to);
     }
     if (!nbytes) return;
     uint8_t narrow[VECTOR] = {0}, widened[2 * VECTOR];
-    memcpy(narrow, from, nbytes);
-    widen_vector(widening, narrow, widened);
-    widen_vector(widening, narrow + VECTOR / 2, widened + VECTOR);
+    widen_vector(bfloat16, memcpy(narrow, from, nbytes), widened);
     memcpy(to, widened, 2 * nbytes);
 }

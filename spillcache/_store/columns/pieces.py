@@ -92,25 +92,20 @@ class Decoder:
             self._put(out[target : target + count], source[start : start + count])
 
     def _put(self, out: np.ndarray, bits: np.ndarray) -> None:
-        if kernel.IN_USE and (number := self._widening(out)):
-            kernel.copy(out, bits, number)
+        if kernel.IN_USE and (how := widening.for_kernel(self._dtype, out.dtype)):
+            kernel.copy(out, bits, how)
         else:
             out[...] = widening.values(bits, self._dtype, out.dtype)
-
-    def _widening(self, out: np.ndarray) -> int | None:
-        """How the kernel would fill `out`, if it can."""
-        if out.dtype == self._grid.dtype:
-            return 0
-        return kernel.WIDENS.get(self._dtype) if out.dtype == np.float32 else None
 
     def by_kernel(
         self, shards: Sequence[OpenShard], pieces: Pieces, out: np.ndarray, threads: int = 1
     ) -> int:
         """Read pieces of these shards, and return how many from the first on the kernel could do."""
         files = [(shard.file.fd, shard.entries) for shard in shards if isinstance(shard.file, OpenFile)]
-        if not self.compiled or len(files) < len(shards) or (number := self._widening(out)) is None:
+        how = widening.for_kernel(self._dtype, out.dtype)
+        if not self.compiled or len(files) < len(shards) or how is None:
             return 0
-        done = kernel.read(self._layout, files, pieces, out, number, threads)
+        done = kernel.read(self._layout, files, pieces, out, how, threads)
         self._count(pieces[:done])
         return done
 

@@ -1,10 +1,20 @@
-"""Stored bits into a result of a wider type, for whatever the kernel does not widen as it decodes."""
+"""Stored bits into a result of a wider type, by the kernel or by NumPy."""
 
 import functools
 
 import numpy as np
 
-from spillcache._base import dtypes
+from spillcache._base import dtypes, kernel
+
+
+@functools.cache
+def for_kernel(stored: str, wanted: np.dtype) -> int | bytes | None:
+    """The `widening` that has the kernel give the type `stored` as `wanted`, if it can."""
+    if wanted == dtypes.stored(stored):
+        return 0
+    if wanted != np.float32:
+        return None
+    return _every_value(stored).tobytes() if stored.startswith("float8") else kernel.WIDENS.get(stored)
 
 
 def values(bits: np.ndarray, stored: str, wanted: np.dtype) -> np.ndarray:

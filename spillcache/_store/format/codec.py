@@ -52,7 +52,7 @@ _CANDIDATES = {
 }
 
 
-# The kernel reads and makes frames of this codec, for items of 2 and 4 bytes.
+# The kernel reads frames of this codec, and makes them for these dtypes.
 _KERNEL_CODEC = _CANDIDATES["fast"][0]
 _KERNEL_DTYPES = ("bfloat16", "float16", "float32")
 _KERNEL_ALLOWANCE = 1.05  # it is several times as fast, and takes 3% more on bfloat16, give or take 1%
@@ -117,7 +117,7 @@ def kernel_writes(compression: str, dtype: str) -> bool:
 
 def kernel_reads(codec: Codec | None, itemsize: int) -> bool:
     """Whether the kernel is worth trying on the chunks of a column."""
-    return kernel.IN_USE and (codec is None or (codec == _KERNEL_CODEC and itemsize in (2, 4)))
+    return kernel.IN_USE and (codec is None or (codec == _KERNEL_CODEC and itemsize in (1, 2, 4, 8)))
 
 
 def decode(stored: bytes, compressed: bool, nbytes: int, out: np.ndarray, start: int = 0) -> None:

@@ -13,6 +13,9 @@ from numcodecs import blosc
 from spillcache._base.kernel import WIDENS, _native
 
 KINDS = ("normal", "logits", "widened", "sparse", "constant", "periodic", "noise")
+FLOAT8 = np.arange(256, dtype=np.uint8).view(ml_dtypes.float8_e4m3fn).astype(np.float32)
+WIDENINGS = {None: 0, **WIDENS, "float8_e4m3fn": FLOAT8.tobytes()}
+NARROW = {1: ["float8_e4m3fn"], 2: list(WIDENS), 4: [], 8: []}  # by item size
 
 
 def items(kind, size, itemsize, rng):
@@ -29,7 +32,11 @@ def items(kind, size, itemsize, rng):
     bits = rng.integers(2**32, size=size, dtype=np.uint32) if kind == "noise" else values.view(np.uint32)
     if kind == "widened":
         bits &= 0xFF000000
-    return bits if itemsize == 4 else (bits >> 16).astype(np.uint16)
+    if itemsize == 8:
+        return bits.astype(np.uint64) << 32 | rng.integers(
+            2 ** int(rng.integers(33)), size=size, dtype=np.uint64
+        )
+    return (bits >> 32 - 8 * int(itemsize)).astype(f"u{itemsize}")
 
 
 def sealed(payload):
@@ -46,6 +53,16 @@ def by_kernel(chunk, compressed=True, module=_native):
     return out[: struct.unpack("Q", sizes)[0]].tobytes()
 
 
+def stored_forms(chunk, compressed=True, module=_native):
+    """By each writer that takes it."""
+    forms = [by_numcodecs(chunk)] if compressed else []
+    return (
+        [by_kernel(chunk, compressed, module), *forms]
+        if chunk.itemsize in (2, 4) or not compressed
+        else forms
+    )
+
+
 def read(stored, like, spans=None, compressed=True, module=_native, widen=None):
     """The (start, stop) spans of a chunk with the size and dtype of `like`, joined. `None` if refused."""
     pieces, size = [], 0
@@ -56,7 +73,7 @@ def read(stored, like, spans=None, compressed=True, module=_native, widen=None):
     with tempfile.TemporaryFile(buffering=0) as file:
         file.write(stored)
         shards = [(file.fileno(), np.array([[0, len(stored)]]))]
-        done = module.read(layout, shards, np.array(pieces), out, WIDENS.get(widen, 0), 1)
+        done = module.read(layout, shards, np.array(pieces), out, WIDENINGS[widen], 1)
     return out if done == len(pieces) else None
 
 
@@ -84,7 +101,7 @@ class Column(contextlib.ExitStack):
                 for chunk in runs[run]:
                     index[chunk - first] = (
                         file.tell(),
-                        file.write(by_kernel(values[chunk], compressed, module)),
+                        file.write(stored_forms(values[chunk], compressed, module)[0]),
                     )
             self.shards.append((file.fileno(), index))
 
@@ -96,7 +113,7 @@ class Column(contextlib.ExitStack):
         """What the pieces that were done hold."""
         shards = [self.shards[number] for number in np.unique(pieces[:, 0] // self.shard_chunks)]
         out = np.empty(pieces[:, 2].sum(), np.float32 if widen else self.values.dtype)
-        self.done = self._module.read(self._layout, shards, pieces, out, WIDENS.get(widen, 0), threads)
+        self.done = self._module.read(self._layout, shards, pieces, out, WIDENINGS[widen], threads)
         return out[: pieces[: self.done, 2].sum()]
 
     def flip(self, chunk, rng):

@@ -62,17 +62,16 @@ def fuzz(rounds, module):
     for _ in range(rounds):
         size = int(2 ** rng.uniform(0, 16))
         size += -size % rng.choice([1, 8, 256])
-        chunk = chunks.items(rng.choice(chunks.KINDS), size, rng.choice([2, 4]), rng)
-        ours = chunks.by_kernel(chunk, module=module)
-        assert blosc.decompress(ours) == chunk.tobytes()
-        for stored in (ours, chunks.by_numcodecs(chunk)):
+        chunk = chunks.items(rng.choice(chunks.KINDS), size, rng.choice([1, 2, 2, 4, 4, 8]), rng)
+        for stored in chunks.stored_forms(chunk, module=module):
+            assert blosc.decompress(stored) == chunk.tobytes()
             assert np.array_equal(chunks.read(stored, chunk, module=module), chunk)
             for _ in range(8):
                 frame = damaged(stored[:-4], rng)
                 start, stop = sorted(rng.integers(size + 1, size=2).tolist())
                 part = chunks.read(chunks.sealed(frame), chunk, [(start, stop)], module=module)
                 whole = chunks.read(chunks.sealed(frame), chunk, module=module)
-                widen = str(rng.choice(["bfloat16", "float16"])) if chunk.itemsize == 2 else None
+                widen = rng.choice([None, *chunks.NARROW[chunk.itemsize]])
                 if widen:
                     widened = chunks.read(chunks.sealed(frame), chunk, [(start, stop)], True, module, widen)
                 outcomes["refused" if whole is None else "accepted"] += 1
@@ -105,9 +104,13 @@ def fuzz_columns(rounds, module):
     """Any pieces of many chunks in several files, on any threads. What is reported as done must be right."""
     rng, outcomes = np.random.default_rng(0), collections.Counter()
     for _ in range(rounds):
-        size, count, itemsize = int(2 ** rng.uniform(2, 15.5)), rng.integers(1, 40), rng.choice([2, 4])
+        size, count, itemsize = (
+            int(2 ** rng.uniform(2, 15.5)),
+            rng.integers(1, 40),
+            rng.choice([1, 2, 2, 4, 4, 8]),
+        )
         values = chunks.items(rng.choice(chunks.KINDS), count * size, itemsize, rng).reshape(count, size)
-        widen = rng.choice([None, "bfloat16", "float16"]) if itemsize == 2 else None
+        widen = rng.choice([None, *chunks.NARROW[itemsize]])
         with chunks.Column(values, int(rng.integers(1, 30)), rng, rng.random() < 0.8, module) as column:
             numbers = np.sort(rng.integers(count, size=rng.integers(1, 3 * count + 1)))
             starts, stops = np.sort(rng.integers(size + 1, size=(2, len(numbers))), axis=0)

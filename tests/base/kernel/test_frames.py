@@ -22,15 +22,14 @@ pytestmark = pytest.mark.usefixtures("_each_instruction_set")
 
 
 def check_both_ways(chunk, spans):
-    stored = chunks.by_kernel(chunk)
-    assert stored == chunks.sealed(stored[:-4])
-    assert blosc.decompress(stored[:-4]) == chunk.tobytes()
     expected = np.concatenate([chunk[start:stop] for start, stop in spans])
-    assert_same_bits(chunks.read(stored, chunk, spans), expected)
-    assert_same_bits(chunks.read(chunks.by_numcodecs(chunk), chunk, spans), expected)
+    for stored in chunks.stored_forms(chunk):
+        assert stored == chunks.sealed(stored[:-4])
+        assert blosc.decompress(stored[:-4]) == chunk.tobytes()
+        assert_same_bits(chunks.read(stored, chunk, spans), expected)
 
 
-@pytest.mark.parametrize("itemsize", [2, 4])
+@pytest.mark.parametrize("itemsize", chunks.NARROW)
 def test_every_small_size_and_every_size_around_a_block(itemsize):
     rng = np.random.default_rng(0)
     around = [nbytes // itemsize + more for nbytes in (1 << 15, 1 << 16) for more in range(-9, 18)]
@@ -39,7 +38,9 @@ def test_every_small_size_and_every_size_around_a_block(itemsize):
 
 
 @settings(max_examples=3000 if SOAK else 150)
-@given(st.sampled_from(chunks.KINDS), st.integers(1, 70_000), st.sampled_from([2, 4]), st.integers(0, 999))
+@given(
+    st.sampled_from(chunks.KINDS), st.integers(1, 70_000), st.sampled_from([1, 2, 4, 8]), st.integers(0, 999)
+)
 def test_any_parts_of_any_chunk(kind, size, itemsize, seed):
     rng = np.random.default_rng(seed)
     spans = np.sort(rng.integers(size + 1, size=(4, 2))).tolist()
@@ -54,7 +55,6 @@ def test_the_checksum_of_every_short_length_at_every_alignment():
 
 
 def test_every_cpu_makes_the_same_frames():
-    """The digest is that of the kernel's first release, which had only AVX2."""
     rng, digest = np.random.default_rng(0), hashlib.sha256()
     for size, dtype in itertools.product([1, 200, 264, 8200, 16_128, 50_257], [np.uint16, np.uint32]):
         noise = rng.integers(2**32, size=size, dtype=np.uint32).astype(dtype)
@@ -127,6 +127,7 @@ def test_a_piece_outside_the_chunk_or_the_result_is_an_error(piece):
         ((10, 4, True), [0, 10], 59, "too small"),
         ((10, 4, True), [], 99, "a table"),
         ((10, 8, True), [0, 1], 999, "2 or 4 bytes"),
+        ((10, 3, True), [0, 1], 999, "1, 2, 4 or 8 bytes"),
         ((0, 4, True), [0, 0], 99, "from 1 byte"),
         ((2**62, 4, False), [0, 1], 99, "from 1 byte"),
     ],

@@ -13,12 +13,13 @@ import pytest
 import spillcache
 from spillcache import CorruptCacheError, Field, SpillCache
 from spillcache._base import kernel
-from spillcache._base.kernel import WIDENS, _native
+from spillcache._base.kernel import _native
 from tests.base.kernel import chunks
 from tests.support import assert_same_bits
 
 pytestmark = pytest.mark.usefixtures("_each_instruction_set", "_kernel_in_use")
 
+NARROW = [(name, itemsize) for itemsize, names in chunks.NARROW.items() for name in names]
 EVERY_PATTERN = np.arange(1 << 16, dtype=np.uint16)
 HIDDEN = np.random.default_rng(0).standard_normal((9000, 129), np.float32)
 SMALL_SHARDS = Field(chunks=(8, 129))  # 1,032 rows each
@@ -30,35 +31,40 @@ def write(path, values, field=SMALL_SHARDS):
     return spillcache.open(path)["x"]
 
 
-@pytest.mark.parametrize("name", WIDENS)
+@pytest.mark.parametrize(("name", "itemsize"), NARROW)
 @pytest.mark.parametrize("compressed", [True, False])
-def test_every_narrow_float_is_widened_exactly(name, compressed):
-    bits = np.random.default_rng(0).permutation(EVERY_PATTERN)
+def test_every_narrow_float_is_widened_exactly(name, itemsize, compressed):
+    bits = np.random.default_rng(0).permutation(EVERY_PATTERN).astype(f"u{itemsize}")
+    bits[20_000:] = np.sort(bits[20_000:])  # so that it compresses
     spans = [(0, len(bits)), (3, 4), (5, 1030), (16_379, 19_000), (65_535, 65_536)]
-    stored = chunks.by_kernel(bits, compressed)
-    got = chunks.read(stored, bits, spans, compressed, widen=name)
-    chunks.assert_widened(got, np.concatenate([bits[start:stop] for start, stop in spans]), name)
+    for stored in chunks.stored_forms(bits, compressed):
+        got = chunks.read(stored, bits, spans, compressed, widen=name)
+        chunks.assert_widened(got, np.concatenate([bits[start:stop] for start, stop in spans]), name)
 
 
-@pytest.mark.parametrize("name", WIDENS)
-def test_a_widening_copy_is_exact_and_touches_nothing_else(name):
-    for count in [*range(40), len(EVERY_PATTERN) - 1]:
+@pytest.mark.parametrize(("name", "itemsize"), NARROW)
+def test_a_widening_copy_is_exact_and_touches_nothing_else(name, itemsize):
+    bits = EVERY_PATTERN.astype(f"u{itemsize}")
+    for count in [*range(40), len(bits) - 1]:
         target = np.full(count + 2, 7, np.float32)
-        _native.copy(target[1:-1], EVERY_PATTERN[1 : count + 1], WIDENS[name])
-        chunks.assert_widened(target[1:-1], EVERY_PATTERN[1 : count + 1], name)
+        _native.copy(target[1:-1], bits[1 : count + 1], chunks.WIDENINGS[name])
+        chunks.assert_widened(target[1:-1], bits[1 : count + 1], name)
         assert target[0] == target[-1] == 7
     with pytest.raises(ValueError, match="the sizes differ"):
-        _native.copy(target, EVERY_PATTERN[:-1], WIDENS[name])
+        _native.copy(target, bits, chunks.WIDENINGS[name])
 
 
 @pytest.mark.parametrize(
     ("itemsize", "shards", "room", "widening", "error"),
     [
         (2, 2, 19, 1, "a piece is out of range"),
-        (4, 2, 20, 1, "only items of 2 bytes"),
+        (4, 2, 20, 1, "items of another size"),
+        (2, 2, 20, bytes(1024), "items of another size"),
+        (1, 2, 20, bytes(1020), "256 float32"),
         (2, 2, 20, 3, "no such widening"),
         (2, 1, 20, 0, "index out of range"),
     ],
+    ids=lambda value: "table" if isinstance(value, bytes) else None,
 )
 def test_reading_checks_its_arguments(itemsize, shards, room, widening, error):
     pieces, files = np.array([(0, 0, 10, 0), (1, 0, 10, 10)]), [(-1, np.array([[0, 9]]))] * shards
