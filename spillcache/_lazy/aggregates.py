@@ -13,10 +13,10 @@ from spillcache._lazy.graph.source import Source
 from spillcache._lazy.nodes.expressions import widened
 from spillcache._lazy.passes import tiling
 from spillcache._lazy.ragged.source import Ragged
-from spillcache._lazy.reduce import table
+from spillcache._lazy.reduce import catalog
+from spillcache._lazy.reduce.catalog import Reduction
 from spillcache._lazy.reduce.reducers import Reducer
 from spillcache._lazy.reduce.reductions import collect
-from spillcache._lazy.reduce.table import Reduction
 
 
 def reduce(
@@ -29,9 +29,9 @@ def reduce(
     **options: object,
 ) -> Any:
     """The result of one of NumPy's reductions. It is a source while a ragged axis is left."""
-    reducer = table.reducer_for(function, source, axis, where is not None, **options)
+    reducer = catalog.reducer_for(function, source, axis, where is not None, **options)
     if len(reducer.axes) == source.ndim and not where:  # so the shape makes no difference
-        flat = isinstance(source, Ragged) and source.row_ndim and function in table.POSITIONS
+        flat = isinstance(source, Ragged) and source.row_ndim and function in catalog.POSITIONS
         if simpler := operations.raveled(source) if flat else source.unreshaped:
             result = reduce(simpler, function, None, False, None, name, **options)
             return np.reshape(result, (1,) * source.ndim * keepdims)[()]
@@ -65,6 +65,6 @@ def results(
 def _announce(source: Source, name: str, reducer: Reducer, shape: Shape) -> None:
     nbytes = math.prod(shape) * sum(dtype.itemsize for dtype in reducer.dtypes)
     method = name.removeprefix("np.")
-    member = f"lazy.{method}" if method == "topk" or getattr(np, method, None) in table.METHODS else "map"
+    member = f"lazy.{method}" if method == "topk" or getattr(np, method, None) in catalog.METHODS else "map"
     way = f"a.{member}(...) keeps it lazy, for further steps that stream."
     source.budget.announce(nbytes, f"the result of {name}", way)

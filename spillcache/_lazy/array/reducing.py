@@ -11,8 +11,8 @@ from spillcache._lazy.array import operands
 from spillcache._lazy.array.output import NUMPY, Output
 from spillcache._lazy.graph.source import Source
 from spillcache._lazy.numpy import dispatch
+from spillcache._lazy.reduce.catalog import Reduction, reducer_for, top_reducer
 from spillcache._lazy.reduce.reducers import Reducer
-from spillcache._lazy.reduce.table import Reduction, reducer_for, top_reducer
 
 
 class Reductions:

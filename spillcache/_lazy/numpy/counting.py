@@ -26,7 +26,8 @@ from spillcache._lazy.numpy import calls
 from spillcache._lazy.numpy.calls import Function, T
 from spillcache._lazy.passes import indexing, tiling
 from spillcache._lazy.ragged.source import Ragged
-from spillcache._lazy.reduce import reductions, table
+from spillcache._lazy.reduce import catalog
+from spillcache._lazy.reduce import reductions
 from spillcache._lazy.reduce.reducers import Fold
 
 _WORK_NBYTES = 24  # for each element of a tile
@@ -93,7 +94,7 @@ def histogram(
     if function is np.histogram_bin_edges:
         return edges
     dtype = np.dtype(np.intp) if weights is None else sources[1].dtype
-    total = np.zeros(len(edges) - 1, table.accumulator(np.add, dtype))
+    total = np.zeros(len(edges) - 1, catalog.accumulator(np.add, dtype))
 
     def counted(values: np.ndarray, *weights: np.ndarray) -> tuple[Any, Any]:
         """Some bins, and what each gains."""
@@ -178,7 +179,7 @@ def reduceat(
 ) -> np.ndarray:
     """For segments that follow one another."""
     source, ufunc, starts = calls.dense(array), function.__self__, np.asarray(calls.loaded(indices))
-    calls.covered(table.merges(ufunc) and all(source.shape))
+    calls.covered(catalog.merges(ufunc) and all(source.shape))
     axis = normalize_axis_index(axis, source.ndim)
     calls.covered(starts.dtype.kind in "iu" and starts.ndim == 1 and len(starts))
     calls.covered((starts[1:] >= starts[:-1]).all())
@@ -187,7 +188,7 @@ def reduceat(
             f"index {outside[0]} out-of-bounds in {ufunc.__name__}.reduceat [0, {source.shape[axis]})"
         )
     result = calls.result_dtype(function, source, [0], axis=axis, dtype=dtype)
-    wide = table.accumulator(ufunc, result) if is_narrow(source.dtype) else result
+    wide = catalog.accumulator(ufunc, result) if is_narrow(source.dtype) else result
     calls.announce(source, replaced(source.shape, axis, len(starts)), result)
     # Each segment begins as its first element, which is all that NumPy gives for an empty one.
     starts, box = starts.astype(np.int64), everything(source.shape)

@@ -16,7 +16,7 @@ from spillcache._lazy.graph.source import Source
 from spillcache._lazy.nodes.expressions import is_narrow
 from spillcache._lazy.numpy import along, arranging, calls, counting, elementwise, multiplying, summaries
 from spillcache._lazy.numpy.calls import Function, NotCoveredError
-from spillcache._lazy.reduce import table
+from spillcache._lazy.reduce import catalog
 
 HANDLERS: calls.Handlers = {
     function: handler
@@ -31,7 +31,7 @@ UFUNC_HANDLERS: dict[str, tuple[Function, ...]] = {
 # These only look at the shape or the dtype.
 _DESCRIBING = {np.ndim, np.result_type, np.can_cast, np.iscomplexobj, np.isrealobj, np.shape, np.size}
 _OF_STRINGS_TOO = {np.take, np.take_along_axis, np.compress, np.flip, np.ravel, np.unique, np.astype}
-_OF_STRINGS_TOO |= {np.where, np.isin, np.array_equal, *arranging.JOINS, *table.METHODS}
+_OF_STRINGS_TOO |= {np.where, np.isin, np.array_equal, *arranging.JOINS, *catalog.METHODS}
 # Any other function is taken to pair up the rows of its arrays, if they have as many.
 _UNPAIRED = {np.intersect1d, np.union1d, np.setdiff1d, np.setxor1d, np.isin, np.searchsorted, np.digitize}
 _UNPAIRED |= {np.outer, np.kron, np.meshgrid, np.append, np.take}

@@ -14,7 +14,8 @@ from spillcache._lazy.nodes.selecting import Concatenated
 from spillcache._lazy.nodes.shaping import moved
 from spillcache._lazy.numpy import along, calls
 from spillcache._lazy.numpy.calls import Function
-from spillcache._lazy.reduce import products, table
+from spillcache._lazy.reduce import catalog
+from spillcache._lazy.reduce import products
 
 
 def reduction(
@@ -27,10 +28,10 @@ def reduction(
     correction: float | None = None,
     **options: object,
 ) -> Any:
-    """Each function of the table of reductions, and `ufunc.reduce`."""
+    """Each function of the catalog, and `ufunc.reduce`."""
     calls.covered("mean" not in options and (correction is None or "ddof" not in options))
     calls.covered(
-        not isinstance(ufunc := getattr(function, "__self__", None), np.ufunc) or table.merges(ufunc)
+        not isinstance(ufunc := getattr(function, "__self__", None), np.ufunc) or catalog.merges(ufunc)
     )
     source, options = calls.source(a), {"ddof": correction} | options
     mask = None if where is True else _beside(source, where)
@@ -94,7 +95,7 @@ def average(
     if given != shape and (None not in shape + given or len(given) != len(shape)):
         calls.covered(len(axes) == 1 and axis is not None and given == (shape[axes[0]],))
         weights = moved(calls.dense(weights), [0 if at in axes else None for at in range(a.ndim)])
-    a, weights = (operations.converted(each, table.wide(dtype)) for each in (a, weights))
+    a, weights = (operations.converted(each, catalog.wide(dtype)) for each in (a, weights))
     scale = reduction(np.sum, weights, axes, keepdims=keepdims)
     if not aggregates.reduce(calls.source(scale), np.all, None):
         raise ZeroDivisionError("Weights sum to zero, can't be normalized")
@@ -143,8 +144,8 @@ def corrcoef(
 
 
 HANDLERS: calls.Handlers = {
-    **dict.fromkeys(table.REDUCTIONS, reduction),
-    **dict.fromkeys(table.NORMS, norm),
+    **dict.fromkeys(catalog.REDUCTIONS, reduction),
+    **dict.fromkeys(catalog.NORMS, norm),
     np.count_nonzero: count_nonzero,
     np.average: average,
     np.cov: cov,

@@ -15,7 +15,7 @@ from spillcache._lazy.nodes.shaping import Moved, moved
 from spillcache._lazy.passes import tiling
 from spillcache._lazy.passes.tiling import TILE_NBYTES, Tiling, allowance
 from spillcache._lazy.reduce import blas
-from spillcache._lazy.reduce.table import accumulator
+from spillcache._lazy.reduce.catalog import accumulator
 
 _WIDE = 64  # with as many columns on both sides, the arithmetic outweighs the reading
 _BLOCK_NBYTES = 4 * TILE_NBYTES  # BLAS has threads of its own, and likes long blocks
@@ -51,11 +51,11 @@ def contract(left: Source, right: Source, caller: str) -> np.ndarray:
     return result
 
 
-def scatter(table: Source, caller: str) -> np.ndarray:
+def scatter(observed: Source, caller: str) -> np.ndarray:
     """`centred.T @ centred` in one pass, by Chan's update: a large mean does not swamp a small spread."""
-    total = _zeros([table, table], np.dtype(np.float64), caller)
+    total = _zeros([observed, observed], np.dtype(np.float64), caller)
     count, mean, buffer = 0, np.zeros(len(total)), np.empty((0, 0))
-    for (block,) in _blocks([widened(table)], 8 + widened(table).dtype.itemsize):
+    for (block,) in _blocks([widened(observed)], 8 + widened(observed).dtype.itemsize):
         buffer = buffer if len(buffer) > len(block) else np.empty((len(block) + 1, len(total)))
         centred, own = buffer[: len(block) + 1], buffer[: len(block)]
         own[...] = block
