@@ -9,7 +9,7 @@ from spillcache._lazy.operations import converted, elementwise, reduced
 from spillcache._lazy.ragged.source import Ragged
 from spillcache._lazy.reduce import arithmetic
 from spillcache._lazy.reduce.arithmetic import Where
-from spillcache._lazy.reduce.reducers import Reducer, Summary
+from spillcache._lazy.reduce.reducers import Partial, Reducer
 
 
 def softmax(source: Source, axis: Axes) -> Source:
@@ -49,7 +49,7 @@ class _Normaliser(Reducer):
         self.work_nbytes = 0 if arithmetic.is_compiled(dtype) else dtype.itemsize
 
     @np.errstate(all="ignore")  # masked logits are -inf, and what follows from that is no mishap
-    def summarise(self, block: np.ndarray, tile: Box, where: Where) -> Summary:
+    def summarise(self, block: np.ndarray, tile: Box, where: Where) -> Partial:
         if len(self.axes) == 1 and block.size:  # quicker than `max` along short lanes
             largest = arithmetic.peaks(block, self.axes[0], True)[0]
         else:
@@ -57,13 +57,13 @@ class _Normaliser(Reducer):
         return largest, np.where(np.isfinite(largest), arithmetic.exponentials(block, self.axes, largest), 0)
 
     @np.errstate(all="ignore")
-    def combine(self, a: Summary, b: Summary) -> Summary:
+    def combine(self, a: Partial, b: Partial) -> Partial:
         largest = np.maximum(a[0], b[0])
         totals = (total * np.exp(np.subtract(own, largest, dtype=np.float64)) for own, total in (a, b))
         return largest, np.where(np.isfinite(largest), sum(totals), 0)
 
     @np.errstate(all="ignore")
-    def finish(self, summary: Summary) -> Summary:
+    def finish(self, summary: Partial) -> Partial:
         largest, total = summary
         result, finite = np.empty(largest.shape, self.dtypes[0]), np.isfinite(largest)
         result["centre"] = np.where(finite, largest, 0)

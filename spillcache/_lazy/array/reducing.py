@@ -10,7 +10,7 @@ from spillcache._lazy import aggregates, operations
 from spillcache._lazy.array import operands
 from spillcache._lazy.array.output import NUMPY, Output
 from spillcache._lazy.graph.source import Source
-from spillcache._lazy.numpy import dispatch
+from spillcache._lazy.numpy import calls, dispatch
 from spillcache._lazy.reduce.catalog import Reduction, reducer_for, top_reducer
 from spillcache._lazy.reduce.reducers import Reducer
 
@@ -136,14 +136,7 @@ class Reductions:
     ) -> Any:
         mask = None if where is True else operands.array(where, self._source.budget)
         result = self._result(function, axis, keepdims, mask, options)
-        if out is None:
-            return result
-        if not isinstance(result, np.ndarray | np.generic):
-            raise TypeError(f"this {function.__name__} stays lazy, so it cannot be written to out")
-        if not isinstance(out, np.ndarray) or out.shape != result.shape:
-            raise ValueError(f"out must be an ndarray of shape {result.shape}, got {out!r:.100}")
-        np.copyto(out, result, casting="unsafe")
-        return out
+        return result if out is None else calls.written(out, result, function.__name__)
 
     def _result(
         self,

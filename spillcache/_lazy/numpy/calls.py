@@ -120,3 +120,13 @@ def array_of(result: Source) -> np.ndarray:
 def result_of(result: Source) -> np.ndarray | Source:
     """An ndarray. What is still ragged stays lazy."""
     return result if isinstance(result, Ragged) else array_of(result)
+
+
+def written(out: object, result: object, name: str) -> np.ndarray:
+    """The caller's `out`, with the result of `name` in it."""
+    if not isinstance(result, np.ndarray | np.generic):
+        raise TypeError(f"the result of {name} stays lazy, so it cannot be written to out")
+    if not isinstance(out, np.ndarray) or out.shape != result.shape:
+        raise ValueError(f"out must be an ndarray of shape {result.shape}, got {out!r:.100}")
+    np.copyto(out, result, casting="unsafe")
+    return out

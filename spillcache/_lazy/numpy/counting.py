@@ -26,8 +26,7 @@ from spillcache._lazy.numpy import calls
 from spillcache._lazy.numpy.calls import Function, T
 from spillcache._lazy.passes import indexing, tiling
 from spillcache._lazy.ragged.source import Ragged
-from spillcache._lazy.reduce import catalog
-from spillcache._lazy.reduce import reductions
+from spillcache._lazy.reduce import catalog, reductions
 from spillcache._lazy.reduce.reducers import Fold
 
 _WORK_NBYTES = 24  # for each element of a tile

@@ -140,7 +140,10 @@ def _streamed(handlers: Sequence[Function], function: Function, arguments: dict[
             result = handler(function, first, **arguments)
         except NotCoveredError:
             continue
-        return _into(out, result) if isinstance(out, np.ndarray) else result
+        if out is None:
+            return result
+        result = calls.result_of(result) if isinstance(result, Source) else result
+        return calls.written(out, result, calls.caller.get())
     raise NotCoveredError
 
 
@@ -152,15 +155,6 @@ def _is_covered(value: object, strings: bool) -> bool:
         dtype = value.row_dtype if isinstance(value, Source) else np.asarray(value).dtype
         return strings or dtype.kind in "biufc" or is_narrow(dtype)
     return isinstance(value, type) or not hasattr(value, "__array_function__")
-
-
-def _into(out: np.ndarray, result: calls.Result) -> np.ndarray:
-    if isinstance(result := calls.result_of(result) if isinstance(result, Source) else result, Source):
-        raise TypeError(f"the result of {calls.caller.get()} stays lazy, so it cannot be written to out")
-    if out.shape != result.shape:
-        raise ValueError(f"out must be an ndarray of shape {result.shape}, got {out.shape}")
-    np.copyto(out, result, casting="unsafe")
-    return out
 
 
 def _stand_in(function: Function, source: Source) -> np.ndarray:

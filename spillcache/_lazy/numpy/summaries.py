@@ -14,8 +14,7 @@ from spillcache._lazy.nodes.selecting import Concatenated
 from spillcache._lazy.nodes.shaping import moved
 from spillcache._lazy.numpy import along, calls
 from spillcache._lazy.numpy.calls import Function
-from spillcache._lazy.reduce import catalog
-from spillcache._lazy.reduce import products
+from spillcache._lazy.reduce import catalog, products
 
 
 def reduction(

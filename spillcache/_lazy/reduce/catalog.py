@@ -14,7 +14,7 @@ from spillcache._lazy.nodes.expressions import is_narrow
 from spillcache._lazy.nodes.lanes import probed
 from spillcache._lazy.reduce import arithmetic
 from spillcache._lazy.reduce.reducers import Fold, Mean, NanExtreme, Norm, Reducer, Spread
-from spillcache._lazy.reduce.searches import Leaders, NanPosition, Position, Top
+from spillcache._lazy.reduce.searches import ArgExtreme, Leaders, NanArgExtreme, Top
 
 Reduction = Callable[..., Any]  # one of `REDUCTIONS` or `NORMS`, or a ufunc's `reduce`
 
@@ -51,7 +51,9 @@ def reducer_for(function: Reduction, source: Source, axis: Axes, masked: bool, /
     reducer: Reducer
     if function in POSITIONS:
         shape = tuple(length or 1 for length in source.full_shape)
-        reducer = (NanPosition if skips_nan else Position)(axes, function in (np.argmax, np.nanargmax), shape)
+        reducer = (NanArgExtreme if skips_nan else ArgExtreme)(
+            axes, function in (np.argmax, np.nanargmax), shape
+        )
     elif function in _MEANS:
         reducer = Mean(axes, wide(dtype), skips_nan)
     elif function in _SPREADS:

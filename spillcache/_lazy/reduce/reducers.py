@@ -15,7 +15,7 @@ from spillcache._base.selections import Box, Shape, as_key, everything
 from spillcache._lazy.reduce import arithmetic, blas
 from spillcache._lazy.reduce.arithmetic import Where
 
-Summary = tuple[Any, ...]
+Partial = tuple[Any, ...]  # a summary of some tiles
 
 
 class Reducer:
@@ -31,13 +31,13 @@ class Reducer:
         self.axes, self._skips_nan = axes, skips_nan
         self.work_nbytes += 2 * skips_nan
 
-    def summarise(self, block: np.ndarray, tile: Box, where: Where) -> Summary:
+    def summarise(self, block: np.ndarray, tile: Box, where: Where) -> Partial:
         raise NotImplementedError
 
-    def combine(self, a: Summary, b: Summary) -> Summary:
+    def combine(self, a: Partial, b: Partial) -> Partial:
         raise NotImplementedError
 
-    def finish(self, summary: Summary) -> Summary:
+    def finish(self, summary: Partial) -> Partial:
         return summary
 
     def of_runs(self, values: np.ndarray, starts: np.ndarray) -> np.ndarray | None:
@@ -78,17 +78,17 @@ class Fold(Reducer):
         self._each: dict[str, Any] = {"initial": initial} if again and initial is not None else {}
         self._once = None if again else initial
 
-    def summarise(self, block: np.ndarray, tile: Box, where: Where) -> Summary:
+    def summarise(self, block: np.ndarray, tile: Box, where: Where) -> Partial:
         where = self._counted(block, where)
         if self._ufuncs == [np.add]:
             return (arithmetic.total(block, self.axes, self._dtype, where),)
         options = {"keepdims": True, "where": where, **self._each}
         return tuple(ufunc.reduce(block, self.axes, self._dtype, **options) for ufunc in self._ufuncs)
 
-    def combine(self, a: Summary, b: Summary) -> Summary:
+    def combine(self, a: Partial, b: Partial) -> Partial:
         return tuple(ufunc(x, y, out=x) for ufunc, x, y in zip(self._ufuncs, a, b, strict=True))
 
-    def finish(self, summary: Summary) -> Summary:
+    def finish(self, summary: Partial) -> Partial:
         if self._once is None:
             return summary
         return (self._ufuncs[0](summary[0], np.array(self._once, summary[0].dtype)),)
@@ -106,7 +106,7 @@ class Fold(Reducer):
 class NanExtreme(Fold):
     """`nanmin` and `nanmax`, whose ufuncs leave NaN out themselves."""
 
-    def finish(self, summary: Summary) -> Summary:
+    def finish(self, summary: Partial) -> Partial:
         if np.isnan(summary[0]).any():
             warnings.warn("All-NaN slice encountered", RuntimeWarning, stacklevel=2)
         return summary
@@ -117,14 +117,14 @@ class Mean(Reducer):
         super().__init__(axes, skips_nan)
         self._dtype = dtype
 
-    def summarise(self, block: np.ndarray, tile: Box, where: Where) -> Summary:
+    def summarise(self, block: np.ndarray, tile: Box, where: Where) -> Partial:
         where = self._counted(block, where)
         return arithmetic.total(block, self.axes, self._dtype, where), _count(block, self.axes, where)
 
-    def combine(self, a: Summary, b: Summary) -> Summary:
+    def combine(self, a: Partial, b: Partial) -> Partial:
         return np.add(a[0], b[0], out=a[0]), a[1] + b[1]
 
-    def finish(self, summary: Summary) -> Summary:
+    def finish(self, summary: Partial) -> Partial:
         return (summary[0] / summary[1],)
 
     def of_runs(self, values: np.ndarray, starts: np.ndarray) -> np.ndarray | None:
@@ -147,13 +147,13 @@ class Spread(Reducer):
         super().__init__(axes, skips_nan)
         self._dtype, self._ddof, self._root = dtype, ddof, root
 
-    def summarise(self, block: np.ndarray, tile: Box, where: Where) -> Summary:
+    def summarise(self, block: np.ndarray, tile: Box, where: Where) -> Partial:
         where = self._counted(block, where)
         mean, count = arithmetic.total(block, self.axes, self._dtype, where), _count(block, self.axes, where)
         mean /= np.maximum(count, 1)
         return mean, count, arithmetic.squares(block, self.axes, mean, where)
 
-    def combine(self, a: Summary, b: Summary) -> Summary:
+    def combine(self, a: Partial, b: Partial) -> Partial:
         mean, count, squares = a[0], a[1] + b[1], a[2]
         delta, share = b[0] - mean, b[1] / np.maximum(count, 1)
         mean += delta * share
@@ -163,7 +163,7 @@ class Spread(Reducer):
         squares += b[2]
         return mean, count, squares
 
-    def finish(self, summary: Summary) -> Summary:
+    def finish(self, summary: Partial) -> Partial:
         freedom = np.maximum(summary[1] - self._ddof, 0)
         # With no degrees of freedom, NumPy's `var` is infinite, and its `nanvar` is NaN.
         variance = (np.where(freedom, summary[2], 0) if self._skips_nan else summary[2]) / freedom
@@ -184,7 +184,7 @@ class Norm(Reducer):
         self._dtype, self._power, self.compiles = dtype, power, power == 2
         self._ufunc = {math.inf: np.maximum, -math.inf: np.minimum}.get(power, np.add)
 
-    def summarise(self, block: np.ndarray, tile: Box, where: Where) -> Summary:
+    def summarise(self, block: np.ndarray, tile: Box, where: Where) -> Partial:
         if self._power == 2:
             origin = np.zeros(self.result_shape(block.shape), self._dtype)
             return (arithmetic.squares(block, self.axes, origin),)
@@ -194,10 +194,10 @@ class Norm(Reducer):
         start: dict[str, Any] = {} if self._ufunc is np.minimum else {"initial": 0}
         return (self._ufunc.reduce(terms, self.axes, keepdims=True, **start),)
 
-    def combine(self, a: Summary, b: Summary) -> Summary:
+    def combine(self, a: Partial, b: Partial) -> Partial:
         return (self._ufunc(a[0], b[0]),)
 
-    def finish(self, summary: Summary) -> Summary:
+    def finish(self, summary: Partial) -> Partial:
         return (summary[0] ** (1 / self._power),) if self._ufunc is np.add and self._power else summary
 
 
@@ -211,10 +211,10 @@ class Dot(Reducer):
         self.length = matrix.shape[1]
         self._matrix = matrix
 
-    def summarise(self, block: np.ndarray, tile: Box, where: Where) -> Summary:
+    def summarise(self, block: np.ndarray, tile: Box, where: Where) -> Partial:
         rows = block.reshape(math.prod(block.shape[:-1]), block.shape[-1])
         product = blas.matmul(rows, self._matrix[as_key(tile[-1])])
         return (product.reshape(*block.shape[:-1], self.length),)
 
-    def combine(self, a: Summary, b: Summary) -> Summary:
+    def combine(self, a: Partial, b: Partial) -> Partial:
         return (a[0] + b[0],)

@@ -17,7 +17,7 @@ from spillcache._lazy.nodes.constants import Constant
 from spillcache._lazy.nodes.expressions import Elementwise
 from spillcache._lazy.nodes.selecting import sliced
 from spillcache._lazy.passes.tiling import Tiling, allowance, limit
-from spillcache._lazy.reduce.reducers import Reducer, Summary
+from spillcache._lazy.reduce.reducers import Partial, Reducer
 
 T = TypeVar("T")
 
@@ -79,11 +79,11 @@ def _one_pass(
     grid = Tiling([source, where] if where else [source], box, reducer.work_nbytes + share * summary_nbytes)
     kept, reduced = ([at for at in grid.axes if (at in reducer.axes) == among] for among in (False, True))
 
-    def summarise(tile: Box) -> Summary:
+    def summarise(tile: Box) -> Partial:
         block, *mask = grid.evaluate(tile)
         return reducer.summarise(block, tile, mask[0] if mask else True)
 
-    def finish(tile: Box, summary: Summary) -> None:
+    def finish(tile: Box, summary: Partial) -> None:
         places = (
             range(reducer.length) if at in reduced else compose(box[at], s) for at, s in enumerate(tile)
         )
@@ -91,7 +91,7 @@ def _one_pass(
         for result, values in zip(results, reducer.finish(summary), strict=True):
             result[key] = values
 
-    def summarise_all(job: _Job) -> tuple[_Job, Summary]:
+    def summarise_all(job: _Job) -> tuple[_Job, Partial]:
         return job, functools.reduce(reducer.combine, map(summarise, job.tiles))
 
     if source.row_axis in kept and all(grid.steps[axis] >= len(box[axis]) for axis in reduced):
@@ -111,7 +111,7 @@ def _one_pass(
         for number, part in enumerate(grid.product(kept))
         for rests in _batched(grid.product(inner), together)
     )
-    parts: dict[int, tuple[Box, Summary]] = {}
+    parts: dict[int, tuple[Box, Partial]] = {}
     for job, summary in threads.map_in_order(summarise_all, jobs, grid.width):
         if job.part in parts:
             summary = reducer.combine(parts[job.part][1], summary)

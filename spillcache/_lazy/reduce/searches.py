@@ -5,10 +5,10 @@ import numpy as np
 from spillcache._base.selections import Box, Selection, Shape, as_array, compose, replaced
 from spillcache._lazy.reduce import arithmetic
 from spillcache._lazy.reduce.arithmetic import Where
-from spillcache._lazy.reduce.reducers import Reducer, Summary
+from spillcache._lazy.reduce.reducers import Partial, Reducer
 
 
-class Position(Reducer):
+class ArgExtreme(Reducer):
     """`argmin` and `argmax`, over one axis or all. As in NumPy, the first of equals wins, as does NaN."""
 
     compiles = True
@@ -19,7 +19,7 @@ class Position(Reducer):
         self._largest, self._shape = largest, shape
         self.work_nbytes = 0 if axes[-1] == len(shape) - 1 else 8  # NumPy copies the axis to the end
 
-    def summarise(self, block: np.ndarray, tile: Box, where: Where) -> Summary:
+    def summarise(self, block: np.ndarray, tile: Box, where: Where) -> Partial:
         if len(self.axes) == 1:
             values, found = arithmetic.peaks(block, self.axes[0], self._largest)
             return values, _positions(tile[self.axes[0]], found)
@@ -27,13 +27,13 @@ class Position(Reducer):
         places = np.unravel_index(found, block.shape)
         return block[places], np.ravel_multi_index(tuple(map(_positions, tile, places)), self._shape)
 
-    def combine(self, a: Summary, b: Summary) -> Summary:
+    def combine(self, a: Partial, b: Partial) -> Partial:
         wins = self._beats(b[0], a[0]) | ((b[1] < a[1]) & ~self._beats(a[0], b[0]))
         for ours, theirs in zip(a, b, strict=True):
             np.copyto(ours, theirs, where=wins)
         return a
 
-    def finish(self, summary: Summary) -> Summary:
+    def finish(self, summary: Partial) -> Partial:
         return summary[1:]
 
     def _beats(self, a: np.ndarray, b: np.ndarray) -> np.ndarray:
@@ -42,19 +42,19 @@ class Position(Reducer):
         return beats
 
 
-class NanPosition(Position):
+class NanArgExtreme(ArgExtreme):
     """`nanargmin` and `nanargmax`."""
 
-    def summarise(self, block: np.ndarray, tile: Box, where: Where) -> Summary:
+    def summarise(self, block: np.ndarray, tile: Box, where: Where) -> Partial:
         missing = np.isnan(block)
         if missing.any():
             block = np.where(missing, -np.inf if self._largest else np.inf, block)
         return *super().summarise(block, tile, where), missing.all(self.axes, keepdims=True)
 
-    def combine(self, a: Summary, b: Summary) -> Summary:
+    def combine(self, a: Partial, b: Partial) -> Partial:
         return *super().combine(a[:2], b[:2]), a[2] & b[2]
 
-    def finish(self, summary: Summary) -> Summary:
+    def finish(self, summary: Partial) -> Partial:
         if summary[2].any():
             raise ValueError("All-NaN slice encountered")
         return summary[1:2]
@@ -76,11 +76,11 @@ class Top(Reducer):
         self.length = k
         self._axis, self._largest = axis, largest
 
-    def summarise(self, block: np.ndarray, tile: Box, where: Where) -> Summary:
+    def summarise(self, block: np.ndarray, tile: Box, where: Where) -> Partial:
         places = self._best(block)
         return [(np.take_along_axis(block, places, self._axis), _positions(tile[self._axis], places))], None
 
-    def combine(self, a: Summary, b: Summary) -> Summary:
+    def combine(self, a: Partial, b: Partial) -> Partial:
         pieces, worst = a
         for piece in b[0]:
             if worst is not None:
@@ -93,14 +93,14 @@ class Top(Reducer):
         best = self._selected(pieces)
         return [best], (np.fmin if self._largest else np.maximum).reduce(best[0], self._axis, keepdims=True)
 
-    def finish(self, summary: Summary) -> Summary:
+    def finish(self, summary: Partial) -> Partial:
         best = self._selected(summary[0]) if len(summary[0]) > 1 else summary[0][0]
         if (count := best[0].shape[self._axis]) < self.length:
             raise too_many(self.length, count, self._axis)
         ranks = np.argsort(best[0], self._axis)
         return self._picked(best, np.flip(ranks, self._axis) if self._largest else ranks)
 
-    def _selected(self, pieces: list[Summary]) -> Summary:
+    def _selected(self, pieces: list[Partial]) -> Partial:
         """The best of these, which it lets go of first."""
         joined = tuple(np.concatenate(arrays, self._axis) for arrays in zip(*pieces, strict=True))
         pieces.clear()
@@ -114,7 +114,7 @@ class Top(Reducer):
         places = np.argpartition(values, count - k if self._largest else k - 1, self._axis)
         return places[(*[slice(None)] * self._axis, best)].copy()
 
-    def _picked(self, arrays: Summary, places: np.ndarray) -> Summary:
+    def _picked(self, arrays: Partial, places: np.ndarray) -> Partial:
         return tuple(np.take_along_axis(array, places, self._axis) for array in arrays)
 
 
@@ -137,19 +137,19 @@ class Leaders(Reducer):
         """Whether so few values will ever lead that this is quicker than a selection."""
         return 0 < k <= min(max(16, length // 32), 128) and k <= length
 
-    def summarise(self, block: np.ndarray, tile: Box, where: Where) -> Summary:
+    def summarise(self, block: np.ndarray, tile: Box, where: Where) -> Partial:
         return None, (block, as_array(tile[self._axis]))
 
-    def combine(self, a: Summary, b: Summary) -> Summary:
+    def combine(self, a: Partial, b: Partial) -> Partial:
         return self._challenged(self._challenged(*a), b[1]), None
 
-    def finish(self, summary: Summary) -> Summary:
+    def finish(self, summary: Partial) -> Partial:
         values, positions = self._challenged(*summary)
         if positions.size and positions.flat[-1] < 0:
             raise too_many(self.length, int(np.count_nonzero(positions.flat[: self.length] >= 0)), self._axis)
         return np.moveaxis(values, -1, self._axis), np.moveaxis(positions, -1, self._axis)
 
-    def _challenged(self, leaders: Summary | None, challenger: Summary | None) -> Summary:
+    def _challenged(self, leaders: Partial | None, challenger: Partial | None) -> Partial:
         if challenger:
             block, positions = challenger
             shape = (*replaced(block.shape, self._axis), self.length)

@@ -75,7 +75,7 @@ def describe(table: Table, keys: Any, show_progress: bool) -> Summary:
 
 
 @dataclass(frozen=True)
-class _Tally:
+class _Figures:
     finite: int = 0
     nan: int = 0
     inf: int = 0
@@ -86,7 +86,7 @@ class _Tally:
     std: float = 0
     histogram: Histogram | None = None
 
-    def __add__(self, other: "_Tally") -> "_Tally":
+    def __add__(self, other: "_Figures") -> "_Figures":
         flaws = self.nan + other.nan, self.inf + other.inf, self.missing + other.missing
         if not (self.histogram and other.histogram):
             return replace(self if self.histogram else other, nan=flaws[0], inf=flaws[1], missing=flaws[2])
@@ -95,37 +95,37 @@ class _Tally:
         half = float((other.mean - self.mean) / 2)  # nothing here overflows, however large the values
         std = math.hypot(ours**0.5 * self.std, theirs**0.5 * other.std, 2 * (ours * theirs) ** 0.5 * half)
         histogram = self.histogram.merged(other.histogram, low, high)
-        return _Tally(finite, *flaws, low, high, self.mean + 2 * Fraction(theirs * half), std, histogram)
+        return _Figures(finite, *flaws, low, high, self.mean + 2 * Fraction(theirs * half), std, histogram)
 
 
-class _Describing(scanning.Scan[_Tally]):
-    nothing = _Tally()
+class _Describing(scanning.Scan[_Figures]):
+    nothing = _Figures()
 
     def __init__(self, source: Source) -> None:
         super().__init__(source)
         if arithmetic.is_compiled(source.row_dtype):
             self.piece_size = tiling.TILE_NBYTES // 4
 
-    def texts(self, positions: np.ndarray, *rows: np.ndarray) -> _Tally:
+    def texts(self, positions: np.ndarray, *rows: np.ndarray) -> _Figures:
         present = [row for row in rows[0] if row is not None]
         strings = itertools.chain.from_iterable(row if isinstance(row, list) else [row] for row in present)
-        return _tally(np.fromiter(map(len, strings), np.int64)) + _Tally(
+        return _tally(np.fromiter(map(len, strings), np.int64)) + _Figures(
             missing=len(positions) - len(present)
         )
 
-    def small_rows(self, positions: np.ndarray, *blocks: RaggedBlock) -> _Tally:
+    def small_rows(self, positions: np.ndarray, *blocks: RaggedBlock) -> _Figures:
         tally, missing = _tally(blocks[0].values), int(np.count_nonzero(blocks[0].shapes[:, 0] < 0))
         return replace(tally, missing=missing) if missing else tally
 
-    def large_row(self, position: int, shapes: list[Shape | None], pieces: scanning.Pieces) -> _Tally:
+    def large_row(self, position: int, shapes: list[Shape | None], pieces: scanning.Pieces) -> _Figures:
         if shapes[0] is None:
-            return _Tally(missing=1)
+            return _Figures(missing=1)
         return sum((_tally(values.reshape(-1)) for (values,) in pieces), self.nothing)
 
 
-def _tally(values: np.ndarray) -> _Tally:
+def _tally(values: np.ndarray) -> _Figures:
     if not len(values):
-        return _Tally()
+        return _Figures()
     if values.dtype.kind in "bc":
         values = values.view(np.uint8) if values.dtype == bool else np.abs(values.astype(np.complex128))
     low, high = values.min().item(), values.max().item()
@@ -140,10 +140,10 @@ def _tally(values: np.ndarray) -> _Tally:
     mean = arithmetic.total(values, (0,), np.dtype(np.float64)).item() / len(values)
     mean = min(max(mean, (low - origin) / unit), (high - origin) / unit)
     std = math.sqrt(arithmetic.squares(values, (0,), np.array([mean])).item() / len(values))
-    return _Tally(len(values), 0, 0, 0, low, high, origin + Fraction(mean * unit), std * unit, histogram)
+    return _Figures(len(values), 0, 0, 0, low, high, origin + Fraction(mean * unit), std * unit, histogram)
 
 
-def _statistics(source: Source, tally: _Tally) -> Statistics:
+def _statistics(source: Source, tally: _Figures) -> Statistics:
     count, flaws = tally.finite + tally.nan + tally.inf, (tally.nan, tally.inf, tally.missing)
     of = {"O": "lengths", "c": "magnitudes"}.get(source.row_dtype.kind, "values")
     if not tally.histogram:
