@@ -20,7 +20,7 @@ def read(
 
     A piece is four uint64: its chunk, numbered as in the column; its first item there; how many; and where in
     `out` they go. `shards` has a file descriptor and an index for each shard that the pieces come to, in
-    turn. `widening` is 0, a number from `WIDENS`, or for items of one byte the 256 float32 that they stand for.
+    turn. `widening` is 0, a number from `WIDENS`, or the 256 float32 that items of one byte stand for.
     It stops at the first chunk that it cannot read, for any reason.
     """
 

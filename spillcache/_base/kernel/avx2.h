@@ -35,7 +35,8 @@ INLINE Vector zip_high(Vector a, Vector b) { return (Vector)_mm256_unpackhi_epi8
 
 // A bit for each of 32 bytes that is the same at `a` and at `b`.
 INLINE uint32_t equal_bytes(const uint8_t *a, const uint8_t *b) {
-    return (uint32_t)_mm256_movemask_epi8(_mm256_cmpeq_epi8((__m256i)load_vector(a), (__m256i)load_vector(b)));
+    __m256i same = _mm256_cmpeq_epi8((__m256i)load_vector(a), (__m256i)load_vector(b));
+    return (uint32_t)_mm256_movemask_epi8(same);
 }
 
 // A vector of float32, from half as many bytes.

@@ -88,7 +88,8 @@ WIDE_INLINE void unshuffle_slab(
     const Bytes by_item = itemsize == 2 ? (n & 1) << 5 | n >> 1 : (n & 3) << 4 | n >> 2;
     __m512i rows[8];
     UNROLLED for (size_t bit = 0; bit < 8; bit++, at += plane_nbytes)  // backwards, for `turn_bits`
-        rows[7 - bit] = itemsize == 2 ? load_halves(streams[0] + at, streams[1] + at) : load_quarters(streams, at);
+        rows[7 - bit] =
+            itemsize == 2 ? load_halves(streams[0] + at, streams[1] + at) : load_quarters(streams, at);
     rotate_places(rows, 3);
     UNROLLED for (size_t k = 0; k < 8; k++) {
         prefetch_near(items + 64 * k);
@@ -111,7 +112,7 @@ WIDE void unshuffle_slabs(
     const uint8_t *const streams[], size_t plane_nbytes, size_t at, size_t itemsize, uint8_t *items,
     size_t nbytes
 ) {
-    const uint8_t *const own[] = {streams[0], streams[1], streams[2], streams[3]};  // no store can change these
+    const uint8_t *const own[] = {streams[0], streams[1], streams[2], streams[3]};  // safe from the stores
     for (size_t done = 0; done < nbytes; done += SLAB) {
         if (itemsize == 2) unshuffle_slab(own, plane_nbytes, at + done / 16, 2, items + done);
         else unshuffle_slab(own, plane_nbytes, at + done / 32, 4, items + done);

@@ -75,7 +75,8 @@ INLINE void unshuffle_group(
     const size_t rows = least(octet, LANE), step = LANE * octet / rows;
     UNROLLED for (size_t k = 0; k < octet; k += rows) {
         transpose_bytes(sorted + k, rows);
-        UNROLLED for (size_t i = 0; i < rows; i++) store_lanes(items + i * step + k, LANE * octet, sorted[k + i]);
+        UNROLLED for (size_t i = 0; i < rows; i++)
+            store_lanes(items + i * step + k, LANE * octet, sorted[k + i]);
     }
 }
 

@@ -39,7 +39,8 @@ FAST uint32_t crc32c(const uint8_t *data, size_t nbytes, __attribute__((unused))
 #ifdef WIDE
     if (wide && nbytes >= 2 * FOLDED_NBYTES) {
         uint8_t folded[FOLDED_NBYTES];
-        const size_t head = -(uintptr_t)data % CACHE_LINE, body = (nbytes - head) / sizeof folded * sizeof folded;
+        const size_t head = -(uintptr_t)data % CACHE_LINE;
+        const size_t body = (nbytes - head) / sizeof folded * sizeof folded;
         crc_fold((uint32_t)crc_continue(sum, data, head), data + head, body, folded, upcoming);
         sum = crc_continue(0, folded, sizeof folded);
         data += head + body;

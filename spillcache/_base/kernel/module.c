@@ -21,7 +21,8 @@ static int parse_layout(PyObject *tuple, void *result) {
     bool possible = size > 0 && itemsize > 0 && size <= MAX_CHUNK_NBYTES / itemsize;
     if (!require(possible, "a chunk must hold from 1 byte to 256 MiB")) return false;
     *(Layout *)result = (Layout){(size_t)(size * itemsize), (size_t)itemsize, compressed};
-    return require(!compressed || MAX_ITEMSIZE % itemsize == 0, "compressed items must have 1, 2, 4 or 8 bytes");
+    bool known = !compressed || MAX_ITEMSIZE % itemsize == 0;
+    return require(known, "compressed items must have 1, 2, 4 or 8 bytes");
 }
 
 // The same, from a number or from the bytes of a table. The call's arguments keep those alive.
@@ -97,7 +98,8 @@ static bool find_places(PyObject *shards, const Piece *pieces, size_t count, Pla
     return true;
 }
 
-static PyObject *read_buffers(Read *read, PyObject *shards, Py_buffer *table, Py_buffer *out, size_t threads) {
+static PyObject *
+read_buffers(Read *read, PyObject *shards, Py_buffer *table, Py_buffer *out, size_t threads) {
     if (!is_table(table, sizeof(Piece))) return NULL;
     const Layout layout = read->layout;
     bool suited = read->widening.kind == AS_STORED || layout.itemsize == narrow_itemsize(read->widening);

@@ -12,7 +12,7 @@
 #include "chunks.h"
 
 enum {
-    FETCH_NBYTES = 1 << 18,   // chunks that lie end to end share a `pread` up to this, which stays in the cache
+    FETCH_NBYTES = 1 << 18,   // neighbouring chunks share a `pread` up to this, which stays in the cache
     THREAD_NBYTES = 1 << 19,  // the least to read that repays starting a thread
     MAX_THREADS = 16,
 };
@@ -70,7 +70,8 @@ static size_t plan_fetches(Read *self, size_t count) {
         if (nbytes < CRC_NBYTES || nbytes > self->layout.nbytes + MAX_OVERHEAD) return i;
         if (!last || self->pieces[i].chunk != self->pieces[i - 1].chunk) {
             const Place *head = last ? &self->places[last->first] : NULL;
-            bool follows = head && place.fd == head->fd && place.entry.offset == head->entry.offset + last->nbytes;
+            const uint64_t end = head ? head->entry.offset + last->nbytes : 0;
+            bool follows = head && place.fd == head->fd && place.entry.offset == end;
             if (follows && last->nbytes + nbytes <= FETCH_NBYTES) last->nbytes += nbytes;
             else *(last = &self->fetches[self->fetch_count++]) = (Fetch){.first = i, .nbytes = nbytes};
         }
@@ -128,8 +129,11 @@ static bool perform_all(Read *self, size_t threads) {
     size_t ready = 0;
     do {
         Worker *worker = &workers[ready];
-        *worker = (Worker){.read = self, .block = malloc(block_room(self->layout)), .stored = malloc(largest + SLACK)};
-        if (!worker->block || !worker->stored || (ready && pthread_create(&worker->thread, NULL, work, worker))) {
+        worker->read = self;
+        worker->block = malloc(block_room(self->layout));
+        worker->stored = malloc(largest + SLACK);
+        bool equipped = worker->block && worker->stored;
+        if (!equipped || (ready && pthread_create(&worker->thread, NULL, work, worker))) {
             free(worker->block);
             free(worker->stored);
             break;  // fewer threads do as well
