@@ -81,8 +81,15 @@ WIDE_INLINE void shuffle_slab(const uint8_t *items, size_t itemsize, uint8_t *pl
     }
 }
 
+WIDE_INLINE void store_widened(uint8_t *to, WideningKind kind, __m256i narrow) {
+    prefetch_ahead(to);
+    if (kind == FROM_FLOAT16) _mm512_storeu_ps(to, _mm512_cvtph_ps(narrow));
+    else _mm512_storeu_si512(to, _mm512_slli_epi32(_mm512_cvtepu16_epi32(narrow), 16));
+}
+
 WIDE_INLINE void unshuffle_slab(
-    const uint8_t *const streams[], size_t plane_nbytes, size_t at, size_t itemsize, uint8_t *items
+    const uint8_t *const streams[], size_t plane_nbytes, size_t at, size_t itemsize, WideningKind kind,
+    uint8_t *items
 ) {
     const Bytes n = byte_numbers();
     const Bytes by_item = itemsize == 2 ? (n & 1) << 5 | n >> 1 : (n & 3) << 4 | n >> 2;
@@ -92,8 +99,13 @@ WIDE_INLINE void unshuffle_slab(
             itemsize == 2 ? load_halves(streams[0] + at, streams[1] + at) : load_quarters(streams, at);
     rotate_places(rows, 3);
     UNROLLED for (size_t k = 0; k < 8; k++) {
-        prefetch_near(items + 64 * k);
         __m512i some = _mm512_permutexvar_epi8((__m512i)by_item, turn_bits(rows[k]));
+        if (kind != AS_STORED) {
+            store_widened(items + 64 * k, kind, _mm512_castsi512_si256(some));
+            store_widened(items + SLAB + 64 * k, kind, _mm512_extracti64x4_epi64(some, 1));
+            continue;
+        }
+        prefetch_near(items + 64 * k);
         if (itemsize == 2) store_halves(items + 32 * k, items + SLAB / 2 + 32 * k, some);
         else _mm512_storeu_si512(items + 64 * k, some);
     }
@@ -109,13 +121,14 @@ shuffle_slabs(const uint8_t *items, size_t nbytes, size_t itemsize, uint8_t *pla
 }
 
 WIDE void unshuffle_slabs(
-    const uint8_t *const streams[], size_t plane_nbytes, size_t at, size_t itemsize, uint8_t *items,
-    size_t nbytes
+    const uint8_t *const streams[], size_t plane_nbytes, size_t at, size_t itemsize, size_t nbytes,
+    WideningKind kind, uint8_t *items
 ) {
     const uint8_t *const own[] = {streams[0], streams[1], streams[2], streams[3]};  // safe from the stores
     for (size_t done = 0; done < nbytes; done += SLAB) {
-        if (itemsize == 2) unshuffle_slab(own, plane_nbytes, at + done / 16, 2, items + done);
-        else unshuffle_slab(own, plane_nbytes, at + done / 32, 4, items + done);
+        if (itemsize == 4) unshuffle_slab(own, plane_nbytes, at + done / 32, 4, AS_STORED, items + done);
+        else if (kind == AS_STORED) unshuffle_slab(own, plane_nbytes, at + done / 16, 2, kind, items + done);
+        else unshuffle_slab(own, plane_nbytes, at + done / 16, 2, kind, items + 2 * done);
     }
 }
 

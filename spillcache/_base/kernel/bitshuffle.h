@@ -8,7 +8,7 @@
 //   2. For each byte of the item, transpose the 8 x 8 bits that 8 such vectors have at each position.
 #pragma once
 
-#include "common.h"
+#include "widen.h"
 
 enum { GROUP = 8 * VECTOR, MAX_ITEMSIZE = 8 };
 
@@ -112,14 +112,19 @@ FAST void shuffle(const uint8_t *items, size_t count, size_t itemsize, uint8_t *
     }
 }
 
+// Whether `unshuffle_groups` can give such items in this way.
+static bool is_direct(WideningKind kind, size_t itemsize) {
+    return kind == AS_STORED || (wide && itemsize == 2);
+}
+
 // Restores `count` items, a number of whole groups, from byte `at` of each plane.
 FAST void unshuffle_groups(
     const uint8_t *const streams[], size_t plane_nbytes, size_t at, size_t itemsize, size_t count,
-    uint8_t *items
+    UNUSED WideningKind kind, uint8_t *items
 ) {
 #ifdef WIDE
     if (wide && (itemsize == 2 || itemsize == 4)) {
-        unshuffle_slabs(streams, plane_nbytes, at, itemsize, items, count * itemsize);
+        unshuffle_slabs(streams, plane_nbytes, at, itemsize, count * itemsize, kind, items);
         return;
     }
 #endif
@@ -135,20 +140,21 @@ FAST void unshuffle_groups(
 // Restores only the items from `start` to `stop`. Each stream needs SLACK.
 FAST void unshuffle(
     const uint8_t *const streams[], size_t plane_nbytes, size_t itemsize, size_t start, size_t stop,
-    uint8_t *items
+    Widening widening, uint8_t *out
 ) {
+    const size_t out_itemsize = result_itemsize(widening, itemsize);
     while (start < stop) {
         size_t skipped = start % 8, count = (stop - start) / GROUP * GROUP;
-        if (count && !skipped) {
-            unshuffle_groups(streams, plane_nbytes, start / 8, itemsize, count, items);
+        if (count && !skipped && is_direct(widening.kind, itemsize)) {
+            unshuffle_groups(streams, plane_nbytes, start / 8, itemsize, count, widening.kind, out);
         } else {
             uint8_t spare[GROUP * MAX_ITEMSIZE];
             count = least(GROUP - skipped, stop - start);
-            prefetch_past(items, count * itemsize);
-            unshuffle_groups(streams, plane_nbytes, start / 8, itemsize, GROUP, spare);
-            memcpy(items, spare + skipped * itemsize, count * itemsize);
+            prefetch_past(out, count * out_itemsize);
+            unshuffle_groups(streams, plane_nbytes, start / 8, itemsize, GROUP, AS_STORED, spare);
+            deliver(widening, spare + skipped * itemsize, count * itemsize, out);
         }
         start += count;
-        items += count * itemsize;
+        out += count * out_itemsize;
     }
 }

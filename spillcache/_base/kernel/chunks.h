@@ -3,7 +3,6 @@
 
 #include "crc32c.h"
 #include "frame.h"
-#include "widen.h"
 
 enum { MAX_OVERHEAD = HEADER_NBYTES + CRC_NBYTES };
 
@@ -44,17 +43,4 @@ FAST bool open_chunk(Decoder *decoder, bool compressed, const uint8_t *stored, s
     nbytes -= CRC_NBYTES;
     if (crc32c(stored, nbytes, out) != load_u32(stored + nbytes)) return false;
     return compressed ? open_frame(decoder, stored, nbytes) : open_verbatim(decoder, stored, nbytes);
-}
-
-// `decode_range`, into float32 if asked. The narrow floats never leave the CPU's first cache.
-FAST bool decode_widened(Decoder *decoder, size_t start, size_t stop, Widening widening, uint8_t *out) {
-    if (widening.kind == AS_STORED) return decode_range(decoder, start, stop, out);
-    _Alignas(CACHE_LINE) uint8_t narrow[2048];
-    for (; start < stop; start += sizeof narrow) {
-        size_t nbytes = least(sizeof narrow, stop - start);
-        if (!decode_range(decoder, start, start + nbytes, narrow)) return false;
-        widen(widening, narrow, nbytes, out);
-        out += nbytes / decoder->itemsize * sizeof(float);
-    }
-    return true;
 }

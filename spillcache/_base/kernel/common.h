@@ -9,6 +9,7 @@
 #include <string.h>
 
 #define INLINE FAST inline __attribute__((always_inline))
+#define UNUSED __attribute__((unused))  // on some CPUs
 #define UNROLLED _Pragma("GCC unroll 32")
 
 // Loops go a whole vector at a time, so they may run past their last byte by less than SLACK. Each
@@ -20,6 +21,9 @@ enum { LANE = 16 };
 
 // Whether the functions that are marked WIDE are in use. Both kinds give the same bytes.
 static bool wide;
+
+// How items reach a result. The first three numbers are those of `WIDENS`, in __init__.py.
+typedef enum { AS_STORED, FROM_BFLOAT16, FROM_FLOAT16, BY_TABLE } WideningKind;
 
 // Memory that is about to be written. Arithmetic that leaves the bus idle may fetch it meanwhile.
 typedef struct {

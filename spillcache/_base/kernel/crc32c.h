@@ -34,7 +34,7 @@ FAST uint64_t crc_continue(uint64_t sum, const uint8_t *data, size_t nbytes) {
     return sum;
 }
 
-FAST uint32_t crc32c(const uint8_t *data, size_t nbytes, __attribute__((unused)) Upcoming upcoming) {
+FAST uint32_t crc32c(const uint8_t *data, size_t nbytes, UNUSED Upcoming upcoming) {
     uint64_t sum = UINT32_MAX;
 #ifdef WIDE
     if (wide && nbytes >= 2 * FOLDED_NBYTES) {

@@ -163,7 +163,7 @@ FAST bool unpack_block(Decoder *self, size_t block) {
 }
 
 // Decodes the bytes from `start` to `stop`, which are whole items within the chunk.
-FAST bool decode_range(Decoder *self, size_t start, size_t stop, uint8_t *out) {
+FAST bool decode_range(Decoder *self, size_t start, size_t stop, Widening widening, uint8_t *out) {
     const size_t itemsize = self->itemsize;
     while (start < stop) {
         bool unpacked = self->block_start <= start && start < self->block_stop;
@@ -172,13 +172,14 @@ FAST bool decode_range(Decoder *self, size_t start, size_t stop, uint8_t *out) {
         if (self->shuffled) {
             size_t plane_nbytes = (self->block_stop - self->block_start) / itemsize / 8;
             unshuffle(
-                self->streams, plane_nbytes, itemsize, first / itemsize, (first + length) / itemsize, out
+                self->streams, plane_nbytes, itemsize, first / itemsize, (first + length) / itemsize,
+                widening, out
             );
         } else {
-            memcpy(out, self->streams[0] + first, length);
+            deliver(widening, self->streams[0] + first, length, out);
         }
         start += length;
-        out += length;
+        out += length / itemsize * result_itemsize(widening, itemsize);
     }
     return true;
 }

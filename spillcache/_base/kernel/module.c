@@ -106,7 +106,7 @@ read_buffers(Read *read, PyObject *shards, Py_buffer *table, Py_buffer *out, siz
     if (!require(suited, "this widening is for items of another size")) return NULL;
     const Piece *pieces = table->buf;
     const size_t count = (size_t)table->len / sizeof *pieces, chunk_size = layout.nbytes / layout.itemsize;
-    const size_t out_size = (size_t)out->len / result_itemsize(read);
+    const size_t out_size = (size_t)out->len / result_itemsize(read->widening, layout.itemsize);
     for (const Piece *piece = pieces; piece < pieces + count; piece++) {
         bool fits =
             within(piece->start, piece->count, chunk_size) && within(piece->at, piece->count, out_size);
@@ -165,7 +165,7 @@ static PyObject *py_copy(PyObject *Py_UNUSED(module), PyObject *args) {
     bool alike = widens ? from.len % itemsize == 0 && to.len == from.len / itemsize * 4 : to.len == from.len;
     if (require(alike, "the sizes differ")) {
         PyThreadState *thread = PyEval_SaveThread();
-        if (widens) widen(widening, from.buf, (size_t)from.len, to.buf);
+        if (widens) deliver(widening, from.buf, (size_t)from.len, to.buf);
         else copy_past_caches(to.buf, from.buf, (size_t)from.len);
         PyEval_RestoreThread(thread);
     }

@@ -57,10 +57,6 @@ typedef struct {
     pthread_t thread;
 } Worker;
 
-static size_t result_itemsize(const Read *self) {
-    return self->widening.kind == AS_STORED ? self->layout.itemsize : sizeof(float);
-}
-
 // Groups the pieces into fetches, up to the first whose chunk has an impossible size. Returns how many.
 static size_t plan_fetches(Read *self, size_t count) {
     Fetch *last = NULL;
@@ -86,7 +82,7 @@ FAST size_t perform(const Worker *worker, Fetch fetch) {
     const Place head = read->places[fetch.first];
     if (pread(head.fd, worker->stored, fetch.nbytes, (off_t)head.entry.offset) != (ssize_t)fetch.nbytes)
         return fetch.first;
-    const size_t itemsize = read->layout.itemsize, out_itemsize = result_itemsize(read);
+    const size_t itemsize = read->layout.itemsize, out_itemsize = result_itemsize(read->widening, itemsize);
     Decoder decoder = {.nbytes = read->layout.nbytes, .itemsize = itemsize, .scratch = worker->block};
     for (size_t i = fetch.first; i < fetch.stop; i++) {
         const Piece piece = read->pieces[i];
@@ -98,7 +94,7 @@ FAST size_t perform(const Worker *worker, Fetch fetch) {
         if (!is_open && !open_chunk(&decoder, read->layout.compressed, stored, entry.nbytes, upcoming))
             return i;
         size_t start = piece.start * itemsize, stop = start + piece.count * itemsize;
-        if (!decode_widened(&decoder, start, stop, read->widening, out)) return i;
+        if (!decode_range(&decoder, start, stop, read->widening, out)) return i;
     }
     return fetch.stop;
 }
