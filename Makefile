@@ -45,7 +45,8 @@ test-no-torch: $(NO_TORCH)/.installed
 	SPILLCACHE_NO_KERNEL=1 $(NO_TORCH)/bin/python $(PYTEST) $(addprefix tests/,$(STORAGE)) $(ARGS)
 
 # Cross-compiles the kernel, and tests it under emulation. It needs Debian's qemu-user and gcc-aarch64-linux-gnu.
-ARM_PYTHON := qemu-aarch64 -L $(ARM) -E PYTHONPATH=$(ARM)/site $(ARM)/usr/bin/python3
+# Without G_SLICE, qemu itself can deadlock in a child that was forked beside a thread.
+ARM_PYTHON := G_SLICE=always-malloc qemu-aarch64 -L $(ARM) -E PYTHONPATH=$(ARM)/site $(ARM)/usr/bin/python3
 test-arm: $(ARM)/.installed
 	aarch64-linux-gnu-gcc -O3 $(WARNINGS) -pthread -shared -fPIC -idirafter $(ARM)/usr/include \
 		-I$(ARM)/usr/include/$$(readlink $(ARM)/usr/bin/python3) spillcache/_base/kernel/module.c \
