@@ -210,6 +210,14 @@ def test_what_takes_many_passes_warns_once_at_the_callers_line(view, reads, anal
     assert [warning.filename for warning in caught] == [__file__]
 
 
+def test_tiles_that_take_strips_of_the_same_chunks_share_them(tmp_path, reads):
+    images = X.reshape(8, 4, 256, 256)
+    x = store(tmp_path / "preds.zarr", {"x": images}, view_gb=0.002, compression="none")["x"]
+    reads.clear()
+    assert x.transpose(0, 2, 3, 1).reshape(-1, 4).lazy[::2].max() == images[..., ::2].max()
+    assert reads.nbytes < 3 * X.nbytes
+
+
 def test_a_softmax_across_huge_ragged_rows_warns_if_it_is_not_linear(tmp_path):
     rows = [X.reshape(16, -1)[:7], X.reshape(16, -1)[7:]]
     x = store(tmp_path / "preds.zarr", {"x": rows}, view_gb=0.002)["x"]

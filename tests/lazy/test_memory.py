@@ -38,8 +38,8 @@ print(json.dumps(peaks))
 
 
 def assert_within_budget(path, *steps, announced=False):
-    """A `BudgetWarning` fails, unless the result is known to be `announced` as larger than the budget."""
-    allow = "import warnings; warnings.filterwarnings('ignore', 'the result of')\n" * announced
+    """A `BudgetWarning` fails, unless the result, and the passes that it takes, are known to be `announced`."""
+    allow = "import warnings; warnings.filterwarnings('ignore', 'the result of|.* passes')\n" * announced
     peaks = json.loads(run_python(allow + PEAKS, path, BUDGET_GB, *steps))
     assert len(peaks) == len(steps)
     assert {step: gb for step, gb in peaks.items() if gb > BUDGET_GB + SLACK_GB} == {}
@@ -204,6 +204,7 @@ def test_a_lazy_mask_of_millions_of_rows(path):
     assert_within_budget(path, "x[x != 0]")
 
 
+@pytest.mark.filterwarnings("ignore:.*passes over the data")
 def test_the_top_rows_of_every_column(path):
     x = noise(3000, 2000)
     view = store(path, {"x": x}, 1000, view_gb=BUDGET_GB)

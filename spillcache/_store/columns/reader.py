@@ -31,6 +31,7 @@ _SMALL_NBYTES = 1 << 20  # too little for a second thread
 _MANY_CHUNKS = 32  # beside these, it costs little to read the chunk at a scan's edge a second time
 # One call of the kernel takes on no further shard past either. Ctrl-C waits for it, and it holds their files.
 _CALL_NBYTES, _CALL_SHARDS = 64 << 20, 16
+_MAX_BEGUN = 16
 # One bound for all views, on both open files and the indices that go with them.
 _INDICES_NBYTES = 8 << 20
 _MAX_OPEN_SHARDS = 512  # `select` cannot take descriptors past 1,023
@@ -92,6 +93,7 @@ class ColumnReader:
         self._planner = Planner(self.grid, max(1, _TASK_NBYTES // self.grid.chunk_nbytes), files.store.remote)
         self._decoder = pieces.Decoder(self.grid, column, context.budget)
         self._last_chunk = -1
+        self._begun: tuple[int, ...] = ()  # the first chunks of the latest reads that took part of one
 
     @property
     def on_disk(self) -> bool:
@@ -266,6 +268,10 @@ class ColumnReader:
         if again or chunk is not None:
             used_up = range(max(used_up.start, first + 1), min(used_up.stop, last + 1))
         self._last_chunk = last
+        if grid.band_chunks > 1 and wanted.item(0, COUNT) < grid.chunk_size:
+            # The tiles of a wide row each take a strip of the same few chunks.
+            used_up = range(0) if first in self._begun else used_up
+            self._begun = (first, *self._begun[:_MAX_BEGUN])
         if first in used_up and last in used_up:
             self._decoder.decode(shard, [(wanted, out)])
             return
