@@ -80,7 +80,7 @@ def holding(client: Client, value: S) -> Iterator[Crew[S]]:
     import cloudpickle
     from distributed import WorkerPlugin
 
-    class Held(WorkerPlugin):
+    class Held(WorkerPlugin):  # type: ignore[misc]
         def __init__(self, pickled: bytes) -> None:
             self.pickled = pickled  # the scheduler keeps this too, and need not be able to load it
 

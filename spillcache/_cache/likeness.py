@@ -31,6 +31,7 @@ class Verdict(NamedTuple):
     difference: Difference | None
     telling: set[str]  # the fields that agree, and would not have with other samples
     random: set[str]  # those that differ so much from run to run that they show nothing
+    compared: list[str]  # all that had rows
 
 
 class _Row(NamedTuple):
@@ -39,20 +40,28 @@ class _Row(NamedTuple):
 
 
 def compare(
-    stored: Fields, fresh: Fields, again: Callable[[], Fields], exact: Collection[str] = ()
+    stored: Fields,
+    fresh: Fields,
+    again: Callable[[], Fields],
+    exact: Collection[str] = (),
+    loose: Collection[str] = (),
 ) -> Verdict:
     """Compare the fields of `stored` with those of `fresh`, row by row.
+
+    Stored rows beyond the fresh ones help to show how far apart samples lie.
 
     Args:
         again: Computes the rows once more, or only the first ones. It is called at most once, if a field
             differs. Where two fresh runs differ, the stored rows need only be about as near.
         exact: The paths whose discrete values cannot flip under rounding, such as labels.
+        loose: Those whose rows are no samples, such as losses. They are measured against their own size.
     """
-    verdict, second = Verdict(None, set(), set()), None
+    verdict, second = Verdict(None, set(), set(), []), None
     for path, rows in stored.items():
-        if not len(rows):
+        if not len(fresh[path]):
             continue
-        field = _Field(path, rows, fresh[path], path in exact)
+        verdict.compared.append(path)
+        field = _Field(path, rows, fresh[path], path in exact, path in loose)
         noise = 0.0
         if (row := field.outlier(noise)) is not None:
             second = again() if second is None else second
@@ -70,13 +79,16 @@ def compare(
 class _Field:
     """The stored and the fresh rows of one field, and the distances between them."""
 
-    def __init__(self, path: str, stored: Sequence[Any], fresh: Sequence[Any], exact: bool) -> None:
+    def __init__(
+        self, path: str, stored: Sequence[Any], fresh: Sequence[Any], exact: bool, loose: bool
+    ) -> None:
         self.numbers = range(0, len(stored), math.ceil(len(stored) / _MAX_ROWS))
-        self._exact = exact
+        self._exact, self._loose = exact, loose
         self._ranked = path.rpartition("/")[2] == "indices"  # a top k, in which near ties change places
         self._steps: dict[int, int] = {}
         self._stored, self._fresh = self._read(stored), self._read(fresh)
         present = [row for row in self._stored if row]
+        del self._stored[len(self._fresh) :]
         self._floats = any(row.values.dtype.kind == "f" for row in present)
         self._ragged = any(_vary_in_length(rows) for rows in (self._stored, self._fresh))
         self._errors = np.array(list(map(self._error, self._stored, self._fresh)))
@@ -112,6 +124,8 @@ class _Field:
         sizes = np.array([_size(row.values) if row else 0 for row in self._stored])
         rounding = sizes * max(map(_precision, (self._stored, self._fresh)))
         typical = np.minimum(_OF_SPREAD * self.apart / 2**0.5, _OF_SIZE * np.maximum(sizes, self._neighbour))
+        if self._loose:
+            rounding = _OF_SIZE * np.maximum(sizes, self.apart)
         if noise:
             return None if errors.mean() <= noise + np.maximum(typical, rounding).mean() else worst
         most = np.maximum(np.minimum(_OF_ONE_ROW * typical, _OF_NEIGHBOUR * self._neighbour), 2 * rounding)
@@ -123,7 +137,7 @@ class _Field:
     def describe(self, number: int) -> str:
         old, new = self._stored[number], self._fresh[number]
         if not (old and new):
-            return "it is missing now" if old else "it was missing, and has a value now"
+            return "it is empty or missing now" if old else "it was empty or missing, and has a value now"
         if old.shape != new.shape:
             return f"it had the shape {old.shape}, and has {new.shape} now"
         a, b = old.values.ravel(), new.values.ravel()
@@ -141,6 +155,8 @@ class _Field:
         if row is None:
             return None
         values = np.asarray(row, object if isinstance(row, str | bytes | list) else None)
+        if not values.size:  # an empty list settles no field, so a fresh run may lack it
+            return None
         shape, values = values.shape, np.atleast_1d(values)
         wanted = 1 if self._ranked else math.ceil(values.size * len(self.numbers) / _MAX_VALUES)
         values = values[..., :: self._steps.setdefault(number, max(wanted, 1))]

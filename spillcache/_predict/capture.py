@@ -10,7 +10,7 @@ from functools import partial, wraps
 from typing import TYPE_CHECKING, Any
 
 from spillcache._predict.inputs import copied
-from spillcache._predict.models import unwrapped
+from spillcache._predict.weights import unwrapped
 
 if TYPE_CHECKING:
     from torch import nn

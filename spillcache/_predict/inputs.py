@@ -9,7 +9,7 @@ import numpy as np
 from spillcache._base.checks import listed
 from spillcache._base.tensors import is_array, is_tensor
 from spillcache._batch import structure
-from spillcache._predict.models import unwrapped
+from spillcache._predict.weights import unwrapped
 
 
 def copied(value: Any) -> Any:
@@ -24,12 +24,12 @@ def pick(batch: Any, key: Any, argument: str) -> Any:
     members = structure.members(batch)
     if members is not None and key in members.keys():  # noqa: SIM118 (a TensorDict refuses `in`)
         return members[key]
-    if isinstance(batch, list | tuple) and isinstance(key, int) and -len(batch) <= key < len(batch):
+    if structure.is_sequence(batch) and isinstance(key, int) and -len(batch) <= key < len(batch):
         return batch[key]
     if members is None and isinstance(key, str) and not is_array(batch) and hasattr(batch, key):
         return getattr(batch, key)
     has = f"is a {type(batch).__name__}"
-    if members is not None or isinstance(batch, list | tuple):
+    if members is not None or structure.is_sequence(batch):
         has = f"has {listed(range(len(batch)) if members is None else members.keys())}"
     raise ValueError(f"{argument} names {key!r}, and the batch {has}")
 
@@ -49,9 +49,9 @@ def caller(model: Any, inputs: Sequence[Any] | None) -> Callable[[Any, Any], Any
     def step(model: Any, batch: Any) -> Any:
         if inputs is not None:
             chosen = {key: pick(batch, key, "inputs") for key in inputs}
-            return model(*chosen.values()) if isinstance(batch, list | tuple) else model(**chosen)
+            return model(*chosen.values()) if structure.is_sequence(batch) else model(**chosen)
         if not isinstance(batch, Mapping):
-            return model(batch[0] if isinstance(batch, list | tuple) else batch)
+            return model(batch[0] if structure.is_sequence(batch) else batch)
         chosen = {key: v for key, v in batch.items() if key in named or (takes_any and is_tensor(v))}
         if not chosen:
             raise ValueError(

@@ -1,126 +1,136 @@
-"""A model behind its wrappers: its mode, and a digest of its weights."""
+"""The modules that a model runs, also behind a lambda or a wrapper: their mode, weights and buffers."""
 
 import contextlib
-import hashlib
-from collections.abc import Iterator
+import inspect
+import itertools
+import threading
+import warnings
+import weakref
+from collections.abc import Callable, Iterator
 from typing import Any
 
-import google_crc32c
-import numpy as np
+import torch
+from torch import nn
 
-from spillcache._base.errors import UnsuitableError
-from spillcache._base.tensors import is_tensor
-from spillcache._batch import arrays
+from spillcache._predict import weights
 
-MODES = ("eval", "dropout", "keep")
 _DROPPING = ("DropPath", "StochasticDepth", "TransformerEncoder", "TransformerEncoderLayer")
-_STATISTICS = ("running_mean", "running_var", "num_batches_tracked")
-# The attribute in which each kind of wrapper keeps the model.
-_WRAPPERS = {
-    "DataParallel": "module",
-    "DistributedDataParallel": "module",
-    "DeepSpeedEngine": "module",
-    "_FabricModule": "module",
-    "OptimizedModule": "_orig_mod",
-    "FullyShardedDataParallel": "_fsdp_wrapped_module",
-    "ActivationWrapper": "_checkpoint_wrapped_module",
-}
+_MAX_COUNTER_NBYTES = 1 << 20  # a larger buffer of integers holds quantized weights
 
 
-def unwrapped(model: Any) -> Any:
-    while name := next((_WRAPPERS[name] for name in _class_names(model) if name in _WRAPPERS), None):
-        model = getattr(model, name)
-    return model
+class Modules:
+    """Those of a model that is a module or a method of one. Those of any other callable show as it runs."""
 
+    def __init__(self, model: object, mode: str) -> None:
+        owner = getattr(model, "__self__", model)
+        self._given = owner if isinstance(owner, nn.Module) else None
+        self._mode = mode
+        self._flags: weakref.WeakKeyDictionary[nn.Module, bool] = weakref.WeakKeyDictionary()
+        self._roots: weakref.WeakSet[nn.Module] = weakref.WeakSet()
+        self._weighed: dict[nn.Module, list[tuple[str, str]] | None] = {}  # the roots of the first call
+        self._digests: weights.Digests | None = None
+        self._has_run = False
+        self._caller: int | None = None  # the thread that is within `call`
+        self._buffers: list[tuple[nn.Module, str, torch.Tensor, torch.Tensor]] | None = None
 
-def without_collectives(model: Any) -> Any:
-    """DDP's forward waits for the other ranks, which after a resume may have no batches left."""
-    return model.module if "DistributedDataParallel" in _class_names(model) else model
+    @property
+    def known(self) -> bool:
+        return self._given is not None or self._has_run
 
+    @contextlib.contextmanager
+    def running(self) -> Iterator[None]:
+        """Set the modules' mode, with gradients off, and restore their flags afterwards."""
+        with contextlib.ExitStack() as stack:
+            stack.callback(self._restore_flags)
+            if self._given is not None:
+                self._adopt(self._given)
+            else:
+                stack.enter_context(warnings.catch_warnings())
+                warnings.filterwarnings("ignore", "Using `torch.compile.module.` when there are global hooks")
+                stack.enter_context(nn.modules.module.register_module_forward_pre_hook(self._notice))
+            with torch.no_grad():  # under inference_mode, what the model caches could never be trained with
+                yield
 
-@contextlib.contextmanager
-def in_mode(model: Any, mode: str) -> Iterator[None]:
-    import torch
+    def call(self, step: Callable[[Any, Any], Any], model: object, batch: Any) -> Any:
+        self._caller = threading.get_ident()
+        try:
+            outputs = step(model, batch)
+        finally:
+            self._caller = None
+        self._has_run = True
+        return outputs
 
-    root = _module_of(model)
-    flags = {module: module.training for module in root.modules()} if root is not None else {}
-    switched = root is not None and mode != "keep"
-    try:
-        if switched:
+    def digests(self) -> weights.Digests:
+        """Of the weights. A model that is left to train changes them, so its are from before it ran."""
+        if self._digests is None:
+            found = (
+                weights.summaries(root) if lines is None else lines for root, lines in self._weighed.items()
+            )
+            lines = list(itertools.chain.from_iterable(found))
+            self._digests = weights.digests(lines) if lines or self._given is not None else weights.Digests()
+        return self._digests
+
+    @contextlib.contextmanager
+    def buffers_kept(self) -> Iterator[None]:
+        self._buffers = []
+        try:
+            for root in self._roots:
+                self._save_buffers(root)
+            yield
+        finally:
+            saved, self._buffers = self._buffers, None
+            for module, name, buffer, values in saved:
+                if module._buffers.get(name) is buffer and not torch.equal(buffer.cpu(), values):
+                    buffer.data = values.to(buffer.device)
+                elif (now := module._buffers.get(name)) is not None and now.shape == buffer.shape:
+                    module._buffers[name] = buffer  # one of another shape is a table that has grown
+
+    def _notice(self, module: nn.Module, args: Any) -> None:
+        if torch.compiler.is_compiling() or module in self._flags or self._caller != threading.get_ident():
+            return
+        # A method such as `generate` passes no hook, but it is on the stack when it calls a layer.
+        frame = inspect.currentframe()
+        while frame and frame.f_code is not Modules.call.__code__:
+            owner = frame.f_locals.get("self") if frame.f_code.co_varnames[:1] == ("self",) else None
+            if isinstance(owner, nn.Module) and any(inner is module for inner in owner.modules()):
+                module = owner
+            frame = frame.f_back
+        self._adopt(module)
+
+    def _adopt(self, root: nn.Module) -> None:
+        new = [module for module in root.modules() if module not in self._flags]
+        self._flags.update((module, module.training) for module in new)
+        self._roots.add(root)
+        if not self._has_run:
+            self._weighed[root] = weights.summaries(root) if self._mode == "keep" else None
+        self._save_buffers(root)
+        if self._mode != "keep":
             with contextlib.suppress(NotImplementedError):  # an exported program's mode is fixed
                 root.eval()
-        for module in filter(_drops_out, flags if mode == "dropout" else ()):
+        for module in filter(_drops_out, root.modules() if self._mode == "dropout" else ()):
             module.training = True
-        with torch.no_grad():  # under inference_mode, what the model caches could never be trained with
-            yield
-    finally:
-        if switched and flags[root]:
-            with contextlib.suppress(NotImplementedError):
-                root.train()  # a module may do more in it than set its flag, as LoRA's layers do
-        for module, flag in flags.items():
+
+    def _restore_flags(self) -> None:
+        for root in self._roots:
+            if self._mode != "keep" and self._flags[root]:
+                with contextlib.suppress(NotImplementedError):
+                    root.train()  # a module may do more in it than set its flag, as LoRA's layers do
+        for module, flag in self._flags.items():
             module.training = flag
+        self._flags.clear()
+        self._roots.clear()
+
+    def _save_buffers(self, root: nn.Module) -> None:
+        if self._buffers is None:
+            return
+        for module in root.modules():
+            for name, buffer in module.named_buffers(recurse=False):
+                plain = type(buffer) is torch.Tensor and buffer.layout == torch.strided and not buffer.is_meta
+                if plain and (buffer.is_floating_point() or buffer.nbytes <= _MAX_COUNTER_NBYTES):
+                    self._buffers.append((module, name, buffer, buffer.to("cpu", copy=True)))
 
 
-def _drops_out(module: Any) -> bool:
+def _drops_out(module: nn.Module) -> bool:
     """Attention and recurrent layers apply dropout themselves, or skip it on a fused path."""
-    named = any("Dropout" in name or name in _DROPPING for name in _class_names(module))
+    named = any("Dropout" in name or name in _DROPPING for name in weights.class_names(module))
     return named or any("dropout" in name and isinstance(rate, float) for name, rate in vars(module).items())
-
-
-def weights_digests(model: Any) -> tuple[str | None, str | None]:
-    """Of the weights, and of running statistics, which differ between ranks after training under DDP.
-
-    Sharded and offloaded weights count by name and shape alone, since gathering them is a collective.
-    """
-    root = _module_of(model)
-    if root is None:
-        return None, None
-    flat_shards = any("FullyShardedDataParallel" in _class_names(module) for module in root.modules())
-    weights, statistics = hashlib.blake2b(digest_size=8), hashlib.blake2b(digest_size=8)
-    for name, tensor in _state(root, ""):
-        digest = statistics if name.rpartition(".")[2] in _STATISTICS else weights
-        if not flat_shards:
-            digest.update(f"{name} {_summary(tensor)};".encode())
-        elif "_flat_param" not in name:  # even the shapes differ between ranks
-            digest.update(f"{name};".encode())
-    return weights.hexdigest(), statistics.hexdigest()
-
-
-def _state(module: Any, prefix: str) -> Iterator[tuple[str, Any]]:
-    """What `state_dict` has, without the wrappers' names, and without its hooks, which may be collectives."""
-    module = unwrapped(module)
-    own: dict[str, Any] = {}
-    module._save_to_state_dict(own, prefix, True)
-    for name, value in own.items():
-        yield from (
-            (name, item) for item in (value if isinstance(value, tuple) else [value]) if is_tensor(item)
-        )
-    for name, child in module.named_children():
-        yield from _state(child, f"{prefix}{name}.")
-
-
-def _summary(tensor: Any) -> str:
-    if "UninitializedTensorMixin" in _class_names(tensor):
-        return "uninitialized"
-    if hasattr(tensor, "ds_shape"):  # DeepSpeed's shard
-        return str(tuple(tensor.ds_shape))
-    try:
-        plain = arrays.checked(tensor.dequantize() if tensor.is_quantized else tensor)
-        pieces = arrays.pieces(plain.reshape(-1), arrays.dtype_name(plain.dtype))
-    except UnsuitableError:
-        return str(tuple(tensor.shape))
-    crc = 0
-    for piece in pieces:
-        bits = piece if isinstance(piece, np.ndarray) else arrays.bits(piece)
-        crc = google_crc32c.extend(crc, np.ascontiguousarray(bits).view(np.uint8))
-    return f"{tuple(tensor.shape)} {tensor.dtype} {crc}"
-
-
-def _module_of(model: Any) -> Any:
-    """The module that is being run: `model` itself, or the one whose method it is."""
-    found = getattr(model, "__self__", model)
-    return found if "Module" in _class_names(found) and hasattr(found, "named_children") else None
-
-
-def _class_names(value: Any) -> list[str]:
-    return [kind.__name__ for kind in type(value).__mro__]

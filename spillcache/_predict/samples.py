@@ -1,7 +1,7 @@
 """The samples within a loader's batch: counting them and cutting some out, where that takes no guess."""
 
 import numbers
-from collections.abc import Iterable, Iterator, Sized
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import numpy as np
@@ -25,15 +25,6 @@ def cut(batch: Any, rows: np.ndarray) -> Any:
     if is_plain_list(batch):
         return type(batch)(batch[row] for row in rows)
     return structure.rebuilt(batch, lambda value: cut(value, rows))
-
-
-def outline(batch: Any) -> list[int | None]:
-    """How many values a batch has, and the shapes or lengths of the first few: `None` for neither."""
-    values = list(_values(batch))
-    found: list[int | None] = [len(values)]
-    for value in values[:8]:
-        found += value.shape if _has_rows(value) else [len(value) if isinstance(value, Sized) else None]
-    return found
 
 
 def _has_rows(value: Any) -> bool:

@@ -3,7 +3,6 @@
 import copy
 import functools
 import itertools
-import math
 import numbers
 import re
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
@@ -11,30 +10,27 @@ from typing import TYPE_CHECKING, Any, Literal
 
 import numpy as np
 
-from spillcache._base import checks, dtypes
+from spillcache._base import checks
 from spillcache._base.extras import require
 from spillcache._base.index import as_index
 from spillcache._base.progress import bar
-from spillcache._base.selections import cuts
 from spillcache._cache import saving
 from spillcache._lazy.array import operands
 from spillcache._lazy.array.arrays import LazyArray, RaggedArray
 from spillcache._lazy.array.output import NUMPY, Output
 from spillcache._lazy.graph.keys import rows_of
-from spillcache._lazy.graph.source import Source
-from spillcache._lazy.passes import epochs, tiling
+from spillcache._lazy.passes import epochs
 from spillcache._lazy.ragged.source import Ragged
 from spillcache._store.files.store import Location
 from spillcache._store.format import tree
 from spillcache._store.format.names import Key, Keys
-from spillcache._store.format.record import Scope
 from spillcache._store.format.tree import Tree
 from spillcache._view import display
 from spillcache._view.exports import arrow, files, frames
 from spillcache._view.fields import assigning, tables
 from spillcache._view.fields.table import Table
 from spillcache._view.sequences import Batches, Samples
-from spillcache._view.summaries import describing, metrics
+from spillcache._view.summaries import describing, metrics, per_batch
 from spillcache._view.training.collate import Collate
 from spillcache._view.training.ranks import Ranks
 
@@ -354,25 +350,7 @@ class CacheView(_Branch):
 
     def batch_mean(self, path: str, weights: str | None = None) -> float:
         """The mean of a per-batch value, weighted by batch size, or by the per-batch field `weights`."""
-        sources = [self._per_batch(name) for name in (path, weights) if name is not None]
-        total = weight = 0.0
-        for batches in cuts(range(self.num_batches)):
-            values, *given = tiling.load_rows(sources, batches)
-            if given:
-                shares = given[0]
-            else:
-                shares = (
-                    self._snapshot.batch_sizes(batches)
-                    if self._snapshot.num_stored
-                    else np.ones(len(batches))
-                )
-            counted = np.array(
-                [v is not None and bool(share) for v, share in zip(values, shares, strict=True)]
-            )
-            shares = shares[counted].astype(np.float64)
-            total += float(values[counted].astype(np.float64) @ shares)
-            weight += float(shares.sum())
-        return total / weight if weight else math.nan
+        return per_batch.batch_mean(self._table, path, weights)
 
     def to_pandas(self, keys: Iterable[str] | None = None) -> Any:
         """A DataFrame of the fields that have one number or string for each sample."""
@@ -412,15 +390,6 @@ class CacheView(_Branch):
         from spillcache._view.exports.dataset import dataset
 
         return dataset(self._table)
-
-    def _per_batch(self, path: str) -> Source:
-        source, kind = self._table.source(path), self._table.types[path]
-        if kind.scope != Scope.BATCH or kind.dtype in dtypes.TEXT:
-            raise ValueError(
-                f"batch_mean needs one number for each batch, and field {path!r} is not that. "
-                f"For numbers with a row for each sample, use view[{path!r}].mean()."
-            )
-        return source
 
 
 def table_of(view: CacheView) -> Table:

@@ -6,11 +6,9 @@ Each name is a field of its own length. The counters under `_meter` say where ba
 from __future__ import annotations
 
 import contextlib
-import os
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -18,16 +16,18 @@ import torch
 
 from spillcache import Field, LazyArray, SpillCache
 from spillcache._batch.options import Rules
-from spillcache._predict.resume import Run
+from spillcache._cache.cache import session_of
+from spillcache._store.files.remote import store_at
+from spillcache._store.files.store import Location
 
 OWN = "_meter"
 _MAX_HELD = 10_000  # Values held outside the cache, however seldom they are stored.
 
 
 class History:
-    def __init__(self, path: str | os.PathLike[str] | None, options: Mapping[str, Any]) -> None:
+    def __init__(self, path: Location | None, options: Mapping[str, Any]) -> None:
         self._cache = SpillCache(path, **options)
-        self._path = None if path is None else Path(path).expanduser().absolute()
+        self._path = None if path is None else store_at(path, options.get("storage_options")).root
         self._options = options
         self._dense: list[str] = []
         self._held: list[Mapping[str, float | torch.Tensor]] = []
@@ -64,7 +64,7 @@ class History:
         for name in self._dense:
             fields[name] = replace(given.at((name,)).field, per_sample=False, optional=False)
         fields |= {f"{OWN}/batch_id": Field(), f"{OWN}/epoch_end": Field(per_sample=False)}
-        Run(self._cache).leave_unfinished()
+        session_of(self._cache).close(finished=False)
         options: dict[str, Any] = {**self._options, "fields": fields, "mode": "a"}
         self._cache = SpillCache(self._path, **options)
 

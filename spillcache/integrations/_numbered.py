@@ -1,14 +1,16 @@
-"""Open the caches of a framework's runs, in one process or in several."""
+"""Open the caches of a framework's runs, in a folder or at a URL, in one process or in several."""
 
 from __future__ import annotations
 
-import os
+import contextlib
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
-from spillcache import CacheExistsError, SpillCache, remove
+from spillcache import CacheExistsError, SpillCache, SpillCacheError, remove
+from spillcache._store.files.remote import store_at
+from spillcache._store.files.store import Location, Store
+from spillcache._store.read import catalog
 
 
 @dataclass(frozen=True)
@@ -20,69 +22,104 @@ class Ranks:
     barrier: Callable[[], object] = lambda: None
 
 
+class Place:
+    """A folder or a URL, which holds a cache or several numbered ones."""
+
+    def __init__(self, path: Location, options: Mapping[str, Any]) -> None:
+        self.access = {name: value for name, value in options.items() if name == "storage_options"}
+        self.path = store_at(path, options.get("storage_options")).root
+
+    def __truediv__(self, name: int | str) -> Place:
+        return Place(self._store().locate(str(name)), self.access)
+
+    def names(self) -> list[str]:
+        return self._store().names("")
+
+    def numbers(self) -> list[int]:
+        return sorted(int(name) for name in self.names() if name.isdecimal())
+
+    def part_ids(self) -> list[str]:
+        """They tell a cache from the next one in its place."""
+        with contextlib.suppress(SpillCacheError):
+            return [commit.id for commit in catalog.read_commits(self._store())]
+        return []
+
+    def clear(self) -> None:
+        """Remove the cache, or each of the numbered ones."""
+        names = self.names()
+        if not all(name.isdecimal() for name in names):  # a cache always holds other names too
+            return remove(self.path, **self.access)
+        for name in names:
+            remove((self / name).path, **self.access)
+        return None
+
+    def _store(self) -> Store:
+        return store_at(self.path, self.access.get("storage_options"))
+
+
+class EarlierRuns:
+    """The numbered runs that another program left in a place. "x" refuses them, and "w" removes them."""
+
+    def __init__(self, place: Place, mode: str) -> None:
+        self._place, self._mode = place, mode
+        self.numbers = place.numbers()
+        if self.numbers and mode == "x":
+            raise CacheExistsError(
+                f"{place.path} already holds run {self.numbers[-1]}. Pass mode='w' to replace the runs "
+                "there, or mode='a' to number on from the last."
+            )
+        self._mark = self._last_run() if self.numbers else None
+
+    def make_room(self) -> None:
+        """Before each run, on one rank. It asks the place, since a spawned process recalls nothing."""
+        if self._mode == "w" and self.numbers and self._last_run() == self._mark:
+            for number in self.numbers:
+                (self._place / number).clear()
+
+    def _last_run(self) -> tuple[bool, list[str]]:
+        run = self._place / self.numbers[-1]
+        return self.numbers[-1] in self._place.numbers(), run.part_ids() or (run / 0).part_ids()
+
+
 def check_options(options: Mapping[str, Any]) -> None:
     """Refuse bad options now, since the first run may come after hours of training."""
     if taken := sorted({"rank", "world_size"} & set(options)):
         raise TypeError(f"{taken} cannot be given: the framework says which process this is")
-    SpillCache(None, **options).close()
-
-
-def last_run(root: Path | None) -> int:
-    """The highest number in the folder, or -1."""
-    names = os.listdir(root) if root and root.exists() else []
-    return max((int(name) for name in names if name.isdecimal()), default=-1)
-
-
-def require_no_runs(root: Path | None) -> None:
-    if (last := last_run(root)) >= 0:
-        raise CacheExistsError(
-            f"{root} already holds run {last}. Pass mode='w' to replace the runs there, "
-            "or mode='a' to number on from the last."
-        )
+    SpillCache(None, **{name: value for name, value in options.items() if name != "storage_options"}).close()
 
 
 class NumberedCaches:
     """A new cache for each run, at `root/0`, `root/1` and so on, or temporary ones if there is no root.
 
     Two runs never share a cache, so `mode` is about an earlier program's runs: "x" refuses them,
-    "w" replaces them one by one, and "a" numbers on from the last.
+    "w" removes them all when the first new one starts, and "a" numbers on from the last.
     """
 
-    def __init__(self, root: str | os.PathLike[str] | None, options: Mapping[str, Any]) -> None:
+    def __init__(self, root: Location | None, options: Mapping[str, Any]) -> None:
         check_options(options)
-        self.root = None if root is None else Path(root).expanduser().absolute()
         self.options = dict(options)
-        self._number = -1
-
-        mode = self.options.get("mode", "x")
-        if mode == "x":
-            require_no_runs(self.root)
-        if mode == "a":
-            self._number = last_run(self.root)
-            self.options["mode"] = "x"
+        mode = self.options.pop("mode", "x")
+        self.root = None if root is None else Place(root, options)
+        self._earlier = None if self.root is None else EarlierRuns(self.root, mode)
+        self._number = max(self._earlier.numbers, default=-1) if self._earlier and mode == "a" else -1
 
     @property
-    def path(self) -> Path:
-        """Where the latest run is."""
+    def latest(self) -> Place:
         assert self.root is not None
-        return self.root / str(self._number)
+        return self.root / self._number
 
     def start(self, ranks: Ranks, **overrides: Any) -> SpillCache:
         """Open the next run's cache. All ranks must call it. A temporary one is this process's alone."""
         self._number += 1
-        if self.root is None:
+        if self._earlier is None:
             return SpillCache(None, **self.options | overrides)
-        options = self.options | overrides
-        if ranks.world_size > 1:
-            if options.get("mode") == "w":
-                options["mode"] = "x"
-                ranks.barrier()  # A slower rank may still be reading the cache that is about to go.
-                if ranks.rank == 0:
-                    remove(self.path)
-            ranks.barrier()
-        return SpillCache(self.path, rank=ranks.rank, world_size=ranks.world_size, **options)
+        ranks.barrier()  # A slower rank may still be reading a cache that is about to go.
+        if ranks.rank == 0:
+            self._earlier.make_room()
+        ranks.barrier()
+        return self.reopen(ranks, **overrides, mode="x")
 
-    def reopen(self, ranks: Ranks) -> SpillCache:
+    def reopen(self, ranks: Ranks, **overrides: Any) -> SpillCache:
         """Go on with this rank's part of the latest run, after it was closed."""
-        options: dict[str, Any] = self.options | {"mode": "a"}
-        return SpillCache(self.path, rank=ranks.rank, world_size=ranks.world_size, **options)
+        options: dict[str, Any] = self.options | {"mode": "a"} | overrides
+        return SpillCache(self.latest.path, rank=ranks.rank, world_size=ranks.world_size, **options)

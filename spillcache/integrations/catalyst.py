@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 import warnings
 from collections.abc import Iterable
 from functools import cached_property
@@ -12,6 +11,7 @@ import torch.distributed as dist
 
 from spillcache import SpillCache
 from spillcache._base.extras import require
+from spillcache._store.files.store import Location
 from spillcache.integrations._numbered import NumberedCaches, Ranks
 
 __all__ = ["AccumulativeMetric"]
@@ -44,7 +44,7 @@ class AccumulativeMetric(_Original):  # type: ignore[misc]
         suffix: str | None = None,
         *,
         load: bool = False,
-        path: str | os.PathLike[str] | None = None,
+        path: Location | None = None,
         **cache_options: Any,
     ) -> None:
         if isinstance(keys, str):

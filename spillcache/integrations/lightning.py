@@ -2,28 +2,26 @@
 
 from __future__ import annotations
 
-import os
+import contextlib
 import warnings
-from collections import Counter
-from collections.abc import Iterable, Sequence
-from contextlib import ExitStack
+import weakref
+from collections.abc import Iterable, Iterator, Sequence
 from importlib import import_module
 from importlib.util import find_spec
-from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from spillcache import CacheExistsError, SchemaError, SpillCache, remove
+from spillcache import CacheExistsError, SchemaError, SpillCache, StaleCacheError
 from spillcache._base import checks
-from spillcache._base.errors import is_about_index
+from spillcache._base.errors import index_refusal, is_about_index
 from spillcache._base.extras import require
-from spillcache._predict.loaders import Order, batch_sampler_of, follows_its_sampler, length_of, restarted
-from spillcache.integrations._numbered import check_options, last_run, require_no_runs
-from spillcache.integrations._tap import Tap
+from spillcache._predict import agreement, loaders, tracing
+from spillcache._store.files.store import Location
+from spillcache.integrations._numbered import EarlierRuns, Place, check_options
 
 __all__ = ["SpillWriter"]
 
-# Lightning ships under two names with separate classes, and a trainer gives indices only to subclasses of
-# its own BasePredictionWriter. So the writer derives from each that is installed.
+# Lightning ships under two names with separate classes, and a trainer takes only callbacks of its own. So the
+# writer derives from each that is installed.
 _NAMES = {"lightning": "lightning.pytorch", "pytorch_lightning": "pytorch_lightning"}
 _PACKAGES = [import_module(module) for package, module in _NAMES.items() if find_spec(package)] or [
     require("lightning.pytorch", "lightning")
@@ -31,12 +29,16 @@ _PACKAGES = [import_module(module) for package, module in _NAMES.items() if find
 _WRITERS = tuple(package.callbacks.BasePredictionWriter for package in _PACKAGES)
 
 if TYPE_CHECKING:
+    from lightning.pytorch import LightningModule, Trainer
     from lightning.pytorch.callbacks import BasePredictionWriter as _PredictionWriter
 else:
     _PredictionWriter = type("_PredictionWriter", _WRITERS, {})
 
 _STEPS = {"predict": "predict_step", "validate": "validation_step", "test": "test_step"}
 _WITHOUT_INDEX = "To store the rows as they come, use SpillWriter(path, index=False)."
+_agreed: weakref.WeakSet[tracing.Trace] = (
+    weakref.WeakSet()
+)  # of the loaders whose data the ranks have compared
 
 
 class SpillWriter(_PredictionWriter):
@@ -47,20 +49,20 @@ class SpillWriter(_PredictionWriter):
         preds = spillcache.open("preds.zarr")
 
     Args:
-        path: the cache, which all ranks must be able to reach. Several loaders write at `path/0`,
+        path: the cache, at a folder or a URL that all ranks can reach. Several loaders write at `path/0`,
             `path/1` and so on.
         stages: any of "predict", "validate" and "test". With more than "predict", each run has its cache at
             `path/<stage>/<n>`, with its `epoch` and `step` in `attrs`. "validate" includes the validation
             during `fit`, but not the sanity check.
         index: take each sample's position from the loader's sampler. `False` stores the rows as they come,
-            for a sampler that repeats samples or gives other keys, or a collate that drops or sorts them.
+            for a sampler that repeats samples or gives other keys, or a collate that drops them.
         **cache_options: passed to `SpillCache`. `mode="w"` also works with several ranks. `mode="a"` numbers
             on from the last run, and is refused for "predict" alone.
     """
 
     def __init__(
         self,
-        path: str | os.PathLike[str],
+        path: Location,
         *,
         stages: Iterable[str] = ("predict",),
         index: bool = True,
@@ -79,24 +81,22 @@ class SpillWriter(_PredictionWriter):
                 "SpillWriter cannot take mode='a': Lightning would compute every sample again, and the old "
                 "values would be the ones read. Pass mode='w', or resume with spillcache.predict."
             )
-        self._path = Path(path).expanduser().absolute()
-        if self._mode == "x" and self._numbered:  # Now, since the first run may come after hours of training.
-            for stage in self._stages:
-                require_no_runs(self._path / stage)
+        self._place = Place(path, cache_options)
+        # Now, since the first run may come after hours of training.
+        numbered = self._stages if self._numbered else ()
+        self._earlier = {stage: EarlierRuns(self._place / stage, self._mode) for stage in numbered}
         self._index = index
         self._options = cache_options
-        self._num_runs: Counter[str] = Counter()
         self._caches: dict[int, SpillCache] = {}  # The open ones, by loader.
-        self._loaders: list[Any] = []
-        self._world_size = 1
-        self._samplers: list[Any] = []  # Each loader's batch sampler, or None if it is not to be followed.
+        self._loaders: dict[int, Any] = {}  # Those that are traced.
+        self._drawn: tracing.Drawn | None = None  # The current batch's samples.
 
     @property
     def state_key(self) -> str:
         """Tells apart two writers on one trainer."""
-        return f"{type(self).__qualname__}[{self._path}]"
+        return f"{type(self).__qualname__}[{self._place.path}]"
 
-    def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
+    def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         """Warn if this call of the trainer writes nothing, or else get ready to learn the indices."""
         call = getattr(stage, "value", stage)
         stage = "validate" if call == "fit" else call
@@ -106,32 +106,63 @@ class SpillWriter(_PredictionWriter):
                 f"store what {_STEPS[stage]} returns, add {stage!r} to stages=.",
                 stacklevel=2,
             )
-        elif stage == "predict":
-            super().setup(trainer, pl_module, call)
         elif self._index:
-            _tap_loaders(trainer)
+            _trace_loaders(trainer)
 
-    def teardown(self, trainer: Any, pl_module: Any, stage: str) -> None:
+    def teardown(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         _leave_loaders(trainer)
 
-    def on_predict_start(self, trainer: Any, pl_module: Any) -> None:
+    def on_predict_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if "predict" in self._stages:
             _warn_if_kept_in_ram(trainer)
-            loaders = _PACKAGES[0].utilities.CombinedLoader(trainer.predict_dataloaders, "sequential")
-            self._start(trainer, "predict", loaders.flattened)
+            self._start(trainer, "predict")
 
-    def on_validation_start(self, trainer: Any, pl_module: Any) -> None:
+    def on_validation_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if "validate" in self._stages and not trainer.sanity_checking:
-            self._start(trainer, "validate", _evaluated(trainer))
+            self._start(trainer, "validate")
 
-    def on_test_start(self, trainer: Any, pl_module: Any) -> None:
+    def on_test_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if "test" in self._stages:
-            self._start(trainer, "test", _evaluated(trainer))
+            self._start(trainer, "test")
+
+    def on_predict_batch_start(
+        self,
+        trainer: Trainer,
+        pl_module: LightningModule,
+        batch: Any,
+        batch_idx: int,
+        dataloader_idx: int = 0,
+    ) -> None:
+        """Learn the batch's samples, before the step can change it."""
+        self._drawn = None
+        if (loader := self._loaders.get(dataloader_idx)) is None:
+            return
+        writers = (
+            c
+            for c in vars(trainer)["callbacks"]
+            if isinstance(c, SpillWriter) and dataloader_idx in c._loaders
+        )
+        if (first := next(writers)) is not self:  # A batch can be asked about only once.
+            self._drawn = first._drawn
+            return
+        trace = tracing.trace_of(loader)
+        assert trace is not None
+        if (
+            not self._caches[dataloader_idx].num_batches
+            and loaders.is_sequential(loader)
+            and not trace.knows(batch)
+        ):
+            del self._loaders[dataloader_idx]  # Its own __iter__ makes other batches, of samples in order.
+            return
+        with _explained():
+            self._drawn = trace.next(batch)
+
+    on_validation_batch_start = on_test_batch_start = on_predict_batch_start
 
     def write_on_batch_end(
         self,
-        trainer: Any,
-        pl_module: Any,
+        trainer: Trainer,
+        pl_module: LightningModule,
         prediction: Any,
         batch_indices: Sequence[int] | None,
         batch: Any,
@@ -139,30 +170,30 @@ class SpillWriter(_PredictionWriter):
         dataloader_idx: int,
     ) -> None:
         """Store one batch. A prediction of `None` is left out."""
-        if self._caches:
-            # Without this attribute, `batch_indices` is empty or another loader's. It appears only once the
-            # loader has started, so it cannot be looked for in `on_predict_start`.
-            followed = hasattr(self._samplers[dataloader_idx], "seen_batch_indices")
-            self._store(dataloader_idx, prediction, batch_indices if followed else None)
+        self._store(dataloader_idx, prediction)
 
     def on_validation_batch_end(
-        self, trainer: Any, pl_module: Any, outputs: Any, batch: Any, batch_idx: int, dataloader_idx: int = 0
+        self,
+        trainer: Trainer,
+        pl_module: LightningModule,
+        outputs: Any,
+        batch: Any,
+        batch_idx: int,
+        dataloader_idx: int = 0,
     ) -> None:
         """Store one batch. Outputs of `None` are left out."""
-        if self._caches:
-            tap = self._samplers[dataloader_idx]
-            self._store(dataloader_idx, outputs, tap.indices(batch_idx) if isinstance(tap, Tap) else None)
+        self._store(dataloader_idx, outputs)
 
     on_test_batch_end = on_validation_batch_end
 
-    def on_predict_epoch_end(self, trainer: Any, pl_module: Any) -> None:
+    def on_predict_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         """Finish the caches, and wait until every rank has, so that any of them can open the result."""
         if self._caches:
-            self._close_before(len(self._loaders))
-            self._loaders, self._samplers = [], []
+            self._close_before(max(self._caches) + 1)
+            self._loaders = {}
             trainer.strategy.barrier()
 
-    def on_validation_epoch_end(self, trainer: Any, pl_module: Any) -> None:
+    def on_validation_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if self._caches and not self._caches[max(self._caches)].num_batches:
             step = _STEPS["test" if trainer.testing else "validate"]
             warnings.warn(f"{step} returned nothing, so SpillWriter's cache is empty.", stacklevel=2)
@@ -170,82 +201,81 @@ class SpillWriter(_PredictionWriter):
 
     on_test_epoch_end = on_validation_epoch_end
 
-    def on_exception(self, trainer: Any, pl_module: Any, exception: BaseException) -> None:
+    def on_exception(self, trainer: Trainer, pl_module: LightningModule, exception: BaseException) -> None:
         """Commit the whole batches, and leave the open caches unfinished."""
         _leave_loaders(trainer)
-        caches = ExitStack()
+        caches, self._loaders = contextlib.ExitStack(), {}
         while self._caches:
             caches.push(self._caches.popitem()[1])
         caches.__exit__(type(exception), exception, exception.__traceback__)
 
-    def _start(self, trainer: Any, stage: str, loaders: list[Any]) -> None:
+    def _start(self, trainer: Trainer, stage: str) -> None:
         """Open every loader's cache, so that a path in use fails before any work is done."""
-        self._loaders, self._world_size = loaders, trainer.world_size
-        self._samplers = [_batch_sampler(loader) if self._index else None for loader in loaders]
-        root, options = self._path, self._options
+        loop: Any = trainer._active_loop
+        combined = loop._combined_loader
+        # Loaders that are drawn from together share a cache, whose rows have no index.
+        groups = (
+            [[each] for each in combined.flattened]
+            if combined._mode == "sequential"
+            else [combined.flattened]
+        )
+        with _explained():
+            self._loaders = {n: g[0] for n, g in enumerate(groups) if self._index and _is_indexed(trainer, g)}
+        place, options = self._make_room(trainer, stage), self._options
         if self._numbered:
-            # The folder is asked, since a spawned process does not know of the runs of the one before.
-            number = self._num_runs[stage] if self._mode == "w" else last_run(root / stage) + 1
-            self._num_runs[stage] += 1
-            root = root / stage / str(trainer.strategy.broadcast(number))
             attrs = {"epoch": trainer.current_epoch, "step": trainer.global_step}
             options = options | {"attrs": attrs | dict(options.get("attrs") or {})}
-        self._make_room(trainer, root)
-        for number in range(len(loaders)):
-            path = root if len(loaders) == 1 else root / str(number)
+        for number in range(len(groups)):
+            path = (place if len(groups) == 1 else place / number).path
             self._caches[number] = SpillCache(
                 path, rank=trainer.global_rank, world_size=trainer.world_size, **options
             )
 
-    def _store(self, loader: int, outputs: Any, index: Any) -> None:
+    def _store(self, loader: int, outputs: Any) -> None:
         self._close_before(loader)  # Loaders run in turn, so one budget serves them all.
-        if outputs is None:
-            return
-        cache, given = self._caches[loader], self._loaders[loader]
-        if self._index and not cache.num_batches and _keeps_its_turn(given):
-            _warn_of_order(given, index is not None, self._world_size)
-        try:
-            cache.append(outputs, index=index)
-        except SchemaError as error:
-            if index is not None and is_about_index(error):
-                error.add_note(f"The index comes from the loader's sampler. {_WITHOUT_INDEX}")
-            raise
+        drawn = self._drawn
+        if self._caches and outputs is not None and (drawn is None or drawn.real.any()):
+            with _explained():
+                self._caches[loader].append(outputs, index=drawn and drawn.positions)
 
-    def _make_room(self, trainer: Any, root: Path) -> None:
-        """Refuse or remove an earlier run's caches, which may be of another number of loaders."""
+    def _make_room(self, trainer: Trainer, stage: str) -> Place:
+        """The place of this run. An earlier one there may be of another number of loaders."""
+        place, number = self._place, 0
         trainer.strategy.barrier()  # A slower rank may still be reading a cache that is about to go.
-        names = os.listdir(root) if root.is_dir() else []
-        if names and self._mode != "w":
+        if not self._numbered and self._mode != "w" and place.names():
             raise CacheExistsError(
-                f"{root} is not empty. Choose another path, or pass mode='w' to replace the caches there."
+                f"{place.path} is not empty. Choose another path, or pass mode='w' to replace what is there."
             )
-        if names and trainer.global_rank == 0:
-            several = all(name.isdecimal() for name in names)  # A cache always holds other names too.
-            for path in [root / name for name in names] if several else [root]:
-                remove(path)
+        if trainer.global_rank == 0 and self._numbered:
+            self._earlier[stage].make_room()
+            # The place is asked, since a spawned process does not know of the runs of the one before.
+            number = max((place / stage).numbers(), default=-1) + 1
+        elif trainer.global_rank == 0:
+            place.clear()
         trainer.strategy.barrier()
+        return place / stage / trainer.strategy.broadcast(number) if self._numbered else place
 
     def _close_before(self, loader: int) -> None:
         for number in [number for number in self._caches if number < loader]:
             self._caches[number].close()
-            _warn_of_repeats(self._caches.pop(number))
+            del self._caches[number]
 
 
-def _tap_loaders(trainer: Any) -> None:
-    """Lightning gives indices only to `predict`, and starts the other loaders before any callback sees them.
+def _trace_loaders(trainer: Any) -> None:
+    """Lightning starts a loader before any callback sees it.
 
-    So they are tapped in the strategy's hook for loaders, once Lightning has put in its distributed sampler.
+    So loaders are traced in the strategy's hook for them, once Lightning has put in its distributed sampler.
     """
     process = trainer.strategy.process_dataloader
 
-    def tapped(loader: Any) -> Any:
-        if not trainer.training and follows_its_sampler(loader):
-            sampler = batch_sampler_of(loader)
-            if not isinstance(sampler, Tap):
-                loader = restarted(loader, Tap(sampler))
-        return process(loader)
+    def traced(loader: Any) -> Any:
+        wanted = (
+            not trainer.training and loaders.names_its_batches(loader) and not loaders.starts_midway(loader)
+        )
+        return process(tracing.traced(loader) if wanted else loader)
 
-    trainer.strategy.process_dataloader = tapped
+    if getattr(process, "__module__", None) != __name__:
+        trainer.strategy.process_dataloader = traced
 
 
 def _leave_loaders(trainer: Any) -> None:
@@ -253,67 +283,54 @@ def _leave_loaders(trainer: Any) -> None:
         del trainer.strategy.process_dataloader
 
 
-def _evaluated(trainer: Any) -> list[Any]:
-    """The loaders that take turns. Those that are drawn from together count as one, which has no sampler."""
-    combined = trainer._active_loop._combined_loader
-    return list(combined.flattened) if combined._mode == "sequential" else [combined]
+def _is_indexed(trainer: Trainer, group: list[Any]) -> bool:
+    """Whether a cache of these loaders gets an index. All ranks must call it."""
+    trace = tracing.trace_of(loader := group[0])
+    if len(group) > 1 or trace is None:
+        if why := next(filter(None, map(loaders.why_order_matters, group)), None):
+            raise index_refusal(f"the loader does not show which samples a batch holds, and {why}.")
+        return False
+    own_data = trainer.world_size > 1 and loaders.is_sequential(loader)
+    if trainer.world_size > 1 and trace not in _agreed:
+        with _on_every_rank(trainer) as agree:
+            if own_data:
+                agreement.require_own_data(agree, loader, trainer.global_rank)
+            else:
+                agreement.require_same_data(agree, loader)
+        _agreed.add(trace)
+    return not own_data
 
 
-def _keeps_its_turn(loader: Any) -> bool:
-    return getattr(loader, "in_order", True) or not loader.num_workers
+@contextlib.contextmanager
+def _on_every_rank(trainer: Trainer) -> Iterator[agreement.Agree]:
+    """Gives rank 0's facts. If one rank then fails, all do, so that none is left waiting."""
+    try:
+        yield lambda _, facts: trainer.strategy.broadcast(facts)
+    except Exception:
+        trainer.strategy.reduce_boolean_decision(False)
+        raise
+    if not trainer.strategy.reduce_boolean_decision(True):
+        raise StaleCacheError("the ranks' data sets do not fit together. Another rank's error says how.")
 
 
-def _batch_sampler(loader: Any) -> Any:
-    """The loader's batch sampler, if it has one and gives the batches in that order."""
-    if _keeps_its_turn(loader):
-        return batch_sampler_of(loader)
-    warnings.warn(
-        "With in_order=False, Lightning cannot tell which samples a batch holds. Predictions are stored "
-        "as they arrive, and not in data-set order.",
-        stacklevel=2,
-    )
-    return None
+@contextlib.contextmanager
+def _explained() -> Iterator[None]:
+    try:
+        yield
+    except SchemaError as error:
+        if is_about_index(error):
+            error.add_note(f"The index comes from the loader's sampler. {_WITHOUT_INDEX}")
+        raise
 
 
-def _warn_of_order(loader: Any, indexed: bool, world_size: int) -> None:
-    if not indexed:
-        Order(loader).warn_unless_the_data_sets("If that is meant, pass index=False.", stacklevel=2)
-    elif not follows_its_sampler(loader):
-        warnings.warn(
-            f"{type(loader).__name__} has an __iter__ of its own. Unless that gives its sampler's batches in "
-            f"turn, samples are put at the wrong positions. {_WITHOUT_INDEX}",
-            stacklevel=2,
-        )
-    elif world_size > 1 and _draws_all(loader):
-        warnings.warn(
-            "This rank's sampler covers its whole data set, so the ranks' indices coincide, and each is read "
-            "back once. If every rank has a data set of its own, use SpillWriter(path, index=False).",
-            stacklevel=2,
-        )
-
-
-def _draws_all(loader: Any) -> bool:
-    drawn = length_of(getattr(batch_sampler_of(loader), "sampler", None)) or 0
-    return drawn > 1 and drawn == length_of(loader.dataset)
-
-
-def _warn_of_repeats(cache: SpillCache) -> None:
-    """A `DistributedSampler`'s padding never warns, since it repeats another rank's samples."""
-    if repeats := cache.num_samples - cache.view().num_samples:
-        warnings.warn(
-            f"The sampler gave {repeats:,} repeated samples, and each is read back once. {_WITHOUT_INDEX}",
-            stacklevel=2,
-        )
-
-
-def _warn_if_kept_in_ram(trainer: Any) -> None:
+def _warn_if_kept_in_ram(trainer: Trainer) -> None:
     if trainer.predict_loop.return_predictions:
         warnings.warn(
             "Lightning is also keeping every prediction in RAM. Pass return_predictions=False to "
             "trainer.predict().",
             stacklevel=2,
         )
-    for callback in trainer.callbacks:
+    for callback in vars(trainer)["callbacks"]:
         if isinstance(callback, _WRITERS) and callback.interval.on_epoch:
             warnings.warn(
                 f"Lightning is also keeping every prediction in RAM, because {type(callback).__name__} has "

@@ -6,10 +6,9 @@ takes each step's outputs before the loop can pile them up, and hands lazy array
 
 from __future__ import annotations
 
-import os
 import warnings
 from collections.abc import Iterator, Mapping
-from contextlib import AbstractContextManager, ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
@@ -17,19 +16,21 @@ import numpy as np
 import torch
 
 import spillcache
-from spillcache import CacheView, LazyArray, RaggedArray, SchemaError, SpillCache
-from spillcache._base.budget import VIEW_GB
+from spillcache import CacheView, Field, LazyArray, RaggedArray, SchemaError, SpillCache
+from spillcache._base.budget import VIEW_GB, VIEW_NBYTES
 from spillcache._base.errors import is_about_index
 from spillcache._base.extras import require
 from spillcache._batch import structure
 from spillcache._batch.options import Rules
+from spillcache._predict import store
+from spillcache._store.files.store import Location
+from spillcache._view.summaries.per_batch import PADDED
 from spillcache.integrations._numbered import NumberedCaches, Ranks
 from spillcache.integrations._sample_order import FILLER, SampleOrder
 
 __all__ = ["SpillTrainerMixin"]
 
 _trainer_utils = require("transformers.trainer_utils", "transformers")
-_tokenization = require("transformers.tokenization_utils_base", "transformers")
 
 if TYPE_CHECKING:
     from transformers import Trainer as _Base
@@ -50,10 +51,12 @@ class SpillTrainerMixin(_Base):
         trainer.predict(dataset).predictions.argmax(axis=-1)
 
     Predictions and labels are lazy arrays, padded with -100 where batches differ in length.
+    `compute_metrics` gets token ids and other integers as ndarrays, up to 0.25 GB each.
 
     Args:
         spill_path: each run writes a cache at `spill_path/0`, `spill_path/1` and so on, which all ranks
-            must be able to reach. `None` gives each process a temporary cache of all the predictions.
+            must be able to reach: a folder or a URL. `None` gives each process a temporary cache of all the
+            predictions.
         spill_options: passed to `SpillCache`. If `spill_path` holds earlier runs, `mode="w"` replaces
             them and `mode="a"` numbers on from the last.
     """
@@ -61,7 +64,7 @@ class SpillTrainerMixin(_Base):
     def __init__(
         self,
         *args: Any,
-        spill_path: str | os.PathLike[str] | None = None,
+        spill_path: Location | None = None,
         spill_options: Mapping[str, Any] | None = None,
         **kwargs: Any,
     ) -> None:
@@ -107,7 +110,7 @@ class SpillTrainerMixin(_Base):
             if not args.batch_eval_metrics:
                 stack.enter_context(_swapped(args, "include_for_metrics", []))
             # With batch_eval_metrics, the loop keeps its batches only if the description is "Prediction".
-            output: Any = loop(dataloader, f"{description} (spilled)", *rest)
+            output: Any = loop(run.loader, f"{description} (spilled)", *rest)
             run.close()  # Inside the block, so that a failed commit still releases the path.
 
         results = run.read()
@@ -115,8 +118,8 @@ class SpillTrainerMixin(_Base):
         metrics = output.metrics or {}
         complete = predictions is not None and label_ids is not None
         if self.compute_metrics is not None and complete and not args.batch_eval_metrics:
-            with _decodable():
-                computed = self.compute_metrics(_trainer_utils.EvalPrediction(**results))
+            given = structure.map_leaves(_decodable, results)
+            computed = self.compute_metrics(_trainer_utils.EvalPrediction(**given))
             prefix = f"{metric_key_prefix}_"
             for name, value in _trainer_utils.denumpify_detensorize(computed).items():
                 metrics[prefix + name.removeprefix(prefix)] = value
@@ -138,7 +141,9 @@ class _Evaluation:
         self._ranks = Ranks(
             accelerator.process_index, accelerator.num_processes, accelerator.wait_for_everyone
         )
-        self._order = SampleOrder(loader, accelerator)
+        as_they_come = not self._rules.fields.get("*", Field()).per_sample
+        self._order = SampleOrder(loader, accelerator, as_they_come)
+        self.loader = self._order.loader
         self._cache: SpillCache | None = None
         self._paths: dict[str, Any] = {}  # A batch's tree, with each field's path in its place.
         self._grouped: set[str] = set()  # The fields that have several rows for each sample.
@@ -146,7 +151,8 @@ class _Evaluation:
     def step(self, model: Any, inputs: Any, *args: Any, **kwargs: Any) -> tuple[Any, Any, Any]:
         """Stands in for `prediction_step`."""
         trainer = self._trainer
-        index = self._order.next_index(inputs)
+        with _explained():
+            index = self._order.next_index(inputs)
         loss, logits, labels = self._predict(model, inputs, *args, **kwargs)
         if logits is not None and self._preprocess is not None:
             logits = self._preprocess(logits, labels)
@@ -188,14 +194,20 @@ class _Evaluation:
         self._ranks.barrier()
         budget_gb = self._runs.options.get("budget_gb", "auto")
         budget_gb = VIEW_GB if budget_gb == "auto" else min(budget_gb, VIEW_GB)
-        return spillcache.open(self._runs.path, budget_gb=budget_gb, wait_s=_VISIBLE_WITHIN_S)
+        place = self._runs.latest
+        return spillcache.open(place.path, budget_gb=budget_gb, wait_s=_VISIBLE_WITHIN_S, **place.access)
 
     def _store(self, batch: dict[str, Any], index: torch.Tensor) -> None:
         if self._runs.root is None and self._ranks.world_size > 1:
             batch, index = self._gather(batch, index)
         if self._cache is None:
             self._cache = self._stack.enter_context(self._open(batch, len(index)))
-        real = index[index != FILLER]
+        (kept,) = torch.where(index != FILLER)
+        real = slice(None) if len(kept) == len(index) else kept
+        if not len(kept) and len(index):
+            return
+        if len(kept) < len(index):
+            store.note(self._cache, {PADDED: True})
 
         def by_sample(path: str, leaf: Any) -> Any:
             """Without the filler, and with a row for each sample if it has several."""
@@ -207,21 +219,13 @@ class _Evaluation:
                         f"{rows} for {len(index)} samples. To keep its rows in the order they are computed, "
                         f"pass spill_options={{'fields': {{{path!r}: Field(per_sample=False)}}}}."
                     )
-                return leaf.reshape(len(index), rows // len(index), *leaf.shape[1:])[: len(real)]
+                return leaf.reshape(len(index), rows // len(index), *leaf.shape[1:])[real]
             if getattr(leaf, "ndim", 0) > axis and leaf.shape[axis] == len(index):
-                return leaf[(slice(None),) * axis + (slice(len(real)),)]
+                return leaf[(slice(None),) * axis + (real,)]
             return leaf
 
-        try:
-            self._cache.append(structure.map_leaves(by_sample, batch, sequence=tuple), index=real)
-        except SchemaError as error:
-            if is_about_index(error):
-                error.add_note(
-                    "The index has one entry for each sample that the loader drew. If the collator drops or "
-                    "adds samples, pass spill_options={'fields': {'*': Field(per_sample=False)}}, which "
-                    "keeps the loader's order."
-                )
-            raise
+        with _explained():
+            self._cache.append(structure.map_leaves(by_sample, batch, sequence=tuple), index=index[real])
 
     def _gather(self, batch: dict[str, Any], index: torch.Tensor) -> tuple[dict[str, Any], torch.Tensor]:
         """Join all ranks' batches, since they have no folder in common to write their parts to."""
@@ -246,14 +250,13 @@ class _Evaluation:
             if self._order.moves_rows and rows and size and rows % size == 0:
                 self._grouped.add(path)
                 return path
-            fields[path] = replace(field, per_sample=False)
             if self._order.moves_rows:
-                warnings.warn(
-                    f"{path!r} has {rows} rows for {size} samples, so it stays in the order it was computed, "
-                    "while the other outputs are put in data-set order. If that is meant, pass "
-                    f"spill_options={{'fields': {{{path!r}: Field(per_sample=False)}}}}.",
-                    stacklevel=2,
+                raise SchemaError(
+                    f"field {path!r}: expected as many rows for each sample, got {rows} for {size} samples, "
+                    "so they cannot be put in data-set order. To keep them in the order they are computed, "
+                    f"pass spill_options={{'fields': {{{path!r}: Field(per_sample=False)}}}}."
                 )
+            fields[path] = replace(field, per_sample=False)
             return path
 
         self._paths = structure.map_leaves(note, first)
@@ -264,14 +267,24 @@ def _num_rows(leaf: Any) -> int | None:
     return len(leaf) if getattr(leaf, "ndim", 0) else None
 
 
-def _decodable() -> AbstractContextManager[None]:
-    """Let tokenizers decode lazy arrays. By themselves they take only ndarrays, tensors and lists."""
-    convert = _tokenization.to_py_obj
+def _decodable(_: str, array: LazyArray | None) -> LazyArray | np.ndarray | None:
+    """Integers that fit a view's budget are loaded, since a tokenizer decodes only ndarrays and tensors."""
+    small = isinstance(array, LazyArray) and array.dtype.kind in "iu" and array.nbytes <= VIEW_NBYTES
+    return array[:] if array is not None and small else array
 
-    def to_py_obj(value: Any) -> Any:
-        return convert(value[:] if isinstance(value, LazyArray) else value)
 
-    return _swapped(_tokenization, "to_py_obj", to_py_obj)
+@contextmanager
+def _explained() -> Iterator[None]:
+    try:
+        yield
+    except SchemaError as error:
+        if is_about_index(error):
+            error.add_note(
+                "The index has one entry for each sample that the loader drew. If the collator drops or adds "
+                "samples, or the sampler repeats them, pass spill_options={'fields': {'*': "
+                "Field(per_sample=False)}}, which keeps the loader's order."
+            )
+        raise
 
 
 @contextmanager

@@ -89,6 +89,6 @@ def test_random_rows_need_only_be_as_near_as_two_fresh_runs():
     def run(rows, scale):
         return {"y": noisy(rows, scale)}
 
-    assert compare(run(X, 0.3), run(X, 0.3), lambda: run(X[:8], 0.3)) == (None, {"y"}, set())
+    assert compare(run(X, 0.3), run(X, 0.3), lambda: run(X[:8], 0.3)) == (None, {"y"}, set(), ["y"])
     assert compare(run(X[::-1], 0.3), run(X, 0.3), lambda: run(X, 0.3)).difference
-    assert compare(run(X, 5), run(X, 5), lambda: run(X, 5)) == (None, set(), {"y"})
+    assert compare(run(X, 5), run(X, 5), lambda: run(X, 5)) == (None, set(), {"y"}, ["y"])

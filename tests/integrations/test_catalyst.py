@@ -171,9 +171,10 @@ def test_mode_decides_what_happens_to_earlier_runs(path):
         AccumulativeMetric(KEYS, path=path)
     fill(AccumulativeMetric(KEYS, path=path, mode="a"), [second])
     assert_holds(spillcache.open(path / "0"), [first])
+    assert_holds(spillcache.open(path / "1"), [second])
     fill(AccumulativeMetric(KEYS, path=path, mode="w"), [third])
     assert_holds(spillcache.open(path / "0"), [third])
-    assert_holds(spillcache.open(path / "1"), [second])
+    assert [run.name for run in path.iterdir()] == ["0"]
 
 
 def test_loading_on_every_call_warns():

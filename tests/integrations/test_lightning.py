@@ -145,11 +145,10 @@ def test_another_writer_that_keeps_the_epoch_warns(pl, path):
         predict(pl, [SpillWriter(path), Hoarder("epoch")], DataLoader(X, batch_size=4))
 
 
-def test_workers_out_of_order_warn_and_give_no_index(path):
-    loader = DataLoader(X, batch_size=4, num_workers=1, in_order=False)
-    with pytest.warns(UserWarning, match="in_order=False"):
-        predict(lightning.pytorch, [SpillWriter(path)], loader)
-    assert spillcache.open(path).index is None
+@pytest.mark.filterwarnings("ignore:.*use of fork")
+def test_workers_that_may_deliver_out_of_order_give_data_set_order(path):
+    loader = DataLoader(X, batch_size=4, sampler=range(10, -1, -1), num_workers=1, in_order=False)
+    predict(lightning.pytorch, [SpillWriter(path)], loader)
     assert_holds(path, [outputs(X)])
 
 
@@ -205,22 +204,48 @@ def test_a_loader_whose_keys_are_no_index_needs_index_false(path, loader):
     assert_holds(path, predict(pl, [], loader, returns=True))
 
 
-def test_repeated_samples_warn_and_index_false_keeps_them(path):
+def test_repeated_samples_read_once_and_index_false_keeps_them(path):
     loader = DataLoader(X, batch_size=4, sampler=[2, 2, 0, 0, 1, 1])
-    with pytest.warns(UserWarning, match="3 repeated samples.*index=False"):
-        predict(lightning.pytorch, [SpillWriter(path)], loader)
+    predict(lightning.pytorch, [SpillWriter(path)], loader)
     assert_holds(path, [outputs(X[:3])])
+    with pytest.raises(spillcache.SchemaError, match="index=False"):
+        predict(lightning.pytorch, [SpillWriter(path, mode="w")], loader, torch.rand_like)
     predict(lightning.pytorch, [SpillWriter(path, index=False, mode="w")], loader)
     assert_holds(path, [outputs(X[loader.sampler])])
 
 
-def test_a_loader_that_may_not_follow_its_sampler_warns(path):
+def test_a_loader_that_reorders_its_batches_gives_data_set_order(path):
     class Backwards(DataLoader):
         def __iter__(self):
             return reversed(list(super().__iter__()))
 
-    with pytest.warns(UserWarning, match="Backwards has an __iter__ of its own.*index=False"):
-        predict(PACKAGES[0], [SpillWriter(path)], Backwards(X, batch_size=1))
+    predict(PACKAGES[0], [SpillWriter(path)], Backwards(X, batch_size=1))
+    assert_holds(path, [outputs(X)])
+
+
+def test_a_loader_that_makes_other_batches_is_stored_only_if_its_samples_are_in_order(path):
+    class Negating(DataLoader):
+        def __iter__(self):
+            return (-batch for batch in super().__iter__())
+
+    predict(PACKAGES[0], [SpillWriter(path)], Negating(X, batch_size=4))
+    assert_holds(path, [outputs(-X)])
+    with pytest.raises(spillcache.SchemaError, match=r"(?s)__iter__ of Negating.*index=False"):
+        predict(PACKAGES[0], [SpillWriter(path, mode="w")], Negating(X, 4, sampler=range(10, -1, -1)))
+
+
+def test_a_collate_that_sorts_is_undone_and_one_that_refills_is_refused(path):
+    def sort(rows):
+        return torch.stack(sorted(rows, key=lambda row: -row[0]))
+
+    def refill(rows):
+        kept = [row for row in rows if row[0] != 15]
+        return torch.stack(kept + kept[: len(rows) - len(kept)])
+
+    predict(PACKAGES[0], [SpillWriter(path)], DataLoader(X, 4, collate_fn=sort))
+    assert_holds(path, [outputs(X)])
+    with pytest.raises(spillcache.SchemaError, match=r"(?s)drops a sample.*index=False"):
+        predict(PACKAGES[0], [SpillWriter(path, mode="w")], DataLoader(X, 4, collate_fn=refill))
 
 
 def test_two_processes(tmp_path):
@@ -239,9 +264,15 @@ def on_each_rank(folder):
             warnings.filterwarnings("error", module="spillcache")
             predict(pl, [SpillWriter(path)], DataLoader(X, batch_size=2), strategy="ddp", devices=2)
         assert_holds(path, [outputs(X)])
-        own, writer = DataLoader(X[rank::2], batch_size=2), SpillWriter(path, mode="w")
-        with pytest.warns(UserWarning, match="indices coincide.*index=False"):
-            predict(pl, [writer], own, strategy="ddp", devices=2, use_distributed_sampler=False)
+        ddp, writer = {"strategy": "ddp", "devices": 2}, SpillWriter(path, mode="w")
+        predict(pl, [writer], DataLoader(X.split(6)[rank], 2), use_distributed_sampler=False, **ddp)
+        assert_holds(path, [outputs(X)])
+        with pytest.raises(
+            (ValueError, spillcache.StaleCacheError), match=r"same whole data set|Another rank"
+        ):
+            predict(pl, [writer], DataLoader(X, 2), use_distributed_sampler=False, **ddp)
+        with pytest.raises(spillcache.StaleCacheError, match=r"other data|Another rank"):
+            predict(pl, [writer], DataLoader(X.flip(0) if rank else X, 2), **ddp)
         for x in -X, X:  # Each run replaces the one before.
             loaders = [
                 DataLoader(x, batch_size=2),

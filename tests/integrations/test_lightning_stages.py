@@ -1,5 +1,6 @@
 """`SpillWriter` keeps a numbered cache for each run of Lightning's validation and test stages."""
 
+import copy
 import os
 
 import lightning.pytorch
@@ -102,9 +103,13 @@ def test_mode_is_about_an_earlier_programs_runs(path):
     with pytest.raises(spillcache.CacheExistsError, match="already holds run 0"):
         SpillWriter(path, stages=["test"])
     test(2 * X, mode="a")
-    test(3 * X, mode="w")
-    assert_same_bits(spillcache.open(path / "test" / "0")["y"], 3 * X)
     assert_same_bits(spillcache.open(path / "test" / "1")["y"], 2 * X)
+    writer = SpillWriter(path, stages=["test"], mode="w")
+    assert sorted(os.listdir(path / "test")) == ["0", "1"]  # until a new run starts
+    for count in 1, 2, 3:  # A copy stands for a spawned process, which forgets the runs before it.
+        run("test", [copy.deepcopy(writer)], DataLoader(3 * X, 4))
+        assert len(os.listdir(path / "test")) == count
+    assert_same_bits(spillcache.open(path / "test" / "0")["y"], 3 * X)
 
 
 @pytest.mark.parametrize(
@@ -127,8 +132,8 @@ def test_a_loss_alone_is_kept_for_each_batch_and_nothing_at_all_warns(path):
 
 
 @pytest.mark.parametrize("stage", ["test", "predict"])
-def test_a_shuffling_loader_that_gives_no_index_warns(path, stage):
-    with pytest.warns(UserWarning, match="not in data-set order.*index=False"):
+def test_a_shuffling_loader_that_gives_no_index_is_refused(path, stage):
+    with pytest.raises(spillcache.SchemaError, match=r"(?s)it shuffles.*index=False"):
         run(stage, [SpillWriter(path, stages=[stage])], DataLoader(X[:, None], None, shuffle=True))
 
 
@@ -162,3 +167,9 @@ def on_each_rank(folder):
     assert_two_epochs(folder)
     run("test", [writer], DataLoader(X, 4, sampler=range(10, -1, -1)), strategy="ddp", devices=2)
     assert_same_bits(spillcache.open(folder / "test" / "0")["y"], X)
+    losses, writer = torch.tensor([10.0, 1, 1, 1, 1]), SpillWriter(folder / "losses", stages=["test"])
+    for size in 1, 3:  # The sampler pads rank 1 with the first sample.
+        run("test", [writer], DataLoader(losses, size), step=torch.mean, strategy="ddp", devices=2)
+    assert spillcache.open(folder / "losses/test/0").batch_mean("output") == pytest.approx(2.8)
+    with pytest.raises(ValueError, match="padding"):
+        spillcache.open(folder / "losses/test/1").batch_mean("output")

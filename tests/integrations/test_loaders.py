@@ -1,15 +1,21 @@
-"""`predict` takes indices from torchdata's and Accelerate's loaders, and warns where a loader gives none."""
+"""`predict` takes indices from torchdata's and Accelerate's loaders, and guesses none."""
 
 import itertools
-import random
-import warnings
 from collections import OrderedDict
 
 import pytest
 import torch
 from accelerate import Accelerator, DataLoaderConfiguration, skip_first_batches
 from accelerate.data_loader import prepare_data_loader
-from torch.utils.data import BatchSampler, ConcatDataset, DataLoader, IterableDataset, Subset, random_split
+from torch.utils.data import (
+    BatchSampler,
+    ConcatDataset,
+    DataLoader,
+    DistributedSampler,
+    IterableDataset,
+    Subset,
+    random_split,
+)
 from torchdata.stateful_dataloader import StatefulDataLoader
 from torchdata.stateful_dataloader.sampler import StatefulDistributedSampler
 from tqdm import tqdm
@@ -77,8 +83,8 @@ def test_a_restored_stream_goes_back_for_its_index_and_is_refused_without_one(tm
         predict(make(), tmp_path / name, max_batches=1, index=index, **RESUME)
     predict(restored(make, 2), tmp_path / "keyed", index=0, **RESUME)
     assert stored(tmp_path / "keyed") == X.tolist()
-    with pytest.raises(ValueError, match="Nothing was stored"):
-        predict(restored(make, 2), tmp_path / "counted", **RESUME)
+    with pytest.raises(StaleCacheError, match="Nothing was stored"):
+        predict(iter(restored(make, 2)), tmp_path / "counted", **RESUME)
 
 
 def test_skipped_batches_leave_the_cache_unfinished(path):
@@ -117,26 +123,27 @@ def test_a_collate_that_changes_the_count_names_index_none():
 
 
 @pytest.mark.parametrize("name", ["stateful", "prepared"])
-def test_these_loaders_go_without_an_index_that_does_not_fit(path, name):
-    predict(LOADERS[name](collate_fn=two_patches), path, max_batches=1, **RESUME)
+def test_a_run_that_was_begun_without_an_index_goes_on_without(path, name):
+    predict(LOADERS[name](collate_fn=two_patches), path, max_batches=1, index=None, **RESUME)
     view = predict(LOADERS[name](collate_fn=two_patches), path, **RESUME)
     assert_same_bits(view["output"], X.repeat_interleave(2))
 
 
-def test_keys_that_are_no_positions_give_no_index():
+def test_keys_that_are_no_positions_need_index_none():
     loader = StatefulDataLoader({"a": X[0], "b": X[1]}, 2, sampler=["b", "a"])
-    assert predict(loader)["output"][:].tolist() == [1, 0]
+    with pytest.raises(TypeError, match="index=None"):
+        predict(loader)
+    assert predict(loader, index=None)["output"][:].tolist() == [1, 0]
 
 
-def test_ranks_with_a_data_set_each_keep_their_samples_or_are_warned(tmp_path):
+@pytest.mark.parametrize("kind", [DataLoader, StatefulDataLoader])
+def test_ranks_with_a_data_set_each_keep_their_samples(path, kind):
     for rank, share in enumerate(X.split(4)):
-        predict(StatefulDataLoader(share, 2), tmp_path / "stateful", rank=rank, world_size=2)
-        with pytest.warns(UserWarning, match="indices coincide.*index=None"):
-            predict(DataLoader(share, 2), tmp_path / "plain", rank=rank, world_size=2)
-    assert stored(tmp_path / "stateful") == X.tolist()
+        predict(kind(share, 2), path, rank=rank, world_size=2)
+    assert stored(path) == X.tolist()
 
 
-@pytest.mark.parametrize("index", [None, 1])
+@pytest.mark.parametrize("index", [None, 1, "auto"])
 def test_ranks_with_a_data_set_each_may_have_uneven_shares(path, index):
     for rank, share in enumerate(X.split(5)):
         loader = DataLoader([(x, int(x)) for x in share], 2)
@@ -144,12 +151,20 @@ def test_ranks_with_a_data_set_each_may_have_uneven_shares(path, index):
     assert stored(path) == X.tolist()
 
 
-def test_ranks_whose_indices_stand_for_different_subsets_are_refused(path):
+def test_prepared_loaders_give_their_ranks_and_no_padding(path):
+    seen = []
     for rank in range(2):
-        with pytest.warns(UserWarning, match="indices coincide.*index=None"):
-            predict(DataLoader(Subset(X, range(rank, 8, 2)), 2), path, rank=rank, world_size=2)
-    with pytest.raises(StaleCacheError, match="Subset"):
-        spillcache.open(path)
+        loader = prepare_data_loader(DataLoader(X[:5], 2), num_processes=2, process_index=rank)
+        predict(loader, path, lambda x: seen.append(x.tolist()) or {"output": x, "loss": x.mean()})
+    assert stored(path) == X[:5].tolist()
+    assert seen == [[0, 1], [4], [2, 3], [1, 2]]  # the last is all padding: it runs, and is discarded
+    assert spillcache.open(path).batch_mean("loss") == 2
+
+
+def test_a_loader_that_is_dealt_twice_is_refused(path):
+    loader = DataLoader(X, 2, sampler=DistributedSampler(X, 2, 0))
+    with pytest.raises(ValueError, match="twice"):
+        predict(prepare_data_loader(loader, num_processes=2, process_index=0), path)
 
 
 @pytest.mark.parametrize(
@@ -161,34 +176,21 @@ def test_a_run_resumes_only_on_the_same_random_split(path, wrapped):
         return random_split(X, [6, 2], torch.Generator().manual_seed(seed))[0]
 
     predict(DataLoader(wrapped(split(0)), 2), path, max_batches=1, **RESUME)
-    with pytest.raises(StaleCacheError, match="Subset"):
+    with pytest.raises(StaleCacheError, match="'output', sample"):
         predict(DataLoader(wrapped(split(1)), 2), path, **RESUME)
     predict(DataLoader(wrapped(split(0)), 2), path, **RESUME)
     assert stored(path) == split(0).indices
 
 
-def test_what_the_outputs_carry_and_cannot_be_stored_is_left_out_beside_keep():
+def test_what_the_outputs_carry_and_cannot_be_stored_is_refused_beside_keep():
     def model(x):
         outputs = OrderedDict(y=x)
         outputs.classes = ["cat", "dog", "bird"]
         return outputs
 
-    with pytest.warns(UserWarning, match="classes.*not stored"):
-        assert list(predict([(X,)], model=model, keep={"x": 0})) == ["y", "x"]
-
-
-class Drawn:
-    """A sampler of no known class."""
-
-    def __init__(self, draw):
-        self.draw = draw
-        self.generator = random.Random(0)
-
-    def __iter__(self):
-        return iter(self.draw(self))
-
-    def __len__(self):
-        return 8
+    with pytest.raises(spillcache.SchemaError, match="classes"):
+        predict([(X,)], model=model, keep={"x": 0})
+    assert list(predict([(X,)], model=model, keep={"x": 0}, exclude=["classes"])) == ["y", "x"]
 
 
 class Prefetcher:
@@ -216,38 +218,21 @@ HIDDEN = {
 
 
 @pytest.mark.parametrize("name", HIDDEN)
-def test_a_loader_without_an_index_warns_if_it_shuffles_or_shards(name):
-    def own(sampler):
-        return sampler.generator.sample(range(8), 8)
-
-    for sampler in Drawn(own), Drawn(lambda _: torch.randperm(8).tolist()), range(7, -1, -1), range(4):
-        torch.manual_seed(0)
-        with pytest.warns(UserWarning, match="not in data-set order") as caught:
-            view = predict(HIDDEN[name](sampler=sampler))
-        assert [warning.filename for warning in caught if "order" in str(warning.message)] == [__file__]
-        torch.manual_seed(0)  # Asking drew on none of its random numbers.
-        sampler = Drawn(sampler.draw) if isinstance(sampler, Drawn) else sampler
-        assert_same_bits(view["output"], torch.cat(list(HIDDEN[name](sampler=sampler))))
-    for sampler in None, Drawn(lambda _: range(8)):
-        assert_same_bits(predict(HIDDEN[name](sampler=sampler))["output"], X)
+def test_a_loader_that_shows_no_sampler_is_stored_as_it_comes(name):
+    view = predict(HIDDEN[name](sampler=range(7, -1, -1)))
+    assert (view.index is None) == (name != "a subclass")
+    assert_same_bits(view["output"], X.flip(0) if view.index is None else X)
+    assert_same_bits(predict(HIDDEN[name]())["output"], X)
 
 
-def test_asking_does_not_use_up_a_sampler():
-    batches = BatchSampler((i for i in range(8)), 2, drop_last=False)
-    with pytest.warns(UserWarning, match="not in data-set order"):
-        assert_same_bits(predict(Prefetcher(DataLoader(X, batch_sampler=batches)))["output"], X)
+def test_a_loader_that_is_seen_to_shuffle_and_cannot_be_traced_is_refused():
+    with pytest.raises(ValueError, match=r"it shuffles.*index=None"):
+        predict(HIDDEN["no batching"](shuffle=True))
 
 
-def test_asking_does_not_empty_a_samplers_buckets():
-    sampler = Drawn(lambda self: self.buckets.pop("short") + self.buckets.pop("long"))
-    sampler.buckets = {"short": [4, 5, 6, 7], "long": [0, 1, 2, 3]}
-    with pytest.warns(UserWarning, match="not in data-set order"):
-        assert_same_bits(predict(Prefetcher(DataLoader(X, 2, sampler=sampler)))["output"], X.roll(4))
-
-
-def test_workers_that_deliver_as_they_finish_warn():
-    with pytest.warns(UserWarning, match="not in data-set order"):
-        predict(Prefetcher(DataLoader(X, 2, num_workers=2, in_order=False)))
+def test_a_sampler_that_can_be_run_only_once_loses_nothing():
+    batches = BatchSampler((i for i in range(7, -1, -1)), 2, drop_last=False)
+    assert_same_bits(predict(DataLoader(X, batch_sampler=batches))["output"], X)
 
 
 def test_two_processes(tmp_path):
@@ -260,25 +245,23 @@ def on_each_rank(folder):
     for number, configuration in enumerate(configurations):
         accelerator = Accelerator(cpu=True, dataloader_config=DataLoaderConfiguration(**configuration))
         rank = accelerator.process_index
-        place = {"rank": rank, "world_size": accelerator.num_processes}
         torch.manual_seed(rank)  # Accelerate gives every rank the first one's shuffle.
         for length, shuffle in (7, False), (5, True), (1, False):
             path = folder / f"{number}-{length}-{shuffle}"
             for max_batches in 1, None:
                 loader = accelerator.prepare(DataLoader(X[:length], 2, shuffle=shuffle))
-                with warnings.catch_warnings(action="error"):
-                    warnings.filterwarnings("ignore", "'set_vital'")
-                    assert predict(loader, path, max_batches=max_batches, **place, **RESUME) is None
+                assert predict(loader, path, max_batches=max_batches, **RESUME) is None
                 accelerator.wait_for_everyone()
             assert stored(path) == X[:length].tolist()
 
-    with pytest.warns(UserWarning, match=f"rank={rank} and world_size=2"):
-        view = predict(accelerator.prepare(DataLoader(X[:7], 2)))
-    assert view["output"][:].tolist() == [[0, 1, 4, 5], [2, 3, 6, 0]][rank]
+    with pytest.raises(ValueError, match=f"rank {rank} of 2.*world_size=1"):
+        predict(accelerator.prepare(DataLoader(X[:7], 2)))
+    view = predict(accelerator.prepare(DataLoader(X[:7], 2)), world_size=1)
+    assert view["output"][:].tolist() == view.index.tolist() == [[0, 1, 4, 5], [2, 3, 6]][rank]
 
     for dispatch in True, False:
         accelerator = Accelerator(
             cpu=True, dataloader_config=DataLoaderConfiguration(dispatch_batches=dispatch)
         )
-        with pytest.warns(UserWarning, match=f"share of rank {rank} of 2.*a key of the batch"):
-            predict(accelerator.prepare(DataLoader(Stream(), 2)), folder / f"stream-{dispatch}", **place)
+        with pytest.raises(ValueError, match=f"share of rank {rank} of 2.*its key as index"):
+            predict(accelerator.prepare(DataLoader(Stream(), 2)), folder / f"stream-{dispatch}")

@@ -93,17 +93,17 @@ def scores(metrics):
     return {name: value for name, value in metrics.items() if not name.endswith(("time", "second"))}
 
 
-def assert_same_arrays(got, expected):
+def assert_same_arrays(got, expected, integers=spillcache.LazyArray):
     if expected is None:
         assert got is None
     elif isinstance(expected, np.ndarray):
-        assert isinstance(got, spillcache.LazyArray)
+        assert isinstance(got, integers if expected.dtype.kind == "i" else spillcache.LazyArray)
         assert_same_bits(got, expected)
     else:
         assert type(got) is type(expected)
         assert len(got) == len(expected)
         for key in expected if isinstance(expected, dict) else range(len(expected)):
-            assert_same_arrays(got[key], expected[key])
+            assert_same_arrays(got[key], expected[key], integers)
 
 
 def assert_same_output(got, expected):
@@ -251,7 +251,7 @@ def test_an_output_that_cannot_follow_its_samples_says_so(tmp_path):
         model = Tagger(lambda logits: {"load": torch.ones(rows)})
         return build(SpillTrainer, tmp_path, model, GROUPED, **options).predict(make_data()[:7])
 
-    with pytest.warns(UserWarning, match="'predictions/1' has 5 rows for 4 samples"):
+    with pytest.raises(spillcache.SchemaError, match=r"5 for 4 samples.*'predictions/1': Field"):
         run(5)
     with pytest.raises(spillcache.SchemaError, match=r"8 for 3 samples.*'predictions/1': Field"):
         run(8)
@@ -275,7 +275,7 @@ def test_length_grouped_batches_read_in_data_set_order(tmp_path, workers):
     ours.compute_metrics = lambda prediction: seen.append(tuple(prediction)) or {}
     ours.evaluate()
     ours.evaluate()
-    assert_same_arrays(seen, [ordered[:2]] * 2)
+    assert_same_arrays(seen, [ordered[:2]] * 2, integers=np.ndarray)
     assert_same_arrays(ours.predict(make_data())[:2], ordered[:2])
 
 
@@ -299,7 +299,7 @@ def test_inputs_and_losses_reach_compute_metrics_lazily(tmp_path):
         trainer.evaluate(make_data())
         assert trainer.args.include_for_metrics == ["inputs", "loss"]
     assert len(seen[0]) == 4
-    assert_same_arrays(*seen)
+    assert_same_arrays(*seen, integers=np.ndarray)
 
 
 def test_batch_eval_metrics(tmp_path):
@@ -431,19 +431,25 @@ def test_unjoined_batches_warn_and_stay_in_ram(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("settings", "name"),
+    "settings",
     [
-        ({"dataloader_num_workers": 1, "dataloader_in_order": False}, "dataloader_in_order"),
-        (
-            {"accelerator_config": {"dispatch_batches": True}, "train_sampling_strategy": "group_by_length"},
-            "dispatch_batches",
-        ),
+        {"dataloader_num_workers": 1, "dataloader_in_order": False},
+        {"accelerator_config": {"dispatch_batches": True}},
     ],
+    ids=["first come", "dispatched"],
 )
-def test_batches_that_cannot_be_traced_warn_and_keep_the_trainers_order(tmp_path, settings, name):
-    ours, theirs = pair(tmp_path, settings=settings)
-    with pytest.warns(UserWarning, match=name):
-        assert_same_output(ours.predict(make_data()), theirs.predict(make_data()))
+def test_any_way_of_loading_gives_data_set_order(tmp_path, settings):
+    got = build(SpillTrainer, tmp_path, settings=settings | GROUPED).predict(make_data())
+    assert_same_arrays(got[:2], build(Trainer, tmp_path).predict(make_data())[:2])
+
+
+def by_length(samples):
+    return collate(sorted(samples, key=lambda sample: -len(sample["input_ids"])))
+
+
+def test_a_collator_that_sorts_is_undone(tmp_path):
+    got = build(SpillTrainer, tmp_path, data_collator=by_length).predict(make_data())
+    assert_same_arrays(got[:2], build(Trainer, tmp_path).predict(make_data())[:2])
 
 
 def test_the_mixin_must_come_first():
@@ -486,6 +492,8 @@ def on_each_rank(folder):
         settings = {"train_sampling_strategy": "group_by_length"}
         grouped = build(SpillTrainer, folder, settings=settings, **options).predict(data)
         assert_same_arrays(grouped[:2], ordered[:2])
+        sorting = build(SpillTrainer, folder, data_collator=by_length, **options).predict(data)
+        assert_same_arrays(sorting[:2], ordered[:2])
         assert_beams_follow_their_labels(folder, **options)
         for samples, count in (data, 13), (Stream(even[:11]), 11):  # The stream ends with filler.
             ours = build(SpillTrainer, folder, Tagger(three_crops), **options)

@@ -14,7 +14,7 @@ import numpy as np
 import pandas
 import pytest
 import torch
-from hypothesis import given, settings
+from hypothesis import Phase, given, settings
 from hypothesis import strategies as st
 from tensordict import TensorDict
 from torch.utils.data import DataLoader, IterableDataset, Sampler, get_worker_info
@@ -53,7 +53,7 @@ def forget_checksums(path):
 
 def assert_refused(loader, path, match, **options):
     before = spillcache.open(path, partial=True)["output"][:]
-    with pytest.raises(ValueError, match=rf"{match}.*Nothing was stored.*mode='w'.*index="):
+    with pytest.raises(spillcache.StaleCacheError, match=rf"{match}.*Nothing was stored.*mode='w'"):
         predict(loader, path, **options)
     after = spillcache.open(path, partial=True)
     assert not after.complete
@@ -88,8 +88,8 @@ def test_augmented_samples_resume_beside_a_value_that_tells_them_apart(path, nam
         return list(batches(TELLING[name], ids))
 
     predict(loader(IDS), path, max_batches=2)
-    assert_refused(loader(SWAPPED), path, "")
-    predict(loader(IDS), path, max_batches=2)
+    assert_refused(loader(SWAPPED), path, "", check=False)
+    predict(loader(IDS), path, max_batches=2, check=False)
     assert_same_bits(predict(loader(IDS), path)["output"], IDS)
 
 
@@ -107,7 +107,7 @@ SAYING_NOTHING = {
 @pytest.mark.parametrize("name", SAYING_NOTHING)
 def test_a_constant_proves_nothing(path, name):
     predict(list(batches(SAYING_NOTHING[name])), path, max_batches=2)
-    assert_refused(list(batches(SAYING_NOTHING[name])), path, "'x' differs")
+    assert_refused(list(batches(SAYING_NOTHING[name])), path, "no input or output shows", check=False)
 
 
 class Unreadable:
@@ -141,13 +141,15 @@ def test_no_value_of_a_batch_stops_a_run(path):
 def test_a_count_of_the_batches_proves_nothing(path):
     options = {"step": lambda _, batch: batch[1]["x"]}
     predict(enumerate(batches(torch.ones_like)), path, max_batches=4, **options)
-    assert_refused(enumerate(batches(torch.ones_like)), path, "differs", **options)
+    assert_refused(
+        enumerate(batches(torch.ones_like)), path, "no input or output shows", check=False, **options
+    )
 
 
 def test_samples_that_move_behind_the_same_labels_are_noticed(path):
     predict(batches(lambda x: x // 6, augmented=False), path, max_batches=2)
     assert_refused(
-        batches(lambda x: x // 6, WITHIN_CLASSES, augmented=False), path, "'x' come in another order"
+        batches(lambda x: x // 6, WITHIN_CLASSES, augmented=False), path, "'x' has its rows in another order"
     )
 
 
@@ -206,7 +208,7 @@ def test_a_shuffle_with_the_same_seed_resumes(path):
 
     options = {"step": lambda _, x: x, "index": None}
     predict(loader(0), path, max_batches=2, **options)
-    assert_refused(loader(1), path, "shuffled", **options)
+    assert_refused(loader(1), path, "", **options)
     assert_same_bits(predict(loader(0), path, **options)["output"], torch.cat(list(loader(0))))
 
 
@@ -222,13 +224,13 @@ class TestCachesWithoutChecksums:
         assert_refused(kind(SWAPPED, 4), path, "", **options)
         assert_same_bits(predict(kind(IDS, 4), path, **options)["output"], IDS)
 
-    def test_a_loader_that_is_known_not_to_replay_is_refused(self, path):
+    def test_a_loader_that_does_not_replay_is_refused(self, path):
         loader, options = StatefulDataLoader(IDS, 4), {**self.OPTIONS, "index": None}
         predict(loader, path, max_batches=2, **options)
         forget_checksums(path)
-        assert_refused(StatefulDataLoader(IDS, 4, shuffle=True), path, "shuffled", **options)
+        assert_refused(StatefulDataLoader(IDS, 4, shuffle=True), path, "", **options)
         loader.load_state_dict(loader.state_dict())
-        assert_refused(loader, path, "saved state", **options)
+        assert_refused(iter(loader), path, "", **options)
 
 
 class Samples:
@@ -268,8 +270,7 @@ class OwnIter(DataLoader):
         yield from super().__iter__()
 
 
-@pytest.mark.filterwarnings("ignore:the loader does not show")
-@settings(max_examples=50)
+@settings(max_examples=50, phases=[Phase.generate])  # shrinking would start workers for minutes
 @given(data=st.data())
 def test_any_loader_stopped_anywhere_holds_each_sample_once_or_is_refused(tmp_path_factory, data):
     def choose(*options):
@@ -296,9 +297,9 @@ def test_any_loader_stopped_anywhere_holds_each_sample_once_or_is_refused(tmp_pa
             view = predict(
                 (batch for batch in loader) if hidden else loader, path, index=index, max_batches=stop
             )
-        except ValueError:
+        except spillcache.StaleCacheError:
             replays = steady and source != "shuffle" and (in_order or workers < 2)
-            indexed = index == "id" or (index and not hidden and kind is not OwnIter and source != "stream")
+            indexed = index == "id" or (index and not hidden and source != "stream")
             assert not replays
             assert not indexed
             view = spillcache.open(path, partial=True)
@@ -332,4 +333,5 @@ def test_a_counter_is_no_id_for_shuffled_samples(path, first):
 
     options = {"step": lambda _, batch: batch[1], "index": None, "max_batches": 5}
     predict(loader(0), path, **options)
-    assert_refused(loader(1), path, "shuffled", **options)
+    assert_refused(loader(1), path, "", **options)
+    assert_refused(loader(1), path, "", check=False, **options)

@@ -46,7 +46,7 @@ class Dealt(IterableDataset):
 )
 def test_batches_that_cannot_be_counted_resume_only_at_their_first_size(path, loader, model):
     predict(model, loader(3), path, max_batches=3)
-    with pytest.raises(ValueError, match="batch size"):
+    with pytest.raises(spillcache.StaleCacheError, match="batch size"):
         predict(model, loader(4), path)
     assert_same_bits(
         predict(model, loader(3), path)["output"],
@@ -75,7 +75,7 @@ def test_a_list_of_samples_with_one_channel_is_not_taken_for_one_sample(path):
     clips = [torch.full((1, 5), n) for n in NUMBERS.tolist()]
     options = {"step": lambda _, batch: means(batch), "index": None}
     predict(None, DataLoader(clips, 1, collate_fn=list), path, max_batches=3, **options)
-    with pytest.raises(ValueError, match="batch size"):
+    with pytest.raises(spillcache.StaleCacheError, match="batch size"):
         predict(None, DataLoader(clips, 4, collate_fn=list), path, **options)
 
 
@@ -85,13 +85,13 @@ def test_batches_of_two_sizes_are_never_counted(path):
 
     predict(dropping, NUMBERS.split(2), path, max_batches=2)
     predict(dropping, NUMBERS.split(8), path, max_batches=2)
-    with pytest.raises(ValueError, match="two batch sizes"):
+    with pytest.raises(spillcache.StaleCacheError, match="batch size"):
         predict(dropping, NUMBERS.split(2), path)
 
 
 @pytest.mark.parametrize("model", [torch.clone, lambda x: x[:1]], ids=["samples", "batches"])
 def test_a_loader_that_ends_before_what_is_stored_does_not_finish_the_cache(path, model):
     predict(model, iter(NUMBERS.split(4)), path, max_batches=4)
-    with pytest.raises(ValueError, match="short of"):
+    with pytest.raises(spillcache.StaleCacheError, match="short of"):
         predict(model, iter(NUMBERS[:8].split(4)), path)
     assert not spillcache.open(path, partial=True).complete

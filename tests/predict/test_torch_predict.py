@@ -21,6 +21,7 @@ from spillcache import IncompleteCacheError, StaleCacheError
 from tests.support import assert_same_bits
 
 RESUME = {"mode": "a", "fingerprint": "numbers"}
+UNCHECKED = {**RESUME, "check": False}
 
 pytestmark = [
     pytest.mark.filterwarnings("ignore:.*use of fork.*:DeprecationWarning"),
@@ -95,9 +96,11 @@ def test_any_loader_gives_data_set_order(path, name):
 
 
 @pytest.mark.parametrize("name", LOADERS)
-def test_resuming_neither_loads_nor_computes_a_stored_sample(path, name):
-    first = predict(LOADERS[name](Numbers()), path, max_batches=2, **RESUME)
-    stored = set(np.asarray(first.index).tolist())
+def test_resuming_loads_and_computes_no_stored_sample_but_the_first_and_last_batch(path, name):
+    model = Triple()
+    first = predict(LOADERS[name](Numbers()), path, model, max_batches=3, **RESUME)
+    sizes = [len(batch["y"]) for batch in first.batches]
+    stored = set(model.seen[sizes[0] : -sizes[-1]])
     assert not first.complete
     assert 0 < len(stored) < 23
 
@@ -115,12 +118,14 @@ def test_the_loader_is_left_as_it_was(path):
     assert torch.cat([batch["id"] for batch in loader]).tolist() == list(range(23))
 
 
-def test_a_finished_cache_returns_without_loading_anything(path):
+def test_a_finished_cache_returns_after_the_check_alone(path):
     predict(DataLoader(Numbers(), 4), path, **RESUME)
     data, model = Numbers(), Triple()
-    assert_predicted(predict(DataLoader(data, 9), path, model, **RESUME), range(23))
+    assert_predicted(predict(DataLoader(data, 9), path, model, **UNCHECKED), range(23))
     assert model.seen == []
     assert not any(data.loads)
+    assert_predicted(predict(DataLoader(data, 9), path, model, **RESUME), range(23))
+    assert model.seen == np.flatnonzero(data.loads).tolist() == [0, 1, 2, 3, 20, 21, 22]
 
 
 def test_a_crash_in_the_model_loses_no_finished_batch(path):
@@ -134,7 +139,7 @@ def test_a_crash_in_the_model_loses_no_finished_batch(path):
         predict(DataLoader(Numbers(), 4), path, model, **RESUME)
     model = Triple()
     assert_predicted(predict(DataLoader(Numbers(), 2), path, model, **RESUME), range(23))
-    assert model.seen == list(range(12, 23))
+    assert model.seen == [0, 1, *range(10, 23)]  # the check keeps to the smaller batch size
 
 
 @pytest.mark.parametrize(("length", "world_size"), [(5, 2), (23, 4), (2, 5)])
@@ -173,7 +178,7 @@ def test_resuming_with_another_world_size_and_batch_size(path, before, after):
 
     data, model = Numbers(), Triple()
     for rank in range(after):
-        predict(share(data, rank, after, 5, seed=1), path, model, **RESUME)
+        predict(share(data, rank, after, 5, seed=1), path, model, **UNCHECKED)
     assert_predicted(spillcache.open(path), range(23))
     assert set(model.seen) == set(np.flatnonzero(data.loads).tolist()) == set(range(23)) - stored
 
@@ -211,10 +216,8 @@ def test_a_subset_reads_in_its_own_order(path):
     assert_predicted(spillcache.open(path), [17, 3, 9])
 
 
-def test_repeats_within_a_rank_warn_once_and_the_run_still_finishes(path):
-    with pytest.warns(UserWarning, match="repeat|more than once|twice") as caught:
-        predict(DataLoader(Numbers(5), 2, sampler=[4, 1, 4, 1, 1]), path)
-    assert len(caught) == 1
+def test_a_sample_that_is_drawn_again_with_the_same_values_reads_once(path):
+    predict(DataLoader(Numbers(5), 2, sampler=[4, 1, 4, 1, 1]), path)
     assert_predicted(spillcache.open(path), [1, 4])
 
 
@@ -230,7 +233,9 @@ def test_a_key_of_the_batch_is_the_index_when_collate_sorts_and_drops(path):
     model = Triple()
     predict(DataLoader(Numbers(), 6, collate_fn=drop_fives_and_sort), path, model, index="id", **RESUME)
     assert_predicted(spillcache.open(path), kept)
-    assert sorted(model.seen) == [i for i in kept if i >= 8]
+    checked = [4, 3, 2, 1, 11, 9, 8, 7, 6]
+    assert model.seen[: len(checked)] == checked
+    assert sorted(model.seen[len(checked) :]) == [i for i in kept if i >= 8]
 
 
 def test_a_collate_that_drops_samples_cannot_use_the_samplers_indices(path):
@@ -248,12 +253,12 @@ def test_a_plain_iterable_resumes_after_the_stored_samples_with_another_batch_si
     predict(iter(DataLoader(Numbers(), 4)), path, max_batches=2, **RESUME)
     model = Triple()
     assert_predicted(predict(iter(DataLoader(Numbers(), 5)), path, model, **RESUME), range(23))
-    assert model.seen == list(range(8, 23))
+    assert model.seen == list(range(23))  # the check takes the first batch, and what is stored of the last
 
 
-def test_resuming_needs_a_fingerprint(path):
+def test_resuming_unchecked_needs_a_fingerprint(path):
     with pytest.raises(ValueError, match="fingerprint"):
-        predict(DataLoader(Numbers(), 4), path, mode="a")
+        predict(DataLoader(Numbers(), 4), path, mode="a", check=False)
     assert not path.exists()
 
 
@@ -271,7 +276,7 @@ def test_a_cache_is_stale_once_the_models_weights_have_changed(path, tensor, max
 @pytest.mark.parametrize(
     ("length", "change"),
     [
-        (24, {}),
+        (22, {}),
         (23, {"fingerprint": "other numbers"}),
         (23, {"keep": ["id"]}),
         (23, {"model_mode": "dropout"}),
@@ -339,7 +344,7 @@ def test_tensors_serve_as_index_and_as_the_question_to_pending(path):
 def test_ranks_may_differ_in_running_statistics_and_resume_from_either(path):
     def normed(mean):
         model = nn.BatchNorm1d(1)
-        model.running_mean += mean
+        model.running_mean += mean / 100  # after training under DDP they differ a little
         return model
 
     options = {**RESUME, "step": lambda model, batch: model(batch["x"])}
@@ -358,13 +363,12 @@ def test_a_finished_cache_takes_the_samples_of_another_sampler(path):
     assert view.index.tolist() == [0, 1, 2, 5, 6]
 
 
-def test_a_loader_that_hides_its_order_warns(path):
+def test_a_loader_with_an_iter_of_its_own_gives_data_set_order(path):
     class Prefetching(DataLoader):
         def __iter__(self):
             return iter(list(super().__iter__()))
 
-    with pytest.warns(UserWarning, match="not in data-set order"):
-        assert predict(Prefetching(Numbers(), 4, shuffle=True), path).index is None
+    assert_predicted(predict(Prefetching(Numbers(), 4, shuffle=True), path), range(23))
 
 
 def test_merge_refuses_other_weights_and_remembers_its_own(tmp_path):

@@ -145,7 +145,7 @@ def test_batches_on_the_gpu_are_read_back_only_for_a_run_that_is_meant_to_resume
 
     predict("once", max_batches=2)
     assert fake.calls["pageable copy"] == 0
-    with pytest.raises(ValueError, match="cannot be compared"):
-        predict("once", mode="a", fingerprint="f")
+    with pytest.raises(spillcache.StaleCacheError, match="no input or output shows"):
+        predict("once", mode="a", fingerprint="f", check=False)
     predict("twice", max_batches=2, mode="a", fingerprint="f")
     assert_same_bits(predict("twice", mode="a", fingerprint="f")["output"], X)

@@ -1,0 +1,206 @@
+"""The check on resuming: a few stored batches are computed again, and compared."""
+
+import contextlib
+import glob
+import logging
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from spillcache._base.errors import StaleCacheError
+from spillcache._cache import likeness
+from spillcache._cache.cache import SpillCache
+from spillcache._predict import randomness
+from spillcache._predict.inputs import copied
+from spillcache._predict.job import Job
+from spillcache._predict.provenance import Provenance
+from spillcache._predict.store import START_AGAIN, Stored
+from spillcache._view.cache_view import CacheView
+
+PROBES = 2  # batches, each of which may run twice
+_LEAST_ROWS = 16  # stored ones, to show how far apart samples lie
+
+_log = logging.getLogger("spillcache")
+
+
+class Probe(NamedTuple):
+    """A batch of the loader that holds stored samples."""
+
+    batch: Any
+    positions: np.ndarray  # of each row's sample in the stored view, or -1
+    number: int | None = None  # of the stored batch that it repeats exactly, if there is one
+
+
+class _Rows(Sequence[Any]):
+    """Some rows of a field, each read when it is asked for. A field that is absent has only missing rows."""
+
+    def __init__(self, field: Any, positions: Sequence[int]) -> None:
+        self._field, self._positions = field, positions
+
+    def __len__(self) -> int:
+        return len(self._positions)
+
+    def __getitem__(self, at: Any) -> Any:
+        return None if self._field is None else self._field[int(self._positions[at])]
+
+
+class _Fresh(NamedTuple):
+    """What the probes gave."""
+
+    view: CacheView
+    rows: dict[int, int]  # by the sample's position in the stored view
+    batches: dict[int, int]  # by the stored batch's number
+
+
+class Check:
+    def __init__(
+        self, job: Job, stored: Stored, provenance: Provenance, options: Mapping[str, Any], enabled: bool
+    ) -> None:
+        self.enabled = enabled
+        self._job, self._stored, self._provenance, self._options = job, stored, provenance, options
+        self._world_size = options.get("world_size", 1)
+        # A rank that starts late finds the others' batches, but resumes nothing.
+        same_world = all(commit.world_size == self._world_size for commit in stored.commits)
+        self.joins = self._world_size > 1 and same_world and not stored.own_batches
+        self._calls = 0
+
+    def compare(
+        self, probes: Sequence[Probe], again: Callable[[], Sequence[Probe]], spare: Sequence[Any] = ()
+    ) -> bool:
+        """Refuse outputs that are not the stored ones. Returns whether other samples would have shown.
+
+        Args:
+            again: Loads the probes anew, or some of them. It is called only if the outputs differ.
+            spare: Any batch of the loader, for a rank that has no probe.
+        """
+        if not self.enabled:
+            _log.info("%s: resuming unchecked, on its fingerprint", self._stored.root)
+            return False
+        with self._undisturbed():
+            verdict = self._verdict(probes, again) if probes else None
+            batches = [probe.batch for probe in probes] or spare
+            while batches and self._world_size > 1 and self._calls < 2 * PROBES:  # it may be a collective
+                self._call(batches[0])
+        if verdict is None:
+            self._unverified("the loader offers none of its stored samples")
+            return False
+        outputs = [path for path in verdict.compared if not self._is_kept(path)] or verdict.compared
+        if verdict.random.issuperset(outputs):
+            self._unverified(
+                "its outputs are too random to compare" if outputs else "no output can be compared"
+            )
+        else:
+            _log.info(
+                "%s: %d batches were computed again, and gave the stored rows", self._stored.root, len(probes)
+            )
+        return bool(verdict.telling)
+
+    @contextlib.contextmanager
+    def _undisturbed(self) -> Iterator[None]:
+        with randomness.kept(), self._job.modules.buffers_kept():
+            yield
+
+    def _verdict(self, probes: Sequence[Probe], again: Callable[[], Sequence[Probe]]) -> likeness.Verdict:
+        fresh = self._run(probes)
+        samples, batches = list(fresh.rows), list(fresh.batches)
+        verdict = self._compare(fresh, None, samples, batches)
+        if verdict.difference:
+            second = self._run(again() or probes)
+            samples.sort(key=lambda position: position not in second.rows)
+            batches.sort(key=lambda number: number not in second.batches)
+            verdict = self._compare(fresh, second, samples, batches)
+        if verdict.difference:
+            path, row, how = verdict.difference
+            where = (
+                f"batch {batches[row]}" if path in self._per_batch(fresh) else self._stored.name(samples[row])
+            )
+            raise self._differs(f"in field {path!r}, {where}, {how}")
+        return verdict
+
+    def _compare(
+        self, fresh: _Fresh, second: _Fresh | None, samples: list[int], batches: list[int]
+    ) -> likeness.Verdict:
+        stored, per_batch = self._stored, self._per_batch(fresh)
+        paths = [*dict.fromkeys([*stored.per_sample, *per_batch, *fresh.view.fields])]
+
+        def fields(view: CacheView, rows: list[int], numbers: list[int]) -> likeness.Fields:
+            def rows_of(path: str) -> Sequence[Any]:
+                if path not in per_batch:
+                    return _Rows(view.fields.get(path), rows)
+                return [_value(view, path, number) for number in numbers]
+
+            return {path: rows_of(path) for path in paths}
+
+        def of(run: _Fresh) -> likeness.Fields:
+            rows = [run.rows[position] for position in samples if position in run.rows]
+            return fields(
+                run.view, rows, [run.batches[number] for number in batches if number in run.batches]
+            )
+
+        first = min(samples, default=0)
+        near = [
+            p for p in range(first, min(first + _LEAST_ROWS, stored.view.num_samples)) if p not in fresh.rows
+        ]
+        old = fields(stored.view, samples + near[: max(_LEAST_ROWS - len(samples), 0)], batches)
+        kept = list(filter(self._is_kept, paths))
+        return likeness.compare(old, of(fresh), lambda: of(second) if second else {}, kept, per_batch)
+
+    def _per_batch(self, fresh: _Fresh) -> list[str]:
+        return [*self._stored.per_batch, *Stored(fresh.view, 0).per_batch]
+
+    def _run(self, probes: Sequence[Probe]) -> _Fresh:
+        """The outputs go through a temporary cache, to be cut, cast and chosen as the stored ones were."""
+        given = {name: self._options[name] for name in ("budget_gb", "tmp_dir") if name in self._options}
+        rows: dict[int, int] = {}
+        batches: dict[int, int] = {}
+        with SpillCache(None, compression="none", **given, **self._job.selection()) as cache:
+            for probe in probes:
+                first, count = cache.num_samples, len(probe.positions)
+                if probe.number is not None and self._stored.has_batches:
+                    batches[probe.number] = cache.num_batches
+                index = range(first, first + count) if self._stored.indexed else None
+                cache.append(self._call(probe.batch), index=index)
+                if cache.num_samples != first + count:
+                    raise self._differs(
+                        f"a batch that gave {count} rows gives {cache.num_samples - first} now, so it "
+                        "may have another batch size"
+                    )
+                rows |= {at: first + row for row, at in enumerate(probe.positions.tolist()) if at >= 0}
+        return _Fresh(cache.view(), rows, batches)
+
+    def _call(self, batch: Any) -> Any:
+        outputs = self._job(copied(batch))
+        self._calls += 1
+        self._provenance.settle()
+        return outputs
+
+    def _is_kept(self, path: str) -> bool:
+        return any(f"{path}/".startswith(f"{name}/") for name in self._job.kept)
+
+    def _differs(self, how: str) -> StaleCacheError:
+        _log.info("%s: the check failed: %s", self._stored.root, how)
+        return self._stored.stale(
+            f"was made from something else: {how}. The model, step, the data or their order have changed",
+            f"{START_AGAIN} If the model or step has state of its own, pass check=False and a fingerprint.",
+        )
+
+    def _unverified(self, why: str) -> None:
+        if self._options.get("fingerprint") is None and not self.joins:
+            raise self._stored.stale(
+                f"cannot be checked: {why}",
+                "To resume it all the same, pass a fingerprint=, such as 'v1', and change that whenever the "
+                "model's code, step or the data change.",
+            )
+        _log.info("%s: resuming unchecked, since %s", self._stored.root, why)
+
+
+def _value(view: CacheView, path: str, number: int) -> Any:
+    """What one batch brought to a field that has no row for each sample. Ragged rows count by the first."""
+    if path not in view.fields:
+        return None
+    value = view.select([glob.escape(path)]).batches[number]
+    while isinstance(value, Mapping | tuple | list):
+        members = value.values() if isinstance(value, Mapping) else value
+        value = next((member for member in members if member is not None), None)
+    return value

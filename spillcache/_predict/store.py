@@ -1,0 +1,145 @@
+"""All that `predict` asks of a cache beyond its public methods: what is stored, and what a run records."""
+
+import contextlib
+import functools
+from collections.abc import Mapping
+from types import TracebackType
+from typing import Any, Self
+
+import numpy as np
+
+from spillcache._base.errors import CacheNotFoundError, IncompleteCacheError, StaleCacheError
+from spillcache._base.index import Index
+from spillcache._base.selections import as_array, edges_of
+from spillcache._cache.cache import SpillCache, session_of
+from spillcache._store.files.store import Location
+from spillcache._store.format.record import Scope
+from spillcache._store.write import claim
+from spillcache._view.cache_view import CacheView, table_of
+from spillcache._view.open import open as open_cache
+
+START_AGAIN = "Use another path, or start again with mode='w' or spillcache.remove(path)."
+
+
+def is_shared(options: Mapping[str, Any]) -> bool:
+    """Whether a cache with these options has other writers."""
+    return options.get("rank") == "any" or options.get("world_size", 1) != 1
+
+
+def note(cache: SpillCache, notes: dict[str, Any]) -> None:
+    """Have the next commit of a new cache say this of its part."""
+    session_of(cache).writer.amend(provenance=notes)
+
+
+class Stored:
+    """The batches that a cache held before this run, which has not opened it for writing yet."""
+
+    def __init__(self, view: CacheView, rank: int | str) -> None:
+        self.view = view
+        self._snapshot = table_of(view).subset.snapshot
+        self._index = table_of(view).index
+        self.indexed = self._index is not None
+        self.commits = self._snapshot.commits
+        self.root = self._snapshot.root
+        self._own = [at for at, commit in enumerate(self.commits) if commit.rank == rank]
+        self.provenance = {k: v for commit in self.commits for k, v in (commit.provenance or {}).items()}
+        written = [self.commits[at] for at in self._own if self.commits[at].num_batches]
+        self.notes = (written[-1].provenance or {}) if written else {}  # of this rank's last batches
+        self.own_batches = self._span(self._snapshot.batch_edges)
+        self.own_samples = self._span(self._snapshot.sample_edges)  # their positions, if there is no index
+        scopes = {path: field.type.scope for path, field in self._snapshot.fields.items()}
+        self.per_sample = [path for path, scope in scopes.items() if scope == Scope.SAMPLE]
+        self.per_batch = [path for path, scope in scopes.items() if scope != Scope.SAMPLE]
+        self.has_batches = table_of(view).has_batches
+
+    @classmethod
+    def at(cls, path: Location, options: Mapping[str, Any]) -> Self | None:
+        storage_options = options.get("storage_options")
+        try:
+            view = open_cache(path, budget_gb=0.03, partial=True, storage_options=storage_options)
+        except (CacheNotFoundError, IncompleteCacheError):  # a writer says what is wrong with the place
+            return None
+        return cls(view, options.get("rank", 0)) if view.num_batches else None
+
+    @functools.cached_property
+    def batch_edges(self) -> np.ndarray:
+        return edges_of(self._snapshot.batch_sizes(range(self.view.num_batches)))
+
+    def find(self, wanted: Index) -> np.ndarray:
+        """Where the view has each of these samples, or -1."""
+        if self._index is None:
+            raise self.stale("has no index, and this run has one")
+        return self._index.find(wanted)
+
+    def rows(self, positions: np.ndarray) -> np.ndarray:
+        """Where these samples of the view lie among the batches' rows."""
+        return as_array(self._snapshot.order.stored(positions))
+
+    def name(self, position: int) -> str:
+        return f"sample {position if self._index is None else self._index.value(position)!r:.200}"
+
+    def stale(self, why: str, fix: str = START_AGAIN) -> StaleCacheError:
+        return StaleCacheError(f"{self.root} {why}. Nothing was stored. {fix}")
+
+    def _span(self, edges: list[int]) -> range:
+        return range(edges[self._own[0]], edges[self._own[-1] + 1]) if self._own else range(0)
+
+
+class Run:
+    """An open cache, which ends with the `with` block whatever happens."""
+
+    def __init__(
+        self, path: Location | None, options: Mapping[str, Any], stored: Stored | None = None
+    ) -> None:
+        self.cache = SpillCache(path, **options)
+        self.shared = is_shared(options)
+        self.temporary = path is None
+        self.resumable = options.get("mode") == "a" or options.get("fingerprint") is not None
+        self._session = session_of(self.cache)
+        self._writer = self._session.writer
+        self.provenance: dict[str, Any] = dict(self._writer.start.provenance or {})
+        if options.get("mode") == "a" and options.get("rank") != "any":
+            self._require_unchanged(stored, options.get("rank", 0))
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(
+        self, kind: type[BaseException] | None, error: BaseException | None, traceback: TracebackType | None
+    ) -> None:
+        try:
+            self.cache.__exit__(kind, error, traceback)
+        except BaseException as failure:  # the caller has no cache to close again, so its lock must go
+            self._session.abandon_for(failure)
+            raise
+        if error and not (self.temporary or self.shared or self.cache.num_batches or self._writer.found):
+            with contextlib.suppress(OSError):
+                claim.withdraw(self._writer.folder, self._writer.start.id)
+
+    def record(self, provenance: dict[str, Any]) -> None:
+        """Have the next commit say this of the part. Keys that start with `_` are notes, and not compared."""
+        self.provenance = self.provenance | provenance
+        self._writer.amend(provenance=self.provenance)
+
+    def record_with_batch(self, notes: dict[str, Any]) -> None:
+        """Have a commit that ends with the next batch say this too."""
+        self._writer.annotate(self._session.staging.tally.num_batches + 1, notes)
+
+    def agree(self, name: str, facts: dict[str, Any]) -> dict[str, Any]:
+        """The facts of this name that the first writer published, which may be these."""
+        return self._session.agree(name, facts) if hasattr(self._session, "agree") else facts
+
+    def leave_unfinished(self) -> None:
+        self._session.close(finished=False)
+
+    def _require_unchanged(self, stored: Stored | None, rank: int) -> None:
+        found = self._session.as_found()
+        now = {commit.id: commit for commit in found.commits if commit.num_batches} if found else {}
+        own = sum(commit.num_batches for commit in now.values() if commit.rank == rank)
+        checked = {commit.id for commit in stored.commits if commit.num_batches} if stored else set()
+        if own != len(stored.own_batches if stored else ()) or not checked <= now.keys():
+            error = StaleCacheError(
+                "another writer changed the cache while it was checked. Call predict again."
+            )
+            self._session.abandon_for(error)
+            raise error
