@@ -11,6 +11,7 @@
 
 #include "chunks.h"
 
+// The first two count decoded bytes.
 enum {
     FETCH_NBYTES = 1 << 18,   // neighbouring chunks share a `pread` up to this, which stays in the cache
     THREAD_NBYTES = 1 << 19,  // the least to read that repays starting a thread
@@ -35,7 +36,7 @@ typedef struct {
 
 // One `pread`, and the pieces from `first` to `stop` that it serves.
 typedef struct {
-    size_t first, stop, nbytes;
+    size_t first, stop, nbytes, chunks;
 } Fetch;
 
 // The caller sets the first five, and has checked that each piece lies within a chunk and within `out`.
@@ -68,8 +69,10 @@ static size_t plan_fetches(Read *self, size_t count) {
             const Place *head = last ? &self->places[last->first] : NULL;
             const uint64_t end = head ? head->entry.offset + last->nbytes : 0;
             bool follows = head && place.fd == head->fd && place.entry.offset == end;
-            if (follows && last->nbytes + nbytes <= FETCH_NBYTES) last->nbytes += nbytes;
-            else *(last = &self->fetches[self->fetch_count++]) = (Fetch){.first = i, .nbytes = nbytes};
+            if (!follows || (last->chunks + 1) * self->layout.nbytes > FETCH_NBYTES)
+                *(last = &self->fetches[self->fetch_count++]) = (Fetch){.first = i};
+            last->nbytes += nbytes;
+            last->chunks++;
         }
         last->stop = i + 1;
     }
@@ -117,7 +120,7 @@ static void *work(void *worker) {
 static bool perform_all(Read *self, size_t threads) {
     size_t total = 0, largest = 0;
     for (const Fetch *fetch = self->fetches; fetch < self->fetches + self->fetch_count; fetch++) {
-        total += fetch->nbytes;
+        total += fetch->chunks * self->layout.nbytes;
         if (fetch->nbytes > largest) largest = fetch->nbytes;
     }
     threads = least(least(threads, MAX_THREADS), least(total / THREAD_NBYTES, self->fetch_count));
