@@ -13,7 +13,7 @@ from spillcache._base.extras import require
 from spillcache._base.selections import edges_of
 
 # Asking a class for what it lacks builds an exception, which is slow.
-defines: Callable[[type, str], bool] = functools.lru_cache(256)(hasattr)
+_defines: Callable[[type, str], bool] = functools.lru_cache(256)(hasattr)
 
 
 class Uneven(NamedTuple):
@@ -25,12 +25,17 @@ class Uneven(NamedTuple):
 
 
 def is_column(value: object) -> bool:
-    return defines(type(value), "isna") or defines(type(value), "is_null")
+    return _defines(type(value), "isna") or _defines(type(value), "is_null")
+
+
+def is_blank(column: Any) -> bool:
+    """Whether a column has no rows, and no type but `object` to say what later rows will be."""
+    return not len(column) and getattr(read(column), "dtype", None) == np.dtype(object)
 
 
 def columns_of(table: Any) -> dict[Any, Any] | None:
     """A table's columns by name. `None` for anything else."""
-    if not (defines(type(table), "columns") and defines(type(table), "__array__")):
+    if not (_defines(type(table), "columns") and _defines(type(table), "__array__")):
         return None
     names = list(getattr(table, "column_names", table.columns))
     if repeated := [name for name, count in Counter(names).items() if count > 1]:
@@ -40,7 +45,16 @@ def columns_of(table: Any) -> dict[Any, Any] | None:
 
 def read(column: Any) -> np.ndarray | Uneven:
     """A column's values, exactly. Text is objects, with `None` for a null. A null float is NaN."""
-    of_pandas = defines(type(column), "isna")
+    try:
+        return _values(column)
+    except (UnsuitableError, MemoryError):
+        raise
+    except Exception as error:  # each library has errors of its own
+        raise UnsuitableError("an array", f"a column that does not convert ({error})") from error
+
+
+def _values(column: Any) -> np.ndarray | Uneven:
+    of_pandas = _defines(type(column), "isna")
     if (nested := _nested(column)) is not None:
         return _of_arrow(nested)
     missing = np.asarray(column.isna() if of_pandas else column.is_null())
@@ -92,13 +106,21 @@ def _nested(column: Any) -> Any:
     if not (pa := sys.modules.get("pyarrow")):
         return None
     column = pa.array(column) if hasattr(dtype, "pyarrow_dtype") else column
-    if not (isinstance(column, pa.Array | pa.ChunkedArray) and pa.types.is_nested(column.type)):
+    if not isinstance(column, pa.Array | pa.ChunkedArray):
+        return None
+    if not pa.types.is_nested(getattr(column.type, "storage_type", column.type)):
         return None
     return column.combine_chunks() if isinstance(column, pa.ChunkedArray) else column
 
 
 def _of_arrow(column: Any) -> np.ndarray | Uneven:
     pa, missing = sys.modules["pyarrow"], np.asarray(column.is_null())
+    if isinstance(column, pa.FixedShapeTensorArray):
+        if missing.any():
+            raise UnsuitableError("a tensor in every row", "nulls", "Fill them in")
+        return np.asarray(column.to_numpy_ndarray())
+    if isinstance(column, pa.ExtensionArray):
+        return read(column.storage)
     inner, axes, fixed = column.drop_null(), [], not missing.any()
     counts = np.ones(len(inner), np.int64)  # of each row's lists at this depth
     while hasattr(inner.type, "value_type") and not pa.types.is_dictionary(inner.type):
@@ -126,11 +148,11 @@ def _of_arrow(column: Any) -> np.ndarray | Uneven:
 
 
 def _innermost(array: Any) -> np.ndarray:
-    if not array.type.num_fields:
+    if not sys.modules["pyarrow"].types.is_nested(array.type):
         if isinstance(values := read(array), Uneven):
             raise UnsuitableError("integers that stay exact", "a null inside a row", "Fill them in")
         return values
-    if [field.name for field in array.type] != ["real", "imag"]:
+    if [array.type.field(at).name for at in range(array.type.num_fields)] != ["real", "imag"]:
         raise UnsuitableError("a column that converts exactly", f"a column of {array.type}", "Unnest it")
     real, imag = map(np.asarray, array.flatten())
     values = real.astype(np.result_type(real, np.complex64))

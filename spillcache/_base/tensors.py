@@ -26,6 +26,11 @@ def is_chunked(value: Any) -> bool:
     return all(hasattr(type(value), name) for name in members) and bool(value.shape)
 
 
+def loaded(value: Any) -> np.ndarray:
+    """Any array but a tensor as an ndarray, or a subclass. Dask's `__array__` would drop a mask."""
+    return np.asanyarray(value.compute() if is_chunked(value) and hasattr(value, "compute") else value)
+
+
 def as_numpy(value: Any) -> np.ndarray:
     """Anything array-like as an ndarray of the same dtype. For a tensor, this waits for its device."""
     if not is_tensor(value):

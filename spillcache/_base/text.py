@@ -1,11 +1,15 @@
 """Rows of text as bytes, and which rows are text."""
 
+import itertools
 import os
-from collections.abc import Collection
+from collections.abc import Collection, Iterable, Sequence
 
 from spillcache._base import dtypes
 from spillcache._base.errors import UnsuitableError
 
+Row = str | bytes | os.PathLike[str] | Sequence[str | os.PathLike[str]]
+
+_STEP = 1 << 20
 MISSING = type(None).__name__  # the kind of a row that is `None`
 # Ends each string of a list. No UTF-8 has this byte, so any string may be in the list.
 END = b"\xff"
@@ -28,10 +32,15 @@ def decode(dtype: str, data: memoryview) -> str | bytes | list[str]:
     return [string.decode(errors="surrogatepass") for string in strings]
 
 
-def encode_row(row: str | bytes | os.PathLike[str] | list[str]) -> bytes:
-    if isinstance(row, list):
-        return b"".join(encode(os.fsdecode(string)) + END for string in row)
-    return row if isinstance(row, bytes) else encode(os.fsdecode(row))
+def encoded(row: Row) -> Iterable[bytes]:
+    """A row as it is stored, in parts of bounded size."""
+    if isinstance(row, os.PathLike):
+        return encoded(os.fsdecode(row))
+    if not isinstance(row, str | bytes):
+        return (data for string in row for data in itertools.chain(encoded(string), [END]))
+    if len(row) > _STEP:
+        return (data for at in range(0, len(row), _STEP) for data in encoded(row[at : at + _STEP]))
+    return (row if isinstance(row, bytes) else encode(row),)
 
 
 def dtype_of(kinds: Collection[type]) -> str | None:

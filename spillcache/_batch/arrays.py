@@ -4,30 +4,33 @@ import functools
 import math
 import sys
 from collections.abc import Iterable, Iterator
-from typing import Any
+from typing import TYPE_CHECKING, Any, TypeGuard
 
 import numpy as np
 
 from spillcache._base import dtypes, series
 from spillcache._base.errors import UnsuitableError
 from spillcache._base.selections import tiles
-from spillcache._base.tensors import bits_of, is_tensor
+from spillcache._base.tensors import bits_of, is_tensor, loaded
 from spillcache._batch import cuda, uploads
+from spillcache._lazy.array.arrays import LazyArray, RaggedArray
 
-Array = Any  # an ndarray, or a tensor on any device
+if TYPE_CHECKING:
+    import torch
+
+Array = Any  # an ndarray, a lazy array, or a tensor on any device
 # Elements in a piece that has to be made, by a cast, a mask or a copy from a device.
 PIECE_SIZE = 1 << 19
 GPU_PIECE_SIZE = 1 << 24  # these take none of the host's memory, and each costs it several launches
 
 
-def is_lazy(value: Any) -> bool:
-    """Whether it is one of this library's lazy arrays, dense or ragged, whose classes lie above this."""
-    return series.defines(type(value), "regroup")
+def is_lazy(value: object) -> TypeGuard[LazyArray | RaggedArray]:
+    return isinstance(value, LazyArray | RaggedArray)
 
 
-def is_lazy_block(value: Any) -> bool:
-    """Whether it is a dense lazy array of numbers, which can go wherever an ndarray can."""
-    return is_lazy(value) and hasattr(type(value), "shape") and value.dtype.kind not in "USOT"
+def is_lazy_block(value: object) -> TypeGuard[LazyArray]:
+    """Whether `value` is a dense lazy array of numbers, which can go wherever an ndarray can."""
+    return isinstance(value, LazyArray) and value.dtype.kind not in "USOT"
 
 
 def on_gpu(array: Array) -> bool:
@@ -38,7 +41,7 @@ def piece_size(array: Array) -> int:
     return GPU_PIECE_SIZE if on_gpu(array) else PIECE_SIZE
 
 
-def checked(value: Any) -> Array:
+def checked(value: object) -> Array:
     """A tensor or ndarray for anything with `__array__`, unless that would lose some of it."""
     if is_tensor(value):
         torch = sys.modules["torch"]
@@ -53,7 +56,7 @@ def checked(value: Any) -> Array:
     if type(value) is np.ndarray:
         return value
     try:
-        array = series.read(value) if series.is_column(value) else np.asanyarray(value)
+        array = series.read(value) if series.is_column(value) else loaded(value)
     except UnsuitableError:
         raise
     except (TypeError, ValueError, RuntimeError) as error:
@@ -68,18 +71,19 @@ def checked(value: Any) -> Array:
     return np.asarray(array)
 
 
-def is_shapeless(value: Any) -> bool:
+def is_shapeless(value: object) -> bool:
     """Like `torch.Tensor([])`, which `torch.cat` joins to anything."""
-    dense = isinstance(value, np.ndarray) or (is_tensor(value) and not value.is_nested)
-    return dense and value.shape == (0,)
+    if is_tensor(value):
+        return not value.is_nested and value.shape == (0,)
+    return isinstance(value, np.ndarray) and value.shape == (0,)
 
 
-def is_nested(value: Any) -> bool:
+def is_nested(value: object) -> TypeGuard["torch.Tensor"]:
     return is_tensor(value) and value.is_nested
 
 
 @functools.cache
-def dtype_name(dtype: Any) -> str:
+def dtype_name(dtype: object) -> str:
     name = dtypes.name_of(dtype)
     if name not in dtypes.NUMBERS:
         raise UnsuitableError("a bool, integer, float or complex dtype that Zarr can hold", f"dtype {dtype}")
@@ -114,7 +118,7 @@ def bits(tensor: Array) -> np.ndarray:
     return bits_of(cuda.driver.fetch(tensor) if on_gpu(tensor) else tensor, dtype_name(tensor.dtype))
 
 
-def on_host(value: Any) -> np.ndarray:
+def on_host(value: object) -> np.ndarray:
     """A mask, lengths or an index as an ndarray. This waits for its device."""
     array = checked(value)
     if isinstance(array, np.ndarray):
@@ -129,7 +133,7 @@ def batch_first(array: Array, axis: int) -> Array:
         )
     if not axis:
         return array
-    if is_lazy(array):
+    if isinstance(array, LazyArray):
         return array.transpose(axis, *(other for other in range(array.ndim) if other != axis))
     return np.moveaxis(array, axis, 0) if isinstance(array, np.ndarray) else array.movedim(axis, 0)
 
@@ -145,6 +149,7 @@ def gathered(array: Array, positions: np.ndarray, step: int) -> Iterator[Array]:
     return (plain[keys[0, at : at + step], keys[1, at : at + step]].view(array.dtype) for at in starts)
 
 
-def signed(nbytes: int) -> Any:
+def signed(nbytes: int) -> "torch.dtype":
     """A torch dtype of that width to move bits in, since few kernels are implemented for every dtype."""
-    return getattr(sys.modules["torch"], f"int{8 * nbytes}" if nbytes <= 8 else "complex128")
+    dtype: torch.dtype = getattr(sys.modules["torch"], f"int{8 * nbytes}" if nbytes <= 8 else "complex128")
+    return dtype

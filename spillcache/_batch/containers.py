@@ -22,7 +22,7 @@ if TYPE_CHECKING:
 _DATA = (str, bytes, int, float, list, tuple, Rows)
 
 
-def contents(value: Any) -> Mapping[Any, Any] | None:
+def contents(value: object) -> Mapping[Any, object] | None:
     """The members of a mapping, dataclass, named tuple or table. `None` for anything else."""
     if type(value) is dict:
         return value
@@ -45,7 +45,7 @@ def contents(value: Any) -> Mapping[Any, Any] | None:
     return found
 
 
-def attachments(value: Any, members: Mapping[Any, Any]) -> dict[Any, Any]:
+def attachments(value: object, members: Mapping[Any, object]) -> dict[Any, object]:
     """Data that a container carries beside its `members`: public attributes, or a DataFrame's named index."""
     pandas = sys.modules.get("pandas")
     if pandas and isinstance(value, pandas.DataFrame):
@@ -79,7 +79,7 @@ def unpacked(packed: "PackedSequence") -> Rows:
     return Rows(data, lengths=lengths)
 
 
-def check_attributes(array: Any) -> None:
+def check_attributes(array: object) -> None:
     """Refuse a subclass of ndarray or tensor that carries other arrays, such as its errors or its mask."""
     extras = getattr(array, "__dict__", None)
     if (

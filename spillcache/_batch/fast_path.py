@@ -26,7 +26,7 @@ class FastPath(NamedTuple):
     leaves: list[tuple[Leaf, np.dtype, tuple[int, ...]]]  # without their data
 
     @classmethod
-    def of(cls, outputs: Any, tree: Tree, before: Tally, batch: Batch, rules: Rules) -> "FastPath | None":
+    def of(cls, outputs: object, tree: Tree, before: Tally, batch: Batch, rules: Rules) -> "FastPath | None":
         """The fast path for a batch that changed nothing, and whose arrays are stored just as they are."""
         if batch.after.schema is not before.schema or not all(map(_is_dense, before.schema.fields.values())):
             return None
@@ -42,7 +42,7 @@ class FastPath(NamedTuple):
             leaves.append((Leaf(leaf.path, leaf.type, leaf.rows, leaf.nbytes), array.dtype, array.shape))
         return cls(before.schema, tree, batch.after.num_samples - before.num_samples, leaves)
 
-    def admit(self, outputs: Any, index: np.ndarray | None, before: Tally) -> Batch | None:
+    def admit(self, outputs: object, index: np.ndarray | None, before: Tally) -> Batch | None:
         schema, tree, size, expected = self
         found: list[np.ndarray] = []
         same_index = not schema.indexed if index is None else schema.indexed and len(index) == size

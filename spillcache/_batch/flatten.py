@@ -2,7 +2,6 @@
 
 import difflib
 from collections.abc import Collection, Mapping
-from typing import Any
 
 import numpy as np
 
@@ -29,7 +28,7 @@ class Flattener:
         self._fast_path: FastPath | None = None
 
     def admit(
-        self, outputs: Any, index: np.ndarray | None, before: Tally
+        self, outputs: object, index: np.ndarray | None, before: Tally
     ) -> tuple[Batch, Collection[str], Collection[str]]:
         """The batch to store, and the paths of its leaves that are on a GPU, and of those that are lazy."""
         if self._fast_path and (batch := self._fast_path.admit(outputs, index, before)):

@@ -1,7 +1,5 @@
 """A batch's `index=`: each sample's position in the data set."""
 
-from typing import Any
-
 import numpy as np
 
 from spillcache._base.errors import SchemaError, UnsuitableError, index_refusal
@@ -11,7 +9,7 @@ from spillcache._batch import arrays
 _MAX_INDEX = (1 << 63) - 1
 
 
-def as_indices(value: Any, limit: int | None, what: str) -> np.ndarray:
+def as_indices(value: object, limit: int | None, what: str) -> np.ndarray:
     """A private int64 copy. `what` begins any error."""
 
     def refuse(expected: str, got: object, fix: str) -> SchemaError:

@@ -3,7 +3,7 @@
 import itertools
 import math
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol, TypeVar
 
 import numpy as np
 
@@ -15,20 +15,23 @@ from spillcache._batch import arrays, containers, lists, runs
 from spillcache._batch.arrays import Array
 from spillcache._batch.casts import Cast
 from spillcache._batch.options import Rows, Rule
+from spillcache._lazy.array.arrays import LazyArray, RaggedArray
 from spillcache._store.format import topk
 from spillcache._store.format.names import Keys
 from spillcache._store.format.record import FieldType, Scope
 from spillcache._store.format.record_file import MAX_ROW_NDIM
 from spillcache._store.write.schema import Leaf
 
+T = TypeVar("T")
+
 
 class Reader(Protocol):
-    """Reads lazy arrays, whose classes lie above this package."""
+    """Reads lazy arrays, as only the layers above this one can."""
 
-    def adopted(self, value: Any) -> Any:
+    def adopted(self, value: T) -> T | LazyArray:
         """A lazy array for another library's array that is too large to load. Any other value as it is."""
 
-    def stream(self, array: Any) -> "Stream": ...
+    def stream(self, array: LazyArray | RaggedArray) -> "Stream": ...
 
 
 class Stream(NamedTuple):
@@ -62,7 +65,7 @@ class LeafMaker:
         self._optional = rule.field.optional or bool(known and known.optional)
         self._scope = Scope.SAMPLE if rule.field.per_sample else Scope.OWN
 
-    def leaf(self, value: Any) -> Leaf:
+    def leaf(self, value: object) -> Leaf:
         """The leaf of an array, a lone value, `Rows` of an array, or a list with one item for each row."""
         if isinstance(value, list | tuple):
             return self._items(value)
@@ -94,7 +97,7 @@ class LeafMaker:
         pieces = self._pieces(array, cast)
         return self._leaf(cast.dtype, shape[0], math.prod(shape), pieces, row_shape=shape[1:])
 
-    def _streamed(self, value: Any) -> Leaf:
+    def _streamed(self, value: LazyArray | RaggedArray) -> Leaf:
         """A lazy array of ragged rows, or of text."""
         (kind, size, windows), self.lazy = self._context.reader.stream(value), True
         self._optional |= kind.optional
@@ -108,14 +111,14 @@ class LeafMaker:
             return cast.pieces(array)
         return (piece for leaf in self._context.reader.stream(array).windows(cast) for piece in leaf.pieces)
 
-    def _lone(self, value: Any) -> Leaf:
+    def _lone(self, value: object) -> Leaf:
         """A number or a string: one value for the batch, or a batch of one that was squeezed."""
         known = self._known
         if not (known and known.scope != Scope.BATCH and (known.row_ndim == 0 or known.dtype in dtypes.TEXT)):
             self._scope = Scope.BATCH
         return self._items([value])
 
-    def _items(self, items: Sequence[Any]) -> Leaf:
+    def _items(self, items: Sequence[object]) -> Leaf:
         """One row for each item."""
         kinds = set(map(type, items))
         gaps = lists.NONE in kinds
@@ -186,7 +189,7 @@ class LeafMaker:
         pieces = (piece for block in blocks for piece in self._pieces(block, cast))
         return self._leaf(cast.dtype, len(lengths), size, pieces, 1 + len(rest), runs.shapes(lengths, rest))
 
-    def _arrays(self, items: Sequence[Any], gaps: bool) -> Leaf:
+    def _arrays(self, items: Sequence[object], gaps: bool) -> Leaf:
         found = [None if item is None else self._array(item) for item in items]
         present = [array for array in found if array is not None]
         if all(_is_text(array) or arrays.is_shapeless(array) for array in present) and any(
@@ -245,7 +248,7 @@ class LeafMaker:
         size = sum(map(len, filter(None, lists.list_elements(rows, ndim - 1))))
         return self._leaf(dtype, len(rows), size, pieces, ndim, lists.list_shapes(rows, ndim))
 
-    def _numbers(self, numbers: Iterable[Any], kinds: set[type]) -> tuple[str, Iterator[np.ndarray]]:
+    def _numbers(self, numbers: Iterable[object], kinds: set[type]) -> tuple[str, Iterator[np.ndarray]]:
         found = lists.number_dtype(kinds, self._known.dtype if self._known else None)
         cast = self._cast_of(found)
         return cast.dtype, (
@@ -263,7 +266,7 @@ class LeafMaker:
             return self._leaf("bytes" if array.dtype.kind == "S" else "str", 0, 0, (), 1)
         return self._items(array) if array.ndim else self._lone(array.item())  # type: ignore[arg-type]
 
-    def _array(self, value: Any) -> Array:
+    def _array(self, value: object) -> Array:
         if arrays.is_lazy_block(value):
             self.lazy = True
             return value

@@ -3,7 +3,7 @@
 import itertools
 import os
 from collections.abc import Collection, Iterable, Iterator, Sequence
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 
@@ -11,6 +11,8 @@ from spillcache._base import dtypes, text
 from spillcache._base.errors import UnsuitableError
 from spillcache._batch import arrays
 from spillcache._store.format.record_file import MAX_ROW_NDIM
+
+T = TypeVar("T")
 
 NONE = type(None)
 _STEP = 1 << 15
@@ -29,7 +31,7 @@ def all_sequences(kinds: Collection[type]) -> bool:
     return all(issubclass(kind, list | tuple) and not hasattr(kind, "__match_args__") for kind in kinds)
 
 
-def is_lone(value: Any) -> bool:
+def is_lone(value: object) -> bool:
     return isinstance(value, str | bytes | os.PathLike) or is_number(type(value))
 
 
@@ -57,7 +59,7 @@ def _usable(kind: type) -> bool:
     return issubclass(kind, np.generic) or kind in (bool, int, float, complex)
 
 
-def number_pieces(numbers: Iterable[Any], found: str) -> Iterator[np.ndarray]:
+def number_pieces(numbers: Iterable[object], found: str) -> Iterator[np.ndarray]:
     """Numbers that are to fit `found` exactly, as arrays of it."""
     for group in _groups(numbers):
         try:
@@ -70,12 +72,12 @@ def number_pieces(numbers: Iterable[Any], found: str) -> Iterator[np.ndarray]:
         yield piece
 
 
-def _rounded(numbers: Iterable[Any], piece: np.ndarray) -> bool:
+def _rounded(numbers: Iterable[object], piece: np.ndarray) -> bool:
     pairs = zip(numbers, piece.tolist(), strict=True)
     return any(isinstance(given, int | np.integer) and int(given) != kept for given, kept in pairs)
 
 
-def as_array(values: Sequence[Any]) -> np.ndarray:
+def as_array(values: Sequence[object]) -> np.ndarray:
     """A list as one array, unless NumPy would unmask or round some of it. Strings stay objects."""
     ndim, kinds = nesting([values])
     if text.dtype_of(kinds - {NONE}):
@@ -90,7 +92,7 @@ def as_array(values: Sequence[Any]) -> np.ndarray:
     return array
 
 
-def nesting(rows: Sequence[Any]) -> tuple[int, set[type]]:
+def nesting(rows: Sequence[object]) -> tuple[int, set[type]]:
     """How many axes rows that are lists have, and the types of what lies innermost."""
     level: Iterable[Any] = rows
     for ndim in range(1, MAX_ROW_NDIM + 1):
@@ -109,12 +111,12 @@ def list_elements(rows: Iterable[Any], ndim: int) -> Iterable[Any]:
     return rows
 
 
-def list_shapes(rows: Sequence[Any], ndim: int) -> Iterator[np.ndarray]:
+def list_shapes(rows: Sequence[Sequence[object] | None], ndim: int) -> Iterator[np.ndarray]:
     for group in _groups(rows):
         yield np.array([(-1,) * ndim if row is None else _list_shape(row, ndim) for row in group], np.int64)
 
 
-def _list_shape(row: Any, ndim: int) -> tuple[int, ...]:
+def _list_shape(row: Sequence[object], ndim: int) -> tuple[int, ...]:
     shape = [len(row)]
     for axis in range(1, ndim):
         lengths = set(map(len, list_elements([row], axis)))
@@ -125,20 +127,20 @@ def _list_shape(row: Any, ndim: int) -> tuple[int, ...]:
     return tuple(shape)
 
 
-def text_shapes(rows: Iterable[Any]) -> Iterator[np.ndarray]:
+def text_shapes(rows: Iterable[text.Row | None]) -> Iterator[np.ndarray]:
     for lengths in _groups(-1 if row is None else _text_nbytes(row) for row in rows):
         yield np.array(lengths, np.int64)[:, None]
 
 
-def _text_nbytes(row: Any) -> int:
+def _text_nbytes(row: text.Row) -> int:
     if isinstance(row, bytes) or (isinstance(row, str) and row.isascii()):
         return len(row)
-    return sum(map(len, _encoded(row)))
+    return sum(map(len, text.encoded(row)))
 
 
-def text_pieces(rows: Iterable[Any]) -> Iterator[np.ndarray]:
+def text_pieces(rows: Iterable[text.Row | None]) -> Iterator[np.ndarray]:
     pending = bytearray()
-    for data in _chain(map(_encoded, filter(None, rows))):
+    for data in _chain(map(text.encoded, filter(None, rows))):
         pending += data
         if len(pending) >= _TEXT_STEP:
             yield np.frombuffer(pending, np.uint8)
@@ -146,28 +148,17 @@ def text_pieces(rows: Iterable[Any]) -> Iterator[np.ndarray]:
     yield np.frombuffer(pending, np.uint8)
 
 
-def _encoded(row: Any) -> Iterable[bytes]:
-    """A string, a path, or a list of them, in parts of bounded size."""
-    if not isinstance(row, str | bytes):
-        if isinstance(row, os.PathLike):
-            return _encoded(os.fsdecode(row))
-        return (data for string in row for data in itertools.chain(_encoded(string), [text.END]))
-    if len(row) > _TEXT_STEP:
-        return _chain(_encoded(row[at : at + _TEXT_STEP]) for at in range(0, len(row), _TEXT_STEP))
-    return (row if isinstance(row, bytes) else text.encode(row),)
-
-
-def most_text_nbytes(rows: Iterable[Any]) -> int:
+def most_text_nbytes(rows: Iterable[text.Row | None]) -> int:
     return sum(
         4 * len(row) if isinstance(row, str | bytes) else _text_nbytes(row) for row in filter(None, rows)
     )
 
 
-def _chain(iterables: Iterable[Any]) -> Iterator[Any]:
+def _chain(iterables: Iterable[Iterable[T] | None]) -> Iterator[T]:
     return itertools.chain.from_iterable(filter(None, iterables))
 
 
-def _groups(items: Iterable[Any]) -> Iterator[list[Any]]:
+def _groups(items: Iterable[T]) -> Iterator[list[T]]:
     remaining = iter(items)
     while group := list(itertools.islice(remaining, _STEP)):
         yield group

@@ -106,7 +106,7 @@ class Rule:
 
 
 class Rules:
-    def __init__(self, keys: Any, exclude: Any, fields: Any) -> None:
+    def __init__(self, keys: object, exclude: object, fields: object) -> None:
         self.keys = None if keys is None else patterns("keys", keys)
         self.exclude = patterns("exclude", () if exclude is None else exclude)
         if self.keys == []:

@@ -31,7 +31,7 @@ def masked(array: Array, mask: np.ndarray, batch_dim: int) -> tuple[Array, np.nd
 
 def kept(array: Array, mask: np.ndarray) -> Iterator[Array]:
     """`array[mask]`, cut along its first axis into views of long runs, or gathered copies of short ones."""
-    if arrays.is_lazy(array):
+    if arrays.is_lazy_block(array):
         yield array.reshape(mask.size, *array.shape[2:]).lazy[mask.ravel() != 0]
         return
     width, most = max(1, math.prod(array.shape[2:])), arrays.piece_size(array)

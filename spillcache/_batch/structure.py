@@ -4,7 +4,7 @@ import copy
 import dataclasses
 import sys
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence, Sized
-from typing import Any, TypeGuard
+from typing import TYPE_CHECKING, Any, TypeGuard
 
 import numpy as np
 
@@ -16,10 +16,13 @@ from spillcache._batch import arrays, lists
 from spillcache._batch.options import Rows
 from spillcache._store.format import names
 
+if TYPE_CHECKING:
+    from torch.nn.utils.rnn import PackedSequence
+
 _MAX_LOOKS = 100_000
 
 
-def members(value: Any) -> Mapping[Any, Any] | None:
+def members(value: object) -> Mapping[Any, object] | None:
     """A mapping, dataclass, named tuple or DataFrame, by key. `None` for anything else."""
     if isinstance(value, dict | Mapping):
         return value
@@ -36,7 +39,7 @@ def members(value: Any) -> Mapping[Any, Any] | None:
     return None
 
 
-def is_packed(value: object) -> bool:
+def is_packed(value: object) -> TypeGuard["PackedSequence"]:
     """Whether `value` is torch's `PackedSequence`: ragged rows, though its class is a named tuple."""
     rnn = sys.modules.get("torch.nn.utils.rnn")
     return rnn is not None and isinstance(value, rnn.PackedSequence)
@@ -47,13 +50,13 @@ def is_sequence(value: object) -> TypeGuard[Sequence[Any]]:
     return isinstance(value, list | tuple) and not is_packed(value)
 
 
-def is_key_value_cache(value: Any) -> bool:
+def is_key_value_cache(value: object) -> bool:
     return any(
         k.__name__ == "Cache" and k.__module__.startswith("transformers.") for k in type(value).__mro__
     )
 
 
-def plainly_rows(entries: Sequence[Any]) -> bool:
+def plainly_rows(entries: Sequence[object]) -> bool:
     """Whether these are strings, or a list of numbers or of lists of numbers."""
     kinds = set(map(type, entries)) - {lists.NONE}
     if not kinds or text.dtype_of(kinds):
@@ -65,7 +68,7 @@ def plainly_rows(entries: Sequence[Any]) -> bool:
     )
 
 
-def needs_evidence(entries: Sequence[Any]) -> bool:
+def needs_evidence(entries: Sequence[object]) -> bool:
     """Whether entries that are not plainly rows could be either. Any other tuple is structure."""
     if isinstance(entries, tuple):
         return lists.all_numbers(set(map(type, entries)))
@@ -73,7 +76,7 @@ def needs_evidence(entries: Sequence[Any]) -> bool:
 
 
 def are_rows(
-    entries: Sequence[Any], batch_size: int | None, batch_dim: int, beside: Collection[Shape]
+    entries: Sequence[object], batch_size: int | None, batch_dim: int, beside: Collection[Shape]
 ) -> bool:
     """Decide by the batch size that the index or other fields give, if any, and by those fields' shapes."""
     if isinstance(entries, tuple):
@@ -122,7 +125,7 @@ def _holds_numbers(value: Any) -> bool:
     return lists.all_sequences([type(value)]) and lists.all_numbers(set(map(type, value)))
 
 
-def _shapes(entries: Sequence[Any], batch_dim: int) -> Iterator[Shape]:
+def _shapes(entries: Sequence[object], batch_dim: int) -> Iterator[Shape]:
     """Those of the leaves below, as they would be stored. Ragged ones give only their number of rows."""
     pending = [(entry, 1) for entry in entries[:_MAX_LOOKS]]
     for _ in range(_MAX_LOOKS):
@@ -153,7 +156,7 @@ def too_deep() -> UnsuitableError:
     )
 
 
-def children(value: Any) -> Iterable[tuple[Any, Any]] | None:
+def children(value: object) -> Iterable[tuple[Any, Any]] | None:
     """The keys or positions of any container, with its members. `None` for anything else."""
     if (found := members(value)) is not None:
         return found.items()

@@ -31,7 +31,7 @@ class _Top(NamedTuple):
     index_dtype: np.dtype | None  # once it is settled
 
 
-def parts(value: Any, rule: Rule, values: FieldType | None, indices: FieldType | None) -> Parts | None:
+def parts(value: object, rule: Rule, values: FieldType | None, indices: FieldType | None) -> Parts | None:
     """The parts of any value that makes one leaf, each in a form that does. `None`: store it as it is.
 
     `values` and `indices` are the types that the earlier batches gave those parts.
@@ -61,7 +61,7 @@ def parts(value: Any, rule: Rule, values: FieldType | None, indices: FieldType |
         return None
 
 
-def _scores(value: Any) -> Array:
+def _scores(value: object) -> Array:
     if series.is_column(value) and isinstance(value := series.read(value), series.Uneven):
         raise _NoScoresError("an array of floats", "a column with nulls, or with lists of several lengths")
     array = value if arrays.is_lazy(value) else arrays.checked(value)

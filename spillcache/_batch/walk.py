@@ -69,7 +69,7 @@ class Walk:
         self._squeezed: list[str] = []
         self._visited = 0
 
-    def root(self, outputs: Any) -> Tree:
+    def root(self, outputs: object) -> Tree:
         found = self._visit(self._value, outputs, (), self._before.schema.tree)
         return None if found is _OMITTED else found
 
@@ -88,7 +88,7 @@ class Walk:
             raise schema.refusal(self._before.num_batches, path, expected, "one axis fewer", fix)
 
     def _visit(
-        self, read: Callable[[Any, Keys, Tree, Rule], _Node], value: Any, keys: Keys, known: Tree
+        self, read: Callable[[Any, Keys, Tree, Rule], _Node], value: object, keys: Keys, known: Tree
     ) -> _Node:
         rule = self._rules.at(keys or tree.BARE)
         self._visited += 1
@@ -108,7 +108,7 @@ class Walk:
         except UnsuitableError as error:
             raise _refusal(self._before.num_batches, rule.path, error) from None
 
-    def _value(self, value: Any, keys: Keys, known: Tree, rule: Rule) -> _Node:
+    def _value(self, value: object, keys: Keys, known: Tree, rule: Rule) -> _Node:
         if value is None:
             self.nones.append(rule.path)
             return None if rule.selected else _OMITTED
@@ -125,6 +125,8 @@ class Walk:
             return self._field(containers.unpacked(value), keys, rule)
         if isinstance(value, list | tuple):
             return self._sequence(value, keys, known, rule)
+        if series.is_column(value) and series.is_blank(value):
+            return self._items([], keys, known, rule)
         if isinstance(value, Rows):
             return self._rows(value, keys, known, rule)
         if not is_array(value) and structure.is_key_value_cache(value):
@@ -133,7 +135,7 @@ class Walk:
             return _OMITTED
         return self._field(self._context.reader.adopted(value), keys, rule)
 
-    def _shapeless(self, array: Any, keys: Keys, known: Tree, rule: Rule) -> _Node:
+    def _shapeless(self, array: object, keys: Keys, known: Tree, rule: Rule) -> _Node:
         """`torch.Tensor([])` is no rows of any field, or the one empty row of a squeezed batch."""
         kind, field = self._before.schema.fields.get(rule.path), rule.field
         narrows = field.dtype in dtypes.INTEGERS
@@ -147,7 +149,7 @@ class Walk:
                 return self._field([array], keys, rule)
         return self._items([], keys, known, rule)
 
-    def _sequence(self, entries: Sequence[Any], keys: Keys, known: Tree, rule: Rule) -> _Node:
+    def _sequence(self, entries: Sequence[object], keys: Keys, known: Tree, rule: Rule) -> _Node:
         rows = rule.field.rows
         if rows is None and known not in (None, ()):
             rows = not isinstance(known, tuple) and (isinstance(entries, list) or _could_be_rows(entries))
@@ -165,7 +167,7 @@ class Walk:
             return self._items(entries, keys, known, rule)
         return self._tuple(self._value, entries, keys, known)
 
-    def _wanted_either_way(self, entries: Sequence[Any], keys: Keys, rule: Rule) -> bool:
+    def _wanted_either_way(self, entries: Sequence[object], keys: Keys, rule: Rule) -> bool:
         """Whether `keys=` wants anything of a list. If not, there is no need to know what it is."""
         below = [key for entry in entries[:1] for key in structure.members(entry) or ()]
         paths = [(*keys, key) for key in below] + [(*keys, 0, key) for key in below]
@@ -210,7 +212,7 @@ class Walk:
             return self._tuple(self._cut, [replace(rows, items=entry) for entry in items], keys, known)
         return self._field(replace(rows, items=self._context.reader.adopted(items)), keys, rule)
 
-    def _items(self, items: Sequence[Any], keys: Keys, known: Tree, rule: Rule) -> _Node:
+    def _items(self, items: Sequence[object], keys: Keys, known: Tree, rule: Rule) -> _Node:
         """One item for each sample. Items that are structure give a field for each of their leaves."""
         if not items:
             self.empties.add(keys)
@@ -253,7 +255,7 @@ class Walk:
         return rule.path
 
     def _mapping(
-        self, read: Callable[..., _Node], members: Iterable[tuple[Any, Any]], keys: Keys, known: Tree
+        self, read: Callable[..., _Node], members: Iterable[tuple[object, object]], keys: Keys, known: Tree
     ) -> _Node:
         found: dict[Key, Tree] = {}
         omitted = False
@@ -269,7 +271,7 @@ class Walk:
             raise schema.path_clash(self._before.num_batches, names.field_path(first), first, second)
         return _OMITTED if omitted and not found else found
 
-    def _tuple(self, read: Callable[..., _Node], entries: Sequence[Any], keys: Keys, known: Tree) -> _Node:
+    def _tuple(self, read: Callable[..., _Node], entries: Sequence[object], keys: Keys, known: Tree) -> _Node:
         nodes = [
             self._visit(read, value, (*keys, at), tree.child(known, at)) for at, value in enumerate(entries)
         ]
@@ -277,7 +279,7 @@ class Walk:
             return _OMITTED
         return tuple(None if node is _OMITTED else node for node in nodes)
 
-    def _field(self, value: Any, keys: Keys, rule: Rule) -> _Node:
+    def _field(self, value: object, keys: Keys, rule: Rule) -> _Node:
         """A value that is one leaf, unless `topk` makes three of it."""
         if not rule.field.topk or rule.excluded:
             return self._leaf(value, keys, rule)
@@ -293,7 +295,7 @@ class Walk:
                 found[name] = node
         return _OMITTED if not found else found if keys else {home[0]: found}
 
-    def _leaf(self, value: Any, keys: Keys, rule: Rule) -> _Node:
+    def _leaf(self, value: object, keys: Keys, rule: Rule) -> _Node:
         if rule.excluded or not rule.selected:
             self.passed_over.append(rule.path)
             return _OMITTED
@@ -313,7 +315,7 @@ class Walk:
             self._squeezed.append(rule.path)
         return rule.path
 
-    def _pass_over(self, rule: Rule, value: Any) -> None:
+    def _pass_over(self, rule: Rule, value: object) -> None:
         if not self._before.num_batches:
             self.unopened.append(rule.path)
             members = structure.members(value)
@@ -323,11 +325,11 @@ class Walk:
             self.passed_over += [f"{rule.path}/{key}" for key in itertools.islice(inner, 20)] or [rule.path]
 
 
-def _could_be_rows(entries: Sequence[Any]) -> bool:
+def _could_be_rows(entries: Sequence[object]) -> bool:
     return structure.plainly_rows(entries) or structure.needs_evidence(entries)
 
 
-def _key(key: Any) -> Key:
+def _key(key: object) -> Key:
     if isinstance(key, str):
         return "".join(key)  # the plain text of an enum member or a NumPy string
     if isinstance(key, numbers.Integral) and not isinstance(key, bool):
@@ -335,7 +337,7 @@ def _key(key: Any) -> Key:
     raise UnsuitableError("keys that are strings or integers", f"the key {key!r:.100}", "Rename it")
 
 
-def _contents(value: Any) -> Mapping[Any, Any] | None:
+def _contents(value: object) -> Mapping[object, object] | None:
     members = containers.contents(value)
     if members is None or type(value) is dict:
         return members

@@ -162,7 +162,7 @@ def _as_bytes(source: Source, kind: FieldType) -> tuple[Source, str | None, bool
 
     def encoded(row: Any) -> np.ndarray | None:
         kinds.add(found := text.kind_of(row))
-        return np.frombuffer(text.encode_row(row), np.uint8) if found in dtypes.TEXT else None
+        return np.frombuffer(b"".join(text.encoded(row)), np.uint8) if found in dtypes.TEXT else None
 
     rows = FromObjects(EachRow(source, encoded), np.dtype(np.uint8), 1)
     if known_kinds(source) is not None:

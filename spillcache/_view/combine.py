@@ -16,7 +16,7 @@ from spillcache._view.cache_view import CacheView, table_of
 from spillcache._view.fields import tables
 
 
-def stack(arrays: Iterable[Any], axis: int = 0) -> Any:
+def stack(arrays: Iterable[object], axis: int = 0) -> Any:
     """A lazy array of these, along a new axis. Ragged arrays stack along any axis but 0.
 
     ensemble = spillcache.stack([run["logits"] for run in runs], axis=1).lazy.mean(axis=1)
@@ -34,7 +34,7 @@ def stack(arrays: Iterable[Any], axis: int = 0) -> Any:
     )
 
 
-def concatenate(items: Iterable[Any], axis: int = 0) -> Any:
+def concatenate(items: Iterable[object], axis: int = 0) -> Any:
     """A lazy array of these arrays along an axis, or a view of the samples of one view after another."""
     items = _listed("concatenate", items)
     if not any(isinstance(item, CacheView) for item in items):
@@ -49,7 +49,7 @@ def concatenate(items: Iterable[Any], axis: int = 0) -> Any:
     return CacheView(tables.concatenated(list(map(table_of, items))), items[0]._output)
 
 
-def _listed(name: str, items: Any) -> list[Any]:
+def _listed(name: str, items: Iterable[object]) -> list[Any]:
     if isinstance(items, Array | Mapping):
         raise TypeError(f"{name} needs a list, got one {type(items).__name__}")
     if not (items := list(items)):
@@ -57,6 +57,6 @@ def _listed(name: str, items: Any) -> list[Any]:
     return list(items)
 
 
-def _sources(items: list[Any]) -> tuple[list[Source], Output]:
+def _sources(items: list[object]) -> tuple[list[Source], Output]:
     output = next((item._output for item in items if isinstance(item, Array)), NUMPY)
     return list(map(operands.array, items)), output

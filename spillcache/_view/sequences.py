@@ -21,7 +21,7 @@ class Samples(Sequence[Any]):
         self._table, self._output = table, output
         self._sources = {path: output.source(table.source(path)) for path in table.per_sample}
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> tuple[object, ...]:
         return Samples, (self._table, self._output)
 
     def __len__(self) -> int:
@@ -30,7 +30,7 @@ class Samples(Sequence[Any]):
     def __repr__(self) -> str:
         return f"<{len(self):,} samples of {self._table.subset.snapshot.root}>"
 
-    def __getitem__(self, key: Any) -> Any:
+    def __getitem__(self, key: object) -> Any:
         rows = keys.rows_of(key, len(self))
         if isinstance(rows, int):
             return self._read(range(rows, rows + 1))[0]
@@ -47,11 +47,11 @@ class Samples(Sequence[Any]):
             return (self._build(()) for _ in range(len(self)))
         return map(self._build, iteration.rows(list(self._sources.values())))
 
-    def _read(self, rows: Selection) -> list[Any]:
+    def _read(self, rows: Selection) -> list[object]:
         blocks = tiling.load_rows(list(self._sources.values()), rows)
         return [self._build(block[at] for block in blocks) for at in range(len(rows))]
 
-    def _build(self, values: Iterable[Any]) -> Any:
+    def _build(self, values: Iterable[object]) -> object:
         found = dict(zip(self._sources, map(self._output, values), strict=True))
         return tree.build(self._table.sample_tree, found.__getitem__)
 
@@ -77,16 +77,16 @@ class Batches(Sequence[Any]):
     def __iter__(self) -> Iterator[Any]:
         return map(self._read, map(int, self._numbers))
 
-    def __getitem__(self, key: Any) -> Any:
+    def __getitem__(self, key: object) -> Any:
         chosen = keys.rows_of(key, len(self))
         if isinstance(chosen, int):
             return self._read(int(self._numbers[chosen]))
         return Batches(self._table, self._output, compose(self._numbers, chosen))
 
-    def _read(self, number: int) -> Any:
+    def _read(self, number: int) -> object:
         rows = self._snapshot.batch_rows(number)
 
-        def value(path: str) -> Any:
+        def value(path: str) -> object:
             kind = self._table.types[path]
             (block,) = tiling.load_rows([self._sources[path]], rows[path])
             if kind.scope == Scope.BATCH:

@@ -11,10 +11,12 @@ from spillcache._base.budget import Budget
 from spillcache._base.errors import UnsuitableError
 from spillcache._base.order import Order
 from spillcache._base.selections import Box, as_key, ascending, by_cell, outer_key, shape_of
+from spillcache._base.tensors import loaded
 from spillcache._lazy.graph.locality import Locality
 from spillcache._lazy.graph.source import Source
 
 _MOST_BAND_NBYTES = 1 << 25  # enough to hide what a call of Dask's or Zarr's costs
+_QUIET_CHUNK_NBYTES = 1 << 24  # part of what any operation may take beside its budget
 
 
 class Chunked(Source):
@@ -27,7 +29,8 @@ class Chunked(Source):
         self.dtype = np.dtype(object) if array.dtype.kind in "OUST" else array.dtype.newbyteorder("=")
         chunk = [max(1, int(np.max(extents))) for extents in array.chunks or (1, *self.shape[1:])]
         chunk_nbytes = math.prod(chunk) * self.dtype.itemsize
-        budget.announce(chunk_nbytes, "reading one chunk of this array", "Give it smaller chunks.")
+        if chunk_nbytes > _QUIET_CHUNK_NBYTES:
+            budget.announce(chunk_nbytes, "reading one chunk of this array", "Give it smaller chunks.")
         row_nbytes = max(1, math.prod(self.shape[1:]) * self.dtype.itemsize)
         rows = max(1, max(chunk_nbytes, min(budget.nbytes // 4, _MOST_BAND_NBYTES)) // row_nbytes)
         self._band_rows = rows - rows % chunk[0] or rows
@@ -45,8 +48,7 @@ class Chunked(Source):
         with self._lock:
             if self._last[0] != number:
                 self._last = -1, np.empty(0)  # or two would be in memory at once
-                band = self._array[number * self._band_rows : (number + 1) * self._band_rows]
-                band = np.asanyarray(band.compute() if hasattr(band, "compute") else band)
+                band = loaded(self._array[number * self._band_rows : (number + 1) * self._band_rows])
                 if isinstance(band, np.ma.MaskedArray):
                     raise UnsuitableError("an array", "masked chunks", "Fill them in")
                 self._last = number, band

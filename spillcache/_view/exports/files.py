@@ -6,8 +6,9 @@ import functools
 import math
 import os
 import stat
+from collections.abc import Iterable
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import BinaryIO
 
 import numpy as np
 
@@ -21,7 +22,9 @@ from spillcache._view.exports import arrow
 from spillcache._view.fields.table import Table
 
 
-def export(table: Table, dest: Location, keys: Any, overwrite: bool, show_progress: bool) -> None:
+def export(
+    table: Table, dest: Location, keys: Iterable[str] | None, overwrite: bool, show_progress: bool
+) -> None:
     path = Path(dest).expanduser().absolute()
     write = {".parquet": _parquet, ".npy": _npy}.get(path.suffix.lower())
     if not write or is_url(dest):
@@ -71,7 +74,7 @@ def _require_free(path: Path, overwrite: bool) -> None:
         raise FileExistsError(f"{path} exists. Choose another name, or replace it with overwrite.")
 
 
-def _parquet(table: Table, keys: Any, file: BinaryIO, report: progress.Report) -> None:
+def _parquet(table: Table, keys: Iterable[str] | None, file: BinaryIO, report: progress.Report) -> None:
     parquet = require("pyarrow.parquet", "arrow")
     if not (paths := table.matching(keys)):
         raise ValueError("Parquet needs a field with a row for each sample, and there is none")
@@ -84,7 +87,7 @@ def _parquet(table: Table, keys: Any, file: BinaryIO, report: progress.Report) -
             report(batch.nbytes, done / rows * table.num_samples)
 
 
-def _npy(table: Table, keys: Any, file: BinaryIO, report: progress.Report) -> None:
+def _npy(table: Table, keys: Iterable[str] | None, file: BinaryIO, report: progress.Report) -> None:
     paths = table.matching(keys, per_sample=False)
     if len(paths) != 1:
         raise ValueError(f"a .npy file holds one field, got {checks.listed(paths)}. Choose it with keys.")

@@ -6,7 +6,6 @@ import itertools
 import json
 import re
 from collections.abc import AsyncIterator, Iterable
-from typing import Any
 
 import zarr
 from zarr.abc.store import ByteRequest, OffsetByteRequest, RangeByteRequest, Store
@@ -31,7 +30,7 @@ class ViewStore(Store):
         super().__init__(read_only=True)
         self._table = table
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> tuple[object, ...]:
         return ViewStore, (self._table,)
 
     def __eq__(self, other: object) -> bool:
@@ -100,7 +99,7 @@ class ViewStore(Store):
         if isinstance(node := self._nodes[directory], Array):
             yield from (".".join(map(str, ("c", *cell))) for cell in itertools.product(*node.grid))
 
-    def _read(self, key: str) -> Any:
+    def _read(self, key: str) -> bytes | memoryview:
         directory, _, name = key.rpartition("/")
         node = self._nodes[directory]
         if not isinstance(node, Array):

@@ -1,5 +1,6 @@
 """What a caller passes to `assign` or `add_fields`, as fields of a table."""
 
+import os
 from collections.abc import Mapping
 from typing import Any
 
@@ -58,6 +59,8 @@ def _source(value: object, budget: Budget, read_at_once: bool) -> Source:
         value = plain(value)
         if value.ndim and value.dtype.kind not in "OUST":
             return Constant(value, budget)
+    if isinstance(value, list | tuple):
+        value = [os.fsdecode(row) if isinstance(row, os.PathLike) else row for row in value]
     return operands.rows(value, budget)
 
 

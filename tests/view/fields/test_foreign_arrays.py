@@ -62,6 +62,21 @@ def test_rows_that_no_field_can_hold_are_refused(way, rows, path):
         way(path, {"odd": pa.array(rows)}, 2)
 
 
+@ways
+def test_arrow_tensors_keep_their_shape_and_paths_are_strings(way, path):
+    x = noise(2, 3, 4)
+    view = way(path, {"x": pa.FixedShapeTensorArray.from_numpy_ndarray(x), "file": [path, path]}, 2)
+    assert_same_bits(view["x"], x)
+    assert view["file"].tolist() == [str(path)] * 2
+
+
+@ways
+@pytest.mark.parametrize("rows", [2, 100_000])
+def test_a_dask_array_does_not_lose_its_mask(way, rows, path):
+    with pytest.raises((TypeError, ValueError), match=r"(?i)masked"):
+        way(path, {"x": da.ma.masked_equal(da.arange(rows), 1)}, rows)["x"][:]
+
+
 @pytest.mark.parametrize("read", [pq.read_table, pl.read_parquet, pd.read_parquet])
 def test_an_exported_table_appends_as_the_same_fields(run, tmp_path, read):
     view = run.assign({"wave": noise(run.num_samples, 2) * 1j, "top/p": run["logits"].lazy[:, 0]})
@@ -70,9 +85,9 @@ def test_an_exported_table_appends_as_the_same_fields(run, tmp_path, read):
     view.export(tmp_path / "table.parquet")
     table = read(tmp_path / "table.parquet")
     with SpillCache() as cache:
-        for part in table[:25], table[25:25], table[25:]:
+        for part in table[:0], table[:25], table[25:25], table[25:]:
             cache.append(part)
-    assert list(cache.view().fields) == list(view.fields)
+    assert set(cache.view().fields) == set(view.fields)
     for path, field in view.fields.items():
         found = cache.view()[path]
         assert (type(found), found.dtype) == (
@@ -102,12 +117,12 @@ def test_a_chunked_array_can_be_cut_into_rows(path):
 
 def test_a_chunk_beyond_the_budget_warns_and_is_computed_once(path):
     blocks = []
-    x = da.ones((1000, 1000), chunks=-1).map_blocks(
+    x = da.ones((1000, 2200), chunks=-1).map_blocks(
         lambda block: blocks.append(block.size) or block, meta=np.ones((0, 0))
     )
     with pytest.warns(BudgetWarning, match="smaller chunks"):
-        assert added(path, {"x": x}, 1000)["x"].sum() == 10**6
-    assert blocks == [10**6]
+        assert added(path, {"x": x}, 1000)["x"].sum() == 2_200_000
+    assert blocks == [2_200_000]
 
 
 def test_chunked_arrays_are_streamed(tmp_path):
