@@ -257,3 +257,13 @@ def test_a_reduction_over_large_mapped_rows_computes_each_once(path, name):
     given.clear()
     np.testing.assert_allclose(getattr(x, name)(axis=0), getattr(values, name)(axis=0), atol=1e-5)
     assert sum(given) == len(values)
+
+
+def test_every_strided_slice_of_merged_axes():
+    values = np.arange(30).reshape(3, 2, 5)
+    x = in_ram({"x": values})["x"]
+    for merge in [lambda a: a.ravel(), lambda a: a.T.ravel(), lambda a: a.reshape(3, -1).T]:
+        lazy, expected = merge(x), merge(values)
+        for start in range(len(expected)):
+            for step in (-7, -4, 3, 4, 6, 11):
+                assert_same_bits(lazy[start::step], expected[start::step])

@@ -125,7 +125,7 @@ class Merged(Source):
             for row, within, part in by_cell(tokens[end], length)
         ]
         if len(middle := tokens[inner]):
-            if unbroken(middle):
+            if unbroken(tokens):
                 rows: Selection = range(middle[0] // length, middle[-1] // length + 1)
                 wanted: Selection = range(len(middle))
             else:
