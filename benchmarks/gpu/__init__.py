@@ -6,7 +6,6 @@ The kernel is built before spillcache is imported, since that decides whether it
 import importlib.util
 import shlex
 import subprocess
-import sys
 import sysconfig
 from pathlib import Path
 
