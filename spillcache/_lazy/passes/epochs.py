@@ -7,6 +7,7 @@
 """
 
 import functools
+import math
 import secrets
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
@@ -36,6 +37,7 @@ from spillcache._lazy.passes.iteration import Blocks, Windows
 
 _LEAST_RUNS = 16  # in a share, so that even a few chunks are dealt differently in each epoch
 _MAX_RUN_NBYTES = 4_000_000  # over all fields, so that a window of the default budget mixes 16 places
+_SLACK = 1.1  # by which a window may be larger than planned, and still be read at once
 _MAX_UNSTORED_RUNS = 1 << 18  # so that listing them takes little memory
 
 
@@ -189,7 +191,9 @@ class Epochs:
                 rng = self._rng(start, self._rank, worker + window * step * start.workers)
                 rng.shuffle(places[edges[window] - first : edges[window + 1] - first])
             wanted = range(max(0, passed - first), len(places))
-            yield from _fitted(windows, wanted, functools.partial(_mixed, locality, places), len(wanted))
+            parts = max(1, math.ceil(len(wanted) / (_SLACK * room)))  # if the rows outweigh what is stored
+            mixed = functools.partial(_mixed, locality, places)
+            yield from _fitted(windows, wanted, mixed, -(-len(wanted) // parts))
 
     def _count_rows(self, batches: range) -> int:
         return len(batches[:-2]) * self._size + int(self._sizes(batches[-2:]).sum())

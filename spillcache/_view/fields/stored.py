@@ -61,6 +61,7 @@ def locality_of(subset: Subset) -> Locality:
 
 
 def _widening(field: FieldReader) -> float:
+    """Narrow numbers count as float32, which is what they are mostly computed in."""
     if field.dtype_name in dtypes.TEXT:
         return 1
-    return dtypes.stored(field.type.read_as).itemsize / field.stored_dtype.itemsize
+    return max(4, dtypes.stored(field.type.read_as).itemsize) / field.stored_dtype.itemsize

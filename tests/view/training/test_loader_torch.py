@@ -563,7 +563,7 @@ def test_passes_keep_the_budget_where_some_rows_are_far_larger_and_torch_comes_l
         view = spillcache.open(sys.argv[1], budget_gb=0.016)
         assert "torch" not in sys.modules
         import warnings
-        warnings.filterwarnings("ignore", "this goes across")  # a window of large rows is read in parts
+        warnings.filterwarnings("ignore", ".*passes over the data")  # a window of large rows is read in parts
         view.loader(1)
     """
     work = """
@@ -575,7 +575,7 @@ def test_passes_keep_the_budget_where_some_rows_are_far_larger_and_torch_comes_l
     assert peak_growth_gb(setup, work, path) < 0.016 + SLACK_GB
 
 
-@pytest.mark.filterwarnings("ignore:this goes across")
+@pytest.mark.filterwarnings("ignore:.*passes over the data")
 @pytest.mark.parametrize("shuffle", [False, True])
 def test_batches_beyond_the_budget_are_announced_and_never_read_ahead(path, shuffle):
     with spillcache.SpillCache(path) as cache:
