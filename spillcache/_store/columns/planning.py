@@ -7,7 +7,7 @@ for NumPy to pick from. Only where rows are cut into tiles and read in part is t
 import itertools
 import math
 from collections.abc import Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
@@ -39,8 +39,8 @@ class Pick(NamedTuple):
 
     start: int
     shape: Shape
-    take: Any
-    put: Any
+    take: tuple[slice | np.ndarray, ...]
+    put: tuple[slice | np.ndarray, ...]
 
     @property
     def stop(self) -> int:
@@ -157,7 +157,7 @@ class Planner(NamedTuple):
             pieces[:, AT] -= first * grid.row_size
             own = between(places, first, first + count)
             take = outer_key((shifted(places[own], -first), *inner))
-            yield pieces, [Pick(0, (count, *grid.row_shape), take, as_key(at[own]))]
+            yield pieces, [Pick(0, (count, *grid.row_shape), take, (as_key(at[own]),))]
 
     def _from_tiles(self, rows: Selection, inner: Box, at: Selection) -> Iterator[tuple[Pieces, list[Pick]]]:
         """The scratch has room for each chunk, whole."""

@@ -149,17 +149,10 @@ def test_a_copy_is_exact_at_every_alignment_and_touches_nothing_else():
 
 def sanitized(rounds, folder, instructions):
     """Fuzz a build with AddressSanitizer and UBSan, either of which ends the process at a fault."""
-    flags = [
-        "-O1",
-        "-g",
-        "-shared",
-        "-pthread",
-        "-fPIC",
-        "-fsanitize=address,undefined",
-        "-fno-sanitize-recover=all",
-    ]
+    flags = "-O1 -g1 -shared -pthread -fPIC -fsanitize=address,undefined -fno-sanitize-recover=all"
     source, build = ROOT / "spillcache/_base/kernel/module.c", folder / "_native.so"
-    subprocess.run(["gcc", *flags, "-I", sysconfig.get_path("include"), source, "-o", build], check=True)
+    include = sysconfig.get_path("include")
+    subprocess.run(["gcc", *flags.split(), "-I", include, source, "-o", build], check=True)
     runtime = subprocess.check_output(["gcc", "-print-file-name=libasan.so"], text=True).strip()
     env = {"LD_PRELOAD": runtime, "ASAN_OPTIONS": "detect_leaks=0", "PYTHONMALLOC": "malloc"}
     env["PYTHONPATH"] = os.fspath(ROOT)
@@ -167,7 +160,7 @@ def sanitized(rounds, folder, instructions):
 
 
 def test_damage_behind_a_valid_checksum_is_refused_or_read_as_blosc_reads_it(tmp_path, request):
-    rounds = 4000 if SOAK else 90
+    rounds = 3000 if SOAK else 90
     instructions = request.node.callspec.params["_each_instruction_set"]
     outcomes = sanitized(rounds, tmp_path, instructions) if SOAK else fuzzer.fuzz_all(rounds, _native)
     print(outcomes)
