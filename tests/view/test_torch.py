@@ -41,6 +41,7 @@ def assert_tensor(actual, expected):
 
 def test_every_layout_reads_as_tensors(arrays):  # noqa: F811
     lazy, values = arrays
+    values = values.astype(BFLOAT16) if lazy.stored_dtype == BFLOAT16 else values
     assert_tensor(lazy.torch()[:], values)
     assert_tensor(lazy.torch()[::-2], values[::-2])
     for start, batch in zip(range(0, len(values), 9), lazy.torch().iter_batches(9), strict=True):

@@ -10,13 +10,13 @@ from operator import itemgetter
 
 import lightning
 import torch
-import transformers
 from accelerate import Accelerator, DataLoaderConfiguration, skip_first_batches
 from accelerate.data_loader import DataLoaderShard
 from lightning.pytorch.callbacks import ModelCheckpoint
 from torch import distributed
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils.data import DataLoader
+from transformers import Trainer, TrainingArguments
 
 import spillcache
 
@@ -130,11 +130,11 @@ def accelerated(view, folder, stop, *, prepare=False, **options):
 
 
 def train(view, folder, stop, *, given):
-    class FromLoader(transformers.Trainer):
+    class FromLoader(Trainer):
         def get_train_dataloader(self):
             return DataLoaderShard(own_share(view), batch_size=None)
 
-    arguments = transformers.TrainingArguments(
+    arguments = TrainingArguments(
         folder,
         use_cpu=True,
         num_train_epochs=EPOCHS,
@@ -150,7 +150,7 @@ def train(view, folder, stop, *, given):
         "loader as data set": {"train_dataset": own_share(view)},
     }
     model = Model()
-    trainer = (FromLoader if given == "loader" else transformers.Trainer)(model, arguments, **data[given])
+    trainer = (FromLoader if given == "loader" else Trainer)(model, arguments, **data[given])
     trainer.train(resume_from_checkpoint=stop and str(folder / f"checkpoint-{stop}"))
     return model
 
@@ -202,9 +202,6 @@ def on_each_rank(folder):
     distributed.init_process_group("gloo")
     rank = distributed.get_rank()
     found = {"refused": {}, "early": [batch["id"].tolist() for batch in early["auto"]]}
-    if not rank:  # a spawned worker is in no group, and takes seconds to start
-        spawned = DataLoader(own_share(view), None, num_workers=1, multiprocessing_context="spawn")
-        found["spawned"] = [batch["id"].tolist() for batch in spawned]
     for name, call in (
         refusals(view, folder) | {"no rank, before the group": early["none"].__iter__}
     ).items():
@@ -218,4 +215,7 @@ def on_each_rank(folder):
         for stop in [None, *stops]:
             found[name][stop or 0] = run(view.take(slice(count)), saved, stop).record
             distributed.barrier()
+    if not rank:  # a spawned worker is in no group, and takes seconds to start
+        spawned = DataLoader(own_share(view), None, num_workers=1, multiprocessing_context="spawn")
+        found["spawned"] = [batch["id"].tolist() for batch in spawned]
     (folder / f"{rank}.json").write_text(json.dumps(found))
