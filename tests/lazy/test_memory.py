@@ -38,7 +38,7 @@ print(json.dumps(peaks))
 
 
 def assert_within_budget(path, *steps, announced=False):
-    """A `BudgetWarning` fails, unless the result, and the passes that it takes, are known to be `announced`."""
+    """A `BudgetWarning` fails, unless the result and its passes are known to be `announced`."""
     allow = "import warnings; warnings.filterwarnings('ignore', 'the result of|.* passes')\n" * announced
     peaks = json.loads(run_python(allow + PEAKS, path, BUDGET_GB, *steps))
     assert len(peaks) == len(steps)

@@ -8,7 +8,7 @@ import pytest
 import spillcache
 from spillcache import Field, LazyArray, RaggedArray, Rows
 from tests.lazy.caches import in_ram, noise, store
-from tests.support import assert_same_bits, assert_same_rows
+from tests.support import assert_same_bits, assert_same_rows, run_python
 
 
 def tokens(lengths):
@@ -177,3 +177,24 @@ def test_what_only_a_dense_array_can_do_says_how_to_get_one():
             h.reshape(shape)
     with pytest.raises(AttributeError, match=r"joined\.map or"):
         h.map(abs)
+
+
+def test_mapped_rows_are_set_aside_in_a_file_without_a_name_and_a_full_disk_is_explained(tmp_path):
+    code = """
+        import errno, os, resource, signal, sys, numpy as np, spillcache
+        with spillcache.SpillCache() as cache:
+            cache.append({"n": np.arange(600)})
+        rows = cache.view()["n"].map_rows(np.arange, ragged=True)
+        assert rows.joined[::-999].tolist() == np.concatenate(rows[:])[::-999].tolist()
+        assert os.listdir(sys.argv[1]) == []
+
+        signal.signal(signal.SIGXFSZ, signal.SIG_IGN)
+        resource.setrlimit(resource.RLIMIT_FSIZE, (10_000, 10_000))
+        try:
+            cache.view()["n"].map_rows(np.arange, ragged=True).sum()
+        except spillcache.WriteError as error:
+            print(error.errno == errno.EFBIG, error)
+    """
+    printed = run_python(code, tmp_path, env={"TMPDIR": str(tmp_path)})
+    assert printed.startswith("True a scratch file in")
+    assert "TMPDIR" in printed

@@ -1,7 +1,7 @@
 """Python's operators and NumPy's protocols, which hand an array's source to the handlers."""
 
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -31,7 +31,7 @@ def _both(function: Function, outputs: int = 1) -> tuple[_Operator, _Operator]:
 
 class Operators(Reductions):
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: object, **options: object) -> Any:
-        return self._public(dispatch.call_ufunc(ufunc, method, _unwrapped(inputs), _unwrapped(options)))
+        return self._public(dispatch.call_ufunc(ufunc, method, _sources(inputs), _unwrapped(options)))
 
     def __array_function__(self, function: Function, types: object, args: object, options: object) -> Any:
         return self._public(dispatch.call_function(function, _unwrapped(args), _unwrapped(options)))
@@ -64,7 +64,11 @@ class Operators(Reductions):
     __rshift__, __rrshift__ = _both(operator.rshift)
 
     def _apply(self, function: Function, *values: object, outputs: int = 1) -> Any:
-        return self._public(elementwise.applied(function, _unwrapped(values), outputs))
+        return self._public(elementwise.applied(function, _sources(values), outputs))
+
+
+def _sources(operands: Sequence[object]) -> list[object]:
+    return [each._source if isinstance(each, Operators) else each for each in operands]
 
 
 def _unwrapped(arguments: object) -> Any:

@@ -4,7 +4,6 @@ import contextlib
 import contextvars
 import functools
 import inspect
-from collections import deque
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -46,7 +45,7 @@ def replaced(value: Any, kind: type, change: Callable[[Any], object]) -> Any:
         return change(value)
     if isinstance(value, dict):
         return {name: replaced(item, kind, change) for name, item in value.items()}
-    if isinstance(value, list | tuple | deque):
+    if isinstance(value, Sequence) and not isinstance(value, str | bytes | range):
         items = [replaced(item, kind, change) for item in value]
         if any(new is not old for new, old in zip(items, value, strict=True)):
             return tuple(items) if isinstance(value, tuple) else items
@@ -90,10 +89,8 @@ def _call(
 ) -> object:
     """`arguments` are those that were `given`, by name, and the first of them is the first."""
     sources: list[Source] = []
-    replaced(given, Source, sources.append)
-
-    if function in _UNPAIRED or function.__name__ in ("outer", "reduceat"):
-        sources.clear()
+    if function not in _UNPAIRED and function.__name__ not in ("outer", "reduceat"):
+        replaced(given, Source, sources.append)
 
     def call() -> object:
         alignment.require_paired(() if function in _PAIRED_BY_HANDLER else sources, lambda source: 0)
@@ -129,8 +126,11 @@ def _streamed(handlers: Sequence[Function], function: Function, arguments: dict[
     """The result of the first handler that covers this call."""
     out = arguments.pop("out", None)
     calls.covered(arguments and isinstance(out, np.ndarray | None))
-    calls.covered(_is_covered(list(arguments.values()), function in _OF_STRINGS_TOO))
     first = arguments.pop(next(iter(arguments)))
+    arrays = first if function in arranging.JOINS and isinstance(first, list | tuple) else [first]
+    calls.covered(
+        all(_is_covered(each, function in _OF_STRINGS_TOO) for each in (*arrays, *arguments.values()))
+    )
     for handler in handlers:
         try:
             _signature(handler).bind(function, first, **arguments)
@@ -148,9 +148,9 @@ def _streamed(handlers: Sequence[Function], function: Function, arguments: dict[
 
 
 def _is_covered(value: object, strings: bool) -> bool:
-    """Arrays with rules of their own are not, such as masked ones or Dask's."""
+    """Arrays with rules of their own are not, such as masked ones or Dask's. Nor are lists of lazy ones."""
     if isinstance(value, list | tuple):
-        return all(_is_covered(item, strings) for item in value)
+        return all(not isinstance(item, Source) and _is_covered(item, strings) for item in value)
     if isinstance(value, Source) or type(value) in (np.ndarray, np.memmap):
         dtype = value.row_dtype if isinstance(value, Source) else np.asarray(value).dtype
         return strings or dtype.kind in "biufc" or is_narrow(dtype)

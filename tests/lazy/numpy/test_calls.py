@@ -1,5 +1,7 @@
 """Particular calls: narrow floats, other libraries, ragged arrays, and what has to load."""
 
+import collections
+
 import dask.array
 import ml_dtypes
 import numpy as np
@@ -316,3 +318,19 @@ def test_dlpack_cannot_promise_no_copy():
 def test_arrow_takes_an_axis_of_no_length(shape):
     values = np.ones(shape)
     assert pyarrow.array(in_ram({"x": values})["x"]).to_pylist() == values.tolist()
+
+
+@pytest.mark.parametrize(
+    "call",
+    [
+        lambda a: a + [a, a],  # noqa: RUF005
+        lambda a: np.where(a > 0, [a, -a], 0),
+        lambda a: np.array_equal(a.reshape(1, -1), [a]),
+        lambda a: np.concatenate(collections.UserList([a, a])),
+        lambda a: np.stack(collections.deque([a, a])),
+        lambda a: np.block([[a], [a]]),
+    ],
+)
+def test_lazy_arrays_may_come_inside_any_sequence(call):
+    values = noise(5)
+    assert_same_bits(call(in_ram({"x": values})["x"]), call(values))
