@@ -37,6 +37,7 @@ SUITES = [
     "view.reading",
     "view.training",
     "predict.adapters",
+    "predict.predicting",
 ]
 PARTS = {
     f"{suite.rpartition('.')[2]}:{name}": part

@@ -17,6 +17,7 @@ Fields = Mapping[str, Sequence[Any]]  # the rows of each path: arrays, numbers, 
 _OF_SPREAD, _OF_SIZE = 0.1, 0.05
 _OF_ONE_ROW = 3  # a single row may move this many times as far
 _OF_NEIGHBOUR = 0.6  # but not most of the way to the next sample
+_OF_THE_OTHERS = 100  # or this many times as far as most rows, since rounding moves all alike
 _OF_FLIPS = 0.3  # the discrete values that may flip, of those in which two samples differ
 _MAX_ROWS, _MAX_VALUES = 1024, 1 << 21  # of a field. More are thinned out evenly.
 
@@ -132,7 +133,8 @@ class _Field:
         if (errors > most).any():
             return int((errors > most).argmax())
         beyond = errors > np.maximum(typical, rounding)
-        return int(beyond.argmax()) if beyond.mean() >= 0.5 else None
+        stands_out = errors[beyond].max(initial=0) > _OF_THE_OTHERS * np.median(errors)
+        return int(beyond.argmax()) if beyond.mean() >= 0.5 or stands_out else None
 
     def describe(self, number: int) -> str:
         old, new = self._stored[number], self._fresh[number]

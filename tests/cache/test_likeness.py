@@ -43,6 +43,7 @@ OTHER = {
     "a tenth larger": (X, 1.1 * X),
     "a shift of 1% of the offset": (LOGITS, LOGITS + 1),
     "one row": (X, changed(X, 5, X[6])),
+    "one row a little, and no other": (X, changed(X, 5, X[5] + 0.12)),
     "the next sample": (COUNTING, COUNTING + 1),
     "a small constant": (3 * COUNTING, 3 * COUNTING + 1),
     "another constant": (np.ones(4), np.full(4, 1.1)),
