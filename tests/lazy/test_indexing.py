@@ -113,8 +113,7 @@ def test_corners_of_numpys_indexing(arrays):
 
 def test_it_describes_itself_as_the_array_would(arrays):
     lazy, values = arrays
-    assert lazy.stored_dtype == values.dtype
-    values = values.astype(np.float32)
+    assert np.array_equal(values.astype(lazy.stored_dtype), values)
     for name in ["shape", "dtype", "ndim", "nbytes"]:
         assert getattr(lazy, name) == getattr(values, name)
     assert all(type(size) is int for size in lazy.shape)
