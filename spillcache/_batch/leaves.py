@@ -157,8 +157,8 @@ class LeafMaker:
             return self._items(cells.tolist())
         # With no value, only the earlier batches can say what it holds.
         known = self._known if self._known and self._known.dtype else None
-        dtype, ndim = (None, known.row_ndim) if known and known.dtype not in dtypes.TEXT else ("str", 1)
-        dtype = known.dtype if known and dtype else dtype
+        dtype, ndim = (known.dtype, known.row_ndim) if known else ("str", 1)
+        self._cast = known and Cast(dtype or "str", known.read_dtype, known.packed_topk)
         return self._leaf(dtype, missing, 0, (), ndim, [np.full((missing, ndim or 1), -1)])
 
     def _rows(self, rows: Rows) -> Leaf:
@@ -184,6 +184,8 @@ class LeafMaker:
     def _runs(self, array: Array, lengths: np.ndarray, axes: int, blocks: Iterable[Array]) -> Leaf:
         """Ragged rows that were cut from the first `axes` axes of the array."""
         cast, rest = self._cast_for(array), tuple(array.shape[axes:])
+        if cast.packed_topk and not rest:  # the cut goes through the runs of a top-k field
+            cast = self._cast_of("float32")
         self._context.trailing[self._rule.path] = rest
         size = int(lengths.sum()) * math.prod(rest)
         pieces = (piece for block in blocks for piece in self._pieces(block, cast))
@@ -312,7 +314,7 @@ class LeafMaker:
         elif rule.topk_part == "values" and dtype in topk.UNITS:
             # A field that an earlier release began stays unpacked.
             packs = known is None or known.packed_topk
-            self._cast = Cast(dtype, "float32", rule.field.topk or 0 if packs else 0)
+            self._cast = Cast(dtype, "float32", (rule.field.topk or 0) if packs else 0)
         else:
             narrows = dtype in dtypes.INTEGERS and not np.can_cast(found, dtype)
             self._cast = Cast(dtype or found, found if narrows else None)

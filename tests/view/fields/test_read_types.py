@@ -214,6 +214,16 @@ def test_packed_values_may_turn_ragged_and_have_empty_or_missing_rows():
     assert cache.view()["x/values"][1][0] == LOGITS[0, 0].max()
 
 
+def test_packed_values_can_be_cut_along_any_axis_as_they_are_appended():
+    with SpillCache(fields={"output": Field(topk=3, dtype="float16")}) as cache:
+        cache.append(LOGITS[:, 0])
+    top = cache.view()["output/values"]
+    with SpillCache() as cut:
+        cut.append({"last": Rows(top, mask=top[:] > -92), "first": Rows(top, lengths=[1] * COUNT)})
+    assert_same_rows(cut.view()["last"][:], [row[row > -92] for row in top[:]])
+    assert_same_bits(cut.view()["first"].joined, top[:])
+
+
 def test_packed_values_refuse_another_k(path):
     with SpillCache(path, fields={"output": Field(topk=2, dtype="float16")}) as cache:
         cache.append(LOGITS)
