@@ -33,7 +33,8 @@ class Watched:
         self._telling: list[_Layout] = []  # the values that last showed the order to be kept
 
     def __call__(self, samples: Any) -> tuple[Finding, Any]:
-        if not isinstance(samples, list):  # the data set makes whole batches
+        # Anything but a list is a whole batch, which the data set has made.
+        if not isinstance(samples, list) or (len(samples) == 1 and samples[0] is not None):
             return None, self._collate(samples)
         spare = copied(samples)  # a collate function may change its samples
         batch = self._collate(samples)
@@ -96,7 +97,7 @@ class _Trial:
             return _DROPS, []
         columns = self._columns(pairs)
         finding = self._match(pairs, columns)
-        if finding is not None:  # a random value may have matched by chance
+        if isinstance(finding, str):  # a random value may have matched by chance
             draws = [self._pairs() for _ in range(_REDRAWS)]
             columns = [c for c in columns if all(_same(_alone(c.layout, draw), c.alone) for draw in draws)]
             finding = self._match(pairs, columns)

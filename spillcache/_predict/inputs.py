@@ -16,6 +16,8 @@ def copied(value: Any) -> Any:
     """A copy that no later in-place operation can change."""
     if is_tensor(value):
         return value.detach().clone()
+    if type(value) is list and set(map(type, value)) <= {int, float, str}:  # such as token ids
+        return value.copy()
     return value.copy() if isinstance(value, np.ndarray) else structure.rebuilt(value, copied)
 
 

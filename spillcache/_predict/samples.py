@@ -34,7 +34,7 @@ def _has_rows(value: Any) -> bool:
 def is_plain_list(value: Any) -> bool:
     """Whether it is a list of strings or numbers, as a collate function makes of those."""
     listed = isinstance(value, list | tuple) and bool(value)
-    return listed and all(isinstance(item, str | bytes | numbers.Number) for item in value)
+    return listed and all(issubclass(kind, str | bytes | numbers.Number) for kind in set(map(type, value)))
 
 
 def _children(value: Any) -> Iterable[Any]:
