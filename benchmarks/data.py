@@ -111,7 +111,7 @@ def pool(name: str) -> np.ndarray:
     return np.load(FOLDER / f"{name}.npy")
 
 
-def as_bits(got: Any) -> np.ndarray:
+def _as_bits(got: Any) -> np.ndarray:
     """What a store gave, as an array. NumPy takes a tensor of bfloat16 only as its bits."""
     if str(getattr(got, "dtype", None)) == "torch.bfloat16":
         got = got.view(sys.modules["torch"].uint16)
@@ -138,7 +138,7 @@ class Outputs:
     def matches(self, rows: slice | np.ndarray, got: Any) -> bool:
         at = (np.arange(rows.start, rows.stop) if isinstance(rows, slice) else rows) % len(self.pool)
         expected = self.pool[at[0] : at[-1] + 1] if np.all(np.diff(at) == 1) else self.pool[at]
-        return np.array_equal(as_bits(got).view(self.dtype), expected)
+        return np.array_equal(_as_bits(got).view(self.dtype), expected)
 
     def check(self, rows: slice | np.ndarray, got: Any) -> None:
         if not self.matches(rows, got):

@@ -15,7 +15,7 @@ from typing import Any
 
 import numpy as np
 
-from benchmarks.data import Outputs, as_bits
+from benchmarks.data import Outputs
 from benchmarks.harness import Measures, Meter, Run, evict, files, new_process, prime, size_gb, timed, warm
 from benchmarks.store import stores
 from benchmarks.store.stores import Layout
@@ -70,15 +70,15 @@ def _store(make: Maker, data: str, gb: float, folder: Path) -> Measures:
     store.tune_for_rows()
 
     # No row is asked for twice, unless the run is too small to have enough of them.
-    rows = np.resize(np.random.default_rng(0).permutation(outputs.rows), (4, 256))
-    takes = [timed(store.take, read, some) for some in rows[:3]]
-    singles = [timed(read, row) for row in rows[3].tolist()]
-    for some, got in zip(
-        rows, [*(got for _, got in takes), [as_bits(got) for _, got in singles]], strict=True
-    ):
-        outputs.check(some, got)
-    measures[TAKE] = 1e3 * statistics.median(seconds for seconds, _ in takes)
-    measures[ROW] = 1e6 * statistics.median(seconds for seconds, _ in singles)
+    rows = np.resize(np.random.default_rng(0).permutation(outputs.rows), (6, 256))
+
+    def seconds(call: Callable[[Any], Any], key: Any) -> float:
+        took, got = timed(call, key)
+        outputs.check(np.atleast_1d(key), got if np.ndim(key) else got[None])
+        return took  # and the result is freed, or the next read would mostly wait for fresh pages
+
+    measures[TAKE] = 1e3 * statistics.median(seconds(partial(store.take, read), some) for some in rows[:-1])
+    measures[ROW] = 1e6 * statistics.median(seconds(read, row) for row in rows[-1].tolist())
     return measures
 
 

@@ -409,7 +409,10 @@ class Vortex(ArrowStore):
 
 
 class Lance(ArrowStore):
-    """A file with a flat column, byte-split and LZ4. Fixed-size lists of floats would stay uncompressed."""
+    """A file with one flat column, byte-split and LZ4.
+
+    Fixed-size lists of floats would stay uncompressed. bfloat16 does even so, as only wider items are split.
+    """
 
     def write(self, outputs: Outputs) -> None:
         import pyarrow as pa

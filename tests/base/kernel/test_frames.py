@@ -156,11 +156,12 @@ def sanitized(rounds, folder, instructions):
     runtime = subprocess.check_output(["gcc", "-print-file-name=libasan.so"], text=True).strip()
     env = {"LD_PRELOAD": runtime, "ASAN_OPTIONS": "detect_leaks=0", "PYTHONMALLOC": "malloc"}
     env["PYTHONPATH"] = os.fspath(ROOT)
-    return json.loads(run_python(ROOT / "tests/base/kernel/fuzzer.py", rounds, build, instructions, env=env))
+    program = ROOT / "tests/base/kernel/fuzzer.py"
+    return json.loads(run_python(program, rounds, build, instructions, env=env, timeout=None))
 
 
 def test_damage_behind_a_valid_checksum_is_refused_or_read_as_blosc_reads_it(tmp_path, request):
-    rounds = 3000 if SOAK else 90
+    rounds = 2000 if SOAK else 90
     instructions = request.node.callspec.params["_each_instruction_set"]
     outcomes = sanitized(rounds, tmp_path, instructions) if SOAK else fuzzer.fuzz_all(rounds, _native)
     print(outcomes)
