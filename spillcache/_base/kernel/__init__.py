@@ -3,7 +3,7 @@
 It makes ordinary Blosc frames, so either side reads what the other wrote. It never reports a chunk as bad:
 it stops there, and leaves it to `format/codec.py`, which reads it with numcodecs or says what is wrong.
 
-`module.c` checks the arguments, `reading.h` reads files, and each other header is one format or one CPU.
+`module.c` checks the arguments, and each header is one job, one format or one CPU.
 """
 
 import os

@@ -1,15 +1,10 @@
 // Reading pieces of chunks from files, on one thread or several.
 //
 // Files are read with `pread` and never mapped, so one that is cut short is a failed read and not a signal.
-// The threads live for one call and share nothing with another, so a fork has no state to inherit.
 #pragma once
 
-#include <pthread.h>
-#include <stdatomic.h>
-#include <stdlib.h>
-#include <unistd.h>
-
 #include "chunks.h"
+#include "crew.h"
 
 // The first two count decoded bytes.
 enum {
@@ -39,6 +34,11 @@ typedef struct {
     size_t first, stop, nbytes, chunks;
 } Fetch;
 
+// One thread's room for an unpacked block, and for a fetch.
+typedef struct {
+    uint8_t *block, *stored;
+} Room;
+
 // The caller sets the first five, and has checked that each piece lies within a chunk and within `out`.
 typedef struct {
     Layout layout;
@@ -48,15 +48,10 @@ typedef struct {
     uint8_t *out;
     Fetch *fetches;
     size_t fetch_count;
+    Room *rooms;
     atomic_size_t next_fetch;
     atomic_size_t done;  // lowered to each piece that fails
 } Read;
-
-typedef struct {
-    Read *read;
-    uint8_t *block, *stored;
-    pthread_t thread;
-} Worker;
 
 // Groups the pieces into fetches, up to the first whose chunk has an impossible size. Returns how many.
 static size_t plan_fetches(Read *self, size_t count) {
@@ -80,17 +75,16 @@ static size_t plan_fetches(Read *self, size_t count) {
 }
 
 // Reads, checks and decodes. Returns the first piece that fails for any reason, or else `fetch.stop`.
-FAST size_t perform(const Worker *worker, Fetch fetch) {
-    const Read *read = worker->read;
+FAST size_t perform(const Read *read, Room room, Fetch fetch) {
     const Place head = read->places[fetch.first];
-    if (pread(head.fd, worker->stored, fetch.nbytes, (off_t)head.entry.offset) != (ssize_t)fetch.nbytes)
+    if (pread(head.fd, room.stored, fetch.nbytes, (off_t)head.entry.offset) != (ssize_t)fetch.nbytes)
         return fetch.first;
     const size_t itemsize = read->layout.itemsize, out_itemsize = result_itemsize(read->widening, itemsize);
-    Decoder decoder = {.nbytes = read->layout.nbytes, .itemsize = itemsize, .scratch = worker->block};
+    Decoder decoder = {.nbytes = read->layout.nbytes, .itemsize = itemsize, .scratch = room.block};
     for (size_t i = fetch.first; i < fetch.stop; i++) {
         const Piece piece = read->pieces[i];
         const Entry entry = read->places[i].entry;
-        const uint8_t *stored = worker->stored + (entry.offset - head.entry.offset);
+        const uint8_t *stored = room.stored + (entry.offset - head.entry.offset);
         uint8_t *out = read->out + piece.at * out_itemsize;
         const Upcoming upcoming = {out, piece.count * out_itemsize};
         bool is_open = i > fetch.first && piece.chunk == read->pieces[i - 1].chunk;
@@ -103,17 +97,16 @@ FAST size_t perform(const Worker *worker, Fetch fetch) {
 }
 
 // Fetches are taken in order, so each one before a failure is finished by some thread.
-static void *work(void *worker) {
-    Read *read = ((Worker *)worker)->read;
+static void take_fetches(void *job, size_t member) {
+    Read *read = job;
     for (size_t next; (next = atomic_fetch_add(&read->next_fetch, 1)) < read->fetch_count;) {
         const Fetch fetch = read->fetches[next];
         size_t done = atomic_load(&read->done);
         if (fetch.first >= done) break;
-        const size_t reached = perform(worker, fetch);
+        const size_t reached = perform(read, read->rooms[member], fetch);
         while (reached < fetch.stop && reached < done)
             if (atomic_compare_exchange_weak(&read->done, &done, reached)) break;
     }
-    return NULL;
 }
 
 // Performs the fetches on up to `threads` threads, of which the caller's is one. False if memory is short.
@@ -124,27 +117,20 @@ static bool perform_all(Read *self, size_t threads) {
         if (fetch->nbytes > largest) largest = fetch->nbytes;
     }
     threads = least(least(threads, MAX_THREADS), least(total / THREAD_NBYTES, self->fetch_count));
-    Worker workers[MAX_THREADS];
-    size_t ready = 0;
+    Room rooms[MAX_THREADS];
+    size_t count = 0;
+    bool equipped = true;
     do {
-        Worker *worker = &workers[ready];
-        worker->read = self;
-        worker->block = malloc(block_room(self->layout));
-        worker->stored = malloc(largest + SLACK);
-        bool equipped = worker->block && worker->stored;
-        if (!equipped || (ready && pthread_create(&worker->thread, NULL, work, worker))) {
-            free(worker->block);
-            free(worker->stored);
-            break;  // fewer threads do as well
-        }
-    } while (++ready < threads);
-    if (ready) work(&workers[0]);
-    for (size_t i = 0; i < ready; i++) {
-        if (i) pthread_join(workers[i].thread, NULL);
-        free(workers[i].block);
-        free(workers[i].stored);
+        rooms[count] = (Room){malloc(block_room(self->layout)), malloc(largest + SLACK)};
+        equipped &= rooms[count].block && rooms[count].stored;
+    } while (++count < threads);
+    self->rooms = rooms;
+    if (equipped) share(take_fetches, self, count);
+    while (count--) {
+        free(rooms[count].block);
+        free(rooms[count].stored);
     }
-    return ready;
+    return equipped;
 }
 
 // Reads `count` pieces, at least one. Returns how many from the first on are done, or -1 if memory is short.
