@@ -34,7 +34,7 @@ def join(
     /,
     axis: int | None = 0,
     dtype: DTypeLike | None = None,
-    **casting: Any,
+    casting: Any = "same_kind",
 ) -> np.ndarray:
     calls.covered(isinstance(arrays, list | tuple) and all(map(calls.ndim, arrays)))
     sources = list(map(calls.dense, arrays))
@@ -44,7 +44,7 @@ def join(
     if function is np.stack and len(set(shapes)) > 1:
         raise ValueError("all input arrays must have the same shape")
     np.concatenate([np.empty(replaced(shape, axis, 0), bool) for shape in shapes], axis)
-    dtype = np.concatenate([np.empty(0, s.dtype) for s in sources], dtype=dtype, **casting).dtype
+    dtype = np.concatenate([np.empty(0, s.dtype) for s in sources], dtype=dtype, casting=casting).dtype
     sources = list(map(reshaped, sources, shapes))
     alignment.require_paired([source for source in sources if source.row_axis != axis])
     edges = np.cumsum([shape[axis] for shape in shapes])

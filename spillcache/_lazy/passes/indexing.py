@@ -20,6 +20,7 @@ from spillcache._base.selections import (
     everything,
     fitted,
     shape_of,
+    unbroken,
 )
 from spillcache._lazy.graph import alignment, keys
 from spillcache._lazy.graph.source import Source, unreshaped
@@ -98,7 +99,10 @@ def find_true(mask: Source, out: np.ndarray) -> None:
 
 
 def _flat_positions(shape: Shape, tile: Box, chosen: np.ndarray) -> np.ndarray:
-    places = np.unravel_index(np.flatnonzero(chosen), chosen.shape)
+    found = np.flatnonzero(chosen)
+    if all(map(unbroken, tile)) and chosen.shape[1:] == shape[1:]:
+        return found + tile[0][0] * math.prod(shape[1:])
+    places = np.unravel_index(found, chosen.shape)
     return np.asarray(np.ravel_multi_index(tuple(map(compose, tile, places)), shape))
 
 
