@@ -73,8 +73,11 @@ class _Call:
         return np.expand_dims(result, axes) if result.ndim < block.ndim else result
 
 
-def along(function: Function, array: object, /, keepdims: bool = False, **options: Any) -> calls.Result:
-    axis = options.pop("axis", -1 if function in _LAST_AXIS else None)
+def along(
+    function: Function, array: object, /, axis: Any = ..., *, keepdims: bool = False, **options: Any
+) -> calls.Result:
+    if axis is ...:
+        axis = -1 if function in _LAST_AXIS else None
     options.pop("overwrite_input", None)
     source, reduces = calls.source(array), function in _REDUCING or function.__name__ == "reduce"
     tiled = {name: options.pop(name) for name in _TILED if np.ndim(options.get(name, 0)) > 1}

@@ -117,9 +117,13 @@ def _bound(
         first, *rest = signature.bind(*args, **options).arguments.items()
     except TypeError:
         return {}
-    found = dict([first, *(item for item in rest if item[1] is not signature.parameters[item[0]].default)])
-    extra = found.pop("kwargs", {})
-    return found | dict(extra)
+    found = dict([first])
+    for name, value in rest:
+        if (parameter := signature.parameters[name]).kind is parameter.VAR_KEYWORD:
+            found |= value
+        elif value is not parameter.default:
+            found[name] = value
+    return found
 
 
 def _streamed(handlers: Sequence[Function], function: Function, arguments: dict[str, object]) -> object:

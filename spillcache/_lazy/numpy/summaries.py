@@ -66,7 +66,7 @@ def norm(
 ) -> Any:
     if function is np.linalg.norm and len(axes_of(axis, x.ndim)) > 1 and ord not in (None, "fro", "f"):
         calls.result_dtype(function, x, ord=ord, axis=axis)
-        return along.along(function, x, keepdims, ord=ord, axis=axis)
+        return along.along(function, x, axis, keepdims=keepdims, ord=ord)
     return reduction(function, x, axis, keepdims, ord=ord)
 
 
