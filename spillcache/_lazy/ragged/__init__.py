@@ -1,1 +1,1 @@
-"""The lazy graph's rows of differing shapes, and the operations that serve dense and ragged arrays alike."""
+"""Sources whose rows each have a shape of their own, and the dense sources that read them."""
