@@ -7,6 +7,7 @@ import numpy as np
 
 from spillcache._base import checks, globs
 from spillcache._lazy.array.output import Output
+from spillcache._lazy.ragged.objects import shapes_of
 from spillcache._store.format import names, tree
 from spillcache._store.format.names import Key, Keys
 from spillcache._store.format.tree import Tree
@@ -104,17 +105,23 @@ class Assembly:
         masks: Mapping[str, str],
         output: Output,
     ) -> None:
-        self._tree, self._forms, self._fills, self._masks, self._output = shown, forms, fills, masks, output
+        self._tree, self._forms, self._fills, self._output = shown, forms, fills, output
+        self._masks_of: dict[str, list[str]] = {}
+        for name, path in masks.items():
+            self._masks_of.setdefault(path, []).append(name)
 
     def arrays(self, columns: list[np.ndarray]) -> dict[str, np.ndarray]:
-        """The fields, padded, and their masks. It empties `columns`, so that rows go as they are copied."""
+        """The fields, padded, and their masks. It empties `columns`, so that rows go once they are padded."""
         found = {}
         for path, form in self._forms.items():
             found[path] = rows = columns.pop(0)
-            masks = [name for name, field in self._masks.items() if field == path]
-            found |= {name: padding.mask(path, rows, form) for name in masks}
+            masks = self._masks_of.get(path, ())
             if form.padded:
-                found[path] = padding.padded(path, rows, form, self._fills[path])
+                shapes = shapes_of(rows, form.ndim)
+                found |= {name: padding.mask(path, shapes, form) for name in masks}
+                found[path] = padding.padded(path, rows, shapes, form, self._fills[path])
+            else:
+                found |= {name: np.ones(rows.shape[: 1 + form.mask_ndim], bool) for name in masks}
         return found
 
     def build(self, arrays: Mapping[str, np.ndarray]) -> Any:

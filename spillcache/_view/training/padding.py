@@ -10,7 +10,7 @@ from spillcache._base import dtypes, globs, machine
 from spillcache._base.tensors import as_numpy, is_array
 from spillcache._lazy.graph.source import Source, walk
 from spillcache._lazy.passes import tiling
-from spillcache._lazy.ragged.objects import FromObjects
+from spillcache._lazy.ragged.objects import FromObjects, shapes_of
 from spillcache._lazy.ragged.source import Ragged
 
 _IGNORED_LABEL = -100  # as torch's losses have it
@@ -36,10 +36,9 @@ def form_of(source: Source) -> Form:
         return Form(dtype, ndim, ndim, True)
     if any(isinstance(each, FromObjects) for each in walk([source])):  # whose shapes cost as much as its rows
         (trial,) = tiling.load_rows([source], range(min(source.shape[0], _TRIAL_ROWS)))
-        return Form(dtype, ndim, max(1, _varying_ndim(trial)), True)
-    return Form(
-        dtype, ndim, max(at for at, n in enumerate(source.row_shape, 1) if n is None or at == 1), True
-    )
+        return Form(dtype, ndim, max(1, _varying_ndim(shapes_of(trial, ndim))), True)
+    varying = [axis for axis, length in enumerate(source.row_shape) if length is None]
+    return Form(dtype, ndim, 1 + max(varying, default=0), True)
 
 
 def fit(path: str, values: Column, known: Form | None) -> tuple[Form, np.ndarray]:
@@ -58,7 +57,7 @@ def fit(path: str, values: Column, known: Form | None) -> tuple[Form, np.ndarray
         dtype = known.dtype
     known = known if known and known.ndim == ndim else Form(dtype, ndim, min(ndim, 1), False)
     if known.padded or len(present) < len(rows) or len({row.shape for row in present}) > 1:
-        return Form(dtype, ndim, max(known.mask_ndim, _varying_ndim(rows)), True), rows
+        return Form(dtype, ndim, max(known.mask_ndim, _varying_ndim(shapes_of(rows, ndim))), True), rows
     return known._replace(dtype=dtype), np.stack(present).astype(dtype, copy=False)
 
 
@@ -67,11 +66,14 @@ def fill(path: str, form: Form, pad: Mapping[str, complex]) -> np.ndarray:
     is_label = form.dtype.kind == "i" and path.rpartition("/")[2] in ("label", "labels")
     matching = (value for pattern, value in pad.items() if globs.selects(pattern, path))
     value = pad[path] if path in pad else next(matching, _IGNORED_LABEL if is_label else 0)
+    if not value:  # which float8_e8m0fnu lacks: its nearest has no bit set either
+        return np.zeros((), form.dtype)
     given = np.asarray(value)
     if given.dtype.kind not in "Oc" or form.dtype.kind == "c":
         with np.errstate(all="ignore"):
             held = given.astype(form.dtype)
-        if held.item() == value if form.dtype.kind in "biu" else np.isfinite(held) == np.isfinite(given):
+        rounded = all(test(held) == test(given) for test in (np.isinf, np.isnan))
+        if held.item() == value if form.dtype.kind in "biu" else rounded:
             return held
     raise ValueError(
         f"field {path!r} is {form.dtype.name}, which cannot hold its padding, {value!r}. Pad with another "
@@ -79,60 +81,50 @@ def fill(path: str, form: Form, pad: Mapping[str, complex]) -> np.ndarray:
     )
 
 
-def padded(path: str, rows: np.ndarray, form: Form, value: np.ndarray) -> np.ndarray:
-    """The rows as one array. Each is taken out of `rows` as it is copied."""
-    shape = _shape(rows, form.ndim)
+def padded(path: str, rows: np.ndarray, shapes: np.ndarray, form: Form, value: np.ndarray) -> np.ndarray:
+    """The rows, which have these `shapes`, as one array."""
+    shape = (len(rows), *shapes.max(axis=0, initial=0).tolist()[: form.ndim])
     machine.require_memory(math.prod(shape) * form.dtype.itemsize, f"padding a batch of {path!r}")
-    out = np.zeros(shape, form.dtype)
-    plain = not any(value.tobytes())
-    for at in range(len(rows)):
-        row, rows[at] = rows[at], None
-        if not plain:
-            out[at] = value
-        if row is not None and row.size:
-            out[_corner(at, row.shape)] = row
+    out = np.full(shape, value) if any(value.tobytes()) else np.zeros(shape, form.dtype)
+    for target, row in zip(out if form.ndim else out[:, None], rows, strict=True):
+        if row is None or not row.size:
+            continue
+        if row.shape[1:] == shape[2:]:
+            target[: row.size if row.ndim < 2 else len(row)] = row
+        else:
+            target[tuple(map(slice, row.shape))] = row
     return out
 
 
-def mask(path: str, rows: np.ndarray, form: Form) -> np.ndarray:
-    """True where the padded rows have their own values."""
-    if not form.padded:
-        return np.ones(rows.shape[: 1 + form.mask_ndim], bool)
-    if form.ndim > form.mask_ndim and (ndim := _varying_ndim(rows)) > form.mask_ndim:
+def mask(path: str, shapes: np.ndarray, form: Form) -> np.ndarray:
+    """True where padded rows of these `shapes` have their own values."""
+    if form.ndim > form.mask_ndim and (ndim := _varying_ndim(shapes)) > form.mask_ndim:
         raise ValueError(
             f"field {path!r}: its mask covers {form.mask_ndim} of a row's axes, as its first rows need, but "
             f"these rows differ along axis {ndim - 1}. Store the field, with add_fields or save."
         )
-    out = np.zeros(_shape(rows, form.mask_ndim), bool)
-    for at, row in enumerate(rows):
-        if row is not None and row.ndim == form.ndim:
-            out[_corner(at, row.shape[: form.mask_ndim])] = True
-    return out
+    found: np.ndarray = shapes[:, 0] >= 0
+    for axis, lengths in enumerate(shapes.T[: form.mask_ndim]):
+        found = found[..., None] & (
+            np.arange(lengths.max(initial=0)) < lengths.reshape(-1, *[1] * (axis + 1))
+        )
+    return found
 
 
-def _as_row(value: Any) -> Any:
-    """Numbers as an ndarray. Anything else stays as it is."""
-    if not is_array(value) and not isinstance(value, int | float | complex | list | tuple):
+def _as_row(value: object) -> object:
+    """Numbers as an ndarray. Anything else is not one."""
+    if not isinstance(value, np.ndarray | np.generic | int | float | complex | list | tuple) and not is_array(
+        value
+    ):
         return value
     try:
         row = as_numpy(value)
     except ValueError:  # a list of lists that differ in length
         return value
-    return row if row.dtype.name in dtypes.NUMBERS else [value]
+    return [value] if row.dtype.kind in "OSUTMm" else row
 
 
-def _corner(at: int, shape: tuple[int, ...]) -> tuple[int | slice, ...]:
-    return at, *(slice(length) for length in shape)
-
-
-def _shape(rows: np.ndarray, ndim: int) -> tuple[int, ...]:
-    shapes = [row.shape[:ndim] for row in rows if row is not None and row.ndim >= ndim]
-    return len(rows), *map(max, zip((0,) * ndim, *shapes, strict=True))
-
-
-def _varying_ndim(rows: np.ndarray) -> int:
+def _varying_ndim(shapes: np.ndarray) -> int:
     """How many of the rows' axes there are up to the last that varies. A row with no tokens has no say."""
-    shapes = {row.shape for row in rows if row is not None and row.ndim and len(row)}
-    return max(
-        (at for at, lengths in enumerate(zip(*shapes, strict=True), 1) if len(set(lengths)) > 1), default=0
-    )
+    telling = shapes[shapes[:, 0] > 0]
+    return int(np.flatnonzero((telling != telling[:1]).any(axis=0)).max(initial=-1)) + 1

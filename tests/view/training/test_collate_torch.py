@@ -44,6 +44,14 @@ def test_labels_are_padded_with_what_a_loss_ignores(batch_of):
     assert_same_tree(batch_of(cache.view(), masks={}), expected)
 
 
+def test_a_missing_number_is_padded_and_masked(batch_of):
+    with spillcache.SpillCache(fields={"label": spillcache.Field(optional=True)}) as cache:
+        for label in np.array([4]), None:
+            cache.append({"x": np.ones(1), "label": label})
+    batch = batch_of(cache.view())
+    assert (batch["label"].tolist(), batch["label_mask"].tolist()) == ([4, -100], [True, False])
+
+
 def test_pad_takes_paths_before_patterns_and_masks_adds_just_its_own(batch_of):
     view = in_ram({"input_ids": ROWS, "labels": ROWS, "x": [row.astype(np.float16) for row in ROWS]})
     batch = batch_of(view, pad={"*s": 7, "input_ids": 50256, "x": -np.inf}, masks={"attention_mask": "x"})
@@ -69,6 +77,7 @@ def test_a_mask_may_be_nested_and_be_that_of_a_dense_or_a_bare_field(batch_of):
         ([(2, 3), (1, 3)], (2,)),
         ([(2, 1, 5), (1, 3, 5)], (2, 3)),
         ([(0, 4), (2, 4)], (2,)),
+        ([(3, 0), (2, 4)], (3, 4)),
     ],
 )
 @pytest.mark.parametrize("computed", [False, True])

@@ -449,7 +449,7 @@ def mixed(tmp_path_factory):
             "name": [f"sample {at}" for at in index],
         }
         with spillcache.SpillCache(path, rank=rank, world_size=2) as cache:
-            append_all(cache, data, index=index)
+            append_all(cache, data, 20, index)
     return spillcache.open(path, budget_gb=0.002)
 
 
