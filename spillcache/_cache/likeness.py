@@ -101,11 +101,12 @@ class _Field:
     def noise(self, rows: Sequence[Any]) -> float:
         """How far a row may lie from the stored one by chance alone, given a second fresh run."""
         errors = [self._distance(a, b) for a, b in zip(self._fresh, self._read(rows), strict=False)]
-        if not errors:
+        if not (moved := np.count_nonzero(errors)):
             return 0.0
         # Few values give a rough estimate. Those of one row move together, so they count for little.
         count = sum(min(row.values.size, 8) if row else 1 for row in self._fresh[: len(errors)])
-        return float(np.mean(errors) * (1.4 + 12 / max(count, 1) ** 0.75))
+        rare = 8 * (1 / moved - 1 / len(errors))  # as do few rows, where chance leaves most alone
+        return float(np.mean(errors) * (1.4 + 12 / max(count, 1) ** 0.75 + rare))
 
     def outlier(self, noise: float) -> int | None:
         """The row that differs most, if rounding and this much noise do not explain the differences."""
@@ -120,7 +121,7 @@ class _Field:
         if not self._floats:
             sizes = np.array([row.values.size if row else 0 for row in self._stored])
             one_flip = round(errors @ sizes) == 1 and sizes.sum() >= 8
-            allowed = noise + (0 if self._exact else _OF_FLIPS * self.apart)
+            allowed = max(noise, 0 if self._exact else _OF_FLIPS * self.apart)
             return None if errors.mean() <= allowed or (one_flip and not self._exact) else worst
         sizes = np.array([_size(row.values) if row else 0 for row in self._stored])
         rounding = sizes * max(map(_precision, (self._stored, self._fresh)))
