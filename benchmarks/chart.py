@@ -51,7 +51,7 @@ def draw(table: dict[str, Any]) -> Figure:
 
     settings, machine = table["settings"], table["machine"]
     heading = f"Keeping {settings['gb'] / 2:g} GB of MiniLM hidden states"
-    method = f"Medians of {settings['repeats']} runs on {machine['cores']} cores of {machine['cpu']}."
+    method = f"Medians of up to {settings['repeats']} runs on {machine['cores']} cores of {machine['cpu']}."
     figure.text(0.015, 0.93, heading, fontsize=13, weight="bold")
     figure.text(
         0.015,

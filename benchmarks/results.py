@@ -75,7 +75,7 @@ def circumstances(facts: dict[str, Any], repeats: int) -> str:
     versions = ", ".join(f"{name} {version}" for name, version in facts["versions"].items() if version)
     return (
         f"{hardware.format(**facts)}{', ' + facts['gpu'] if 'gpu' in facts else ''}. {versions}.\n"
-        f"Figures are medians of {repeats} or more runs. 1 GB is 10⁹ bytes, before compression.\n"
+        f"Figures are medians of {repeats} runs, unless stated. 1 GB is 10⁹ bytes, before compression.\n"
     )
 
 

@@ -23,9 +23,9 @@ from benchmarks.tables import Samples, Table
 
 PEERS = {
     "Blosc2": stores.Blosc2,
+    "h5py": stores.H5py,
     "Vortex": stores.Vortex,
     "TensorStore": stores.TensorStore,
-    "h5py": stores.H5py,
     "Lance": stores.Lance,
     "zarr with zarrs": stores.Zarrs,
 }
@@ -37,7 +37,8 @@ OTHERS = {
     "list and torch.cat": stores.ListAndCat,
 }
 STORES = {"spillcache": stores.Spillcache, **PEERS, **OTHERS}
-ONCE = ["Lance", "zarr with zarrs", *OTHERS]  # none is near the best peer, and repeats would take minutes
+# In trials, no other peer led in speed. The others run once, since repeating them would take minutes.
+REPEATED = ["spillcache", "Blosc2", "h5py"]
 DISK = "bare disk"
 Maker = Callable[[Path], stores.Store]
 
@@ -159,7 +160,8 @@ def compare(title: str, data: str, run: Run, *, in_full: bool = False) -> Table:
             jobs[job], contenders[job] = partial(_store, make, data, gb), name
         if name == "spillcache":  # next in time, since a shared disk's speed drifts
             jobs[DISK], contenders[DISK] = partial(_disk, data, gb), DISK
-    once = {job: jobs.pop(job) for job in list(jobs) if contenders[job] in ONCE and not run.only}
+    repeated = [*(names if run.only else REPEATED), DISK]
+    once = {job: jobs.pop(job) for job in list(jobs) if contenders[job] not in repeated}
     everyone = replace(run, only=[])
     samples: Samples = {name: {} for name in names}
     for job, measures in (everyone.alternate(jobs) | everyone.alternate(once, repeats=1)).items():
