@@ -22,8 +22,10 @@ from spillcache._base.errors import (
 )
 from spillcache._batch.options import Field, Rows
 from spillcache._cache.added import add_fields, drop_fields
-from spillcache._cache.cache import SpillCache, remove
+from spillcache._cache.cache import SpillCache
+from spillcache._cache.finishing import finish, remove
 from spillcache._cache.merge import merge
+from spillcache._cache.repair import repair
 from spillcache._cache.verify import verify
 from spillcache._lazy.array.arrays import LazyArray, RaggedArray
 from spillcache._predict.capture import capture
@@ -56,10 +58,12 @@ __all__ = [
     "compare",
     "concatenate",
     "drop_fields",
+    "finish",
     "merge",
     "open",
     "predict",
     "remove",
+    "repair",
     "stack",
     "verify",
 ]

@@ -3,6 +3,7 @@
 `pytest -m gpu` also runs on a machine that has few of the test tools, so it collects only `cuda_torch/`.
 """
 
+import os
 from importlib.util import find_spec
 from pathlib import Path
 
@@ -13,6 +14,12 @@ GPU_TESTS = TESTS / "batch" / "cuda_torch"
 HAS_TORCH = find_spec("torch") is not None
 
 pytest_plugins = ["tests.reads"]
+# Without these, a URL that a test gave no options for would send its client to a cloud's metadata address.
+os.environ |= {
+    "AWS_ACCESS_KEY_ID": "made-up",
+    "AWS_SECRET_ACCESS_KEY": "made-up",
+    "AWS_ENDPOINT_URL": "http://127.0.0.1:1",
+}
 
 if find_spec("hypothesis"):
     from hypothesis import HealthCheck, settings

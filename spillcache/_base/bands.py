@@ -1,5 +1,6 @@
 """`Bands`: a long list of positions that takes no memory for each, since it is made of strides."""
 
+import itertools
 import math
 from collections.abc import Sequence
 from typing import NamedTuple, overload
@@ -78,8 +79,17 @@ def by_value(runs: Sequence[Run]) -> "tuple[range | Bands, Selection] | None":
 
     `None` if the strides have no short period in common.
     """
+    # Any two values are evenly spaced, and that says nothing of a stride.
+    pairs = (
+        (Run(row + at, values[at : at + 1]) for at in (0, 1)) if len(values) == 2 else [Run(row, values)]
+        for row, values in runs
+    )
+    runs = list(itertools.chain.from_iterable(pairs))
     period = math.lcm(*(abs(run.values.step) for run in runs if len(run.values) > 1))
-    if sum(min(len(run.values), period // abs(run.values.step)) for run in runs) + period > _MAX_CELLS >> 4:
+    if (
+        any(max(v[0], v[-1]) >> 62 for _, v in runs)
+        or period + sum(min(len(v), period // abs(v.step) + 1) for _, v in runs) > _MAX_CELLS >> 4
+    ):
         return None
     lanes = []  # each has one value in every period, from one turn up to another
     for row, values in runs:

@@ -1,6 +1,5 @@
 """`Index`: which sample each row is, by its position in the data set or by its name."""
 
-import functools
 import hashlib
 import os
 from collections.abc import Callable, Iterable, Sequence, Set
@@ -9,6 +8,7 @@ from typing import Protocol
 import numpy as np
 
 from spillcache._base import text
+from spillcache._base.lazily import lazily
 from spillcache._base.selections import (
     Selection,
     as_array,
@@ -45,7 +45,7 @@ class Index:
 
     def __init__(self, positions: Selection, names: Names | None = None) -> None:
         self.positions, self.names = positions, names
-        self.kind = names.kind if names else POSITIONS
+        self.kind = POSITIONS if names is None else names.kind
 
     def __len__(self) -> int:
         return len(self.positions)
@@ -58,7 +58,7 @@ class Index:
 
     def values(self) -> np.ndarray:
         """As users know them: int64, or `str` objects. The result may be shared."""
-        return self.names.values(self.positions) if self.names else as_array(self.positions)
+        return as_array(self.positions) if self.names is None else self.names.values(self.positions)
 
     def value(self, row: int) -> int | str:
         found: int | str = self.take(range(row, row + 1)).values().tolist()[0]
@@ -66,13 +66,13 @@ class Index:
 
     def digests(self, rows: Selection) -> np.ndarray:
         positions = compose(self.positions, rows)
-        return self.names.digests(positions) if self.names else _integer_digests(as_array(positions))
+        return _integer_digests(as_array(positions)) if self.names is None else self.names.digests(positions)
 
     def find(self, wanted: "Index") -> np.ndarray:
         """For each of `wanted`, the first row that has it, or -1."""
         found = np.full(len(wanted), -1)
         for rows in cuts(range(len(wanted) if len(self) else 0), _PAGE):
-            if self.names or wanted.names:
+            if self.kind != POSITIONS or wanted.kind != POSITIONS:
                 found[as_key(rows)] = self._lookup.find(wanted.digests(rows))
             else:
                 found[as_key(rows)] = self._search(as_array(compose(wanted.positions, rows)))
@@ -94,11 +94,11 @@ class Index:
         firsts = self._lookup.find(self.digests(later))
         return next(((int(firsts[at]), int(later[at])) for at in np.flatnonzero(firsts != later)), None)
 
-    @functools.cached_property
+    @lazily
     def _lookup(self) -> "Lookup":
         return Lookup(len(self), self.digests)
 
-    @functools.cached_property
+    @lazily
     def _ascending(self) -> tuple[Selection, Selection]:
         return ascending(self.positions)
 

@@ -1,28 +1,43 @@
 """`add_fields` and `drop_fields`."""
 
+from __future__ import annotations
+
 import dataclasses
 import functools
 from collections.abc import Collection, Iterable, Mapping, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from spillcache._base import checks, globs, machine
+import numpy as np
+
+from spillcache._base import checks, cluster, globs, machine
 from spillcache._base import progress as bars
 from spillcache._base.budget import VIEW_NBYTES
 from spillcache._base.errors import IncompleteCacheError, SchemaError
+from spillcache._base.index import Index
+from spillcache._base.progress import Report
+from spillcache._base.selections import Selection, compact, compose, shifted
 from spillcache._cache import filling
-from spillcache._cache.computed import Computed
+from spillcache._cache.catching_up import Share, shares
 from spillcache._cache.errors import failing_to, passing_through
 from spillcache._store.files.local import Folder
-from spillcache._store.files.store import Location, local_path
+from spillcache._store.files.remote import Bucket, store_at
+from spillcache._store.files.store import Location
 from spillcache._store.format import codec, names
-from spillcache._store.read.opening import read_snapshot
-from spillcache._store.read.snapshot import Snapshot, Subset
+from spillcache._store.format.record import Mark
+from spillcache._store.format.tree import Tree
+from spillcache._store.read import catalog
+from spillcache._store.read.snapshot import Snapshot, read_snapshot
 from spillcache._store.write import additions
-from spillcache._store.write.arguments import new_commit
+from spillcache._store.write.arguments import ANY, new_commit
+from spillcache._store.write.claim import Claim
+from spillcache._store.write.ledger import Clerk, mended
 from spillcache._view.cache_view import CacheView
-from spillcache._view.fields import assigning
-from spillcache._view.fields.table import Table
 from spillcache._view.open import open as open_cache
+
+if TYPE_CHECKING:
+    from distributed import Client
+
+_TASK_SAMPLES = 1 << 20
 
 
 def add_fields(
@@ -30,82 +45,139 @@ def add_fields(
     fields: Mapping[str, Any],
     *,
     overwrite: bool = False,
+    resume: bool = False,
     budget_gb: float | str = 1.0,
     compression: str = "fast",
     progress: bool = True,
+    storage_options: Mapping[str, Any] | None = None,
+    client: Client | None = None,
 ) -> CacheView:
-    """Store more fields in a finished local cache, all or none, and return its new view.
+    """Store more fields in a finished cache, and return its new view. Nothing that is there is rewritten.
 
         preds = spillcache.add_fields("preds.zarr", {"pred": preds["logits"].lazy.argmax(axis=1)})
 
-    Nothing that is there is rewritten. Until they are dropped, the cache takes no more batches.
-
     Args:
-        path: The cache's folder.
+        path: The cache's folder or URL.
         fields: What `view.assign` takes: for each path, an array or a list with a row for each sample.
         overwrite: Whether to replace fields that were added before.
+        resume: Whether to compute such fields only for the samples that lack them, after checking a few
+            that have them.
         budget_gb: The memory for writing. Lazy arrays are computed within the budgets of their views.
         compression: "fast", "small" or "none".
         progress: Whether to show a progress bar on a terminal.
+        storage_options: For a URL, the arguments of obstore's store.
+        client: A Dask client whose workers do the work. The fields then fill up task by task, where
+            otherwise they come whole or not at all.
     """
-    folder, budget = Folder(local_path(path)), machine.budget_nbytes(budget_gb)
+    store, budget = store_at(path, storage_options), machine.budget_nbytes(budget_gb)
     checks.one_of("compression", compression, codec.COMPRESSIONS)
+    if overwrite and resume:
+        raise ValueError("overwrite=True computes a field afresh, and resume=True goes on with it. Pass one.")
+    if client is not None:
+        cluster.require_client(client)
     advice = "It reads as before. To keep them elsewhere, use view.assign(fields).save(dest)."
-    with failing_to(f"add fields to {folder.root}", advice), additions.without_writers(folder):
-        snapshot = read_snapshot(folder, min(budget // 4, VIEW_NBYTES), partial=True)
+    with failing_to(f"add fields to {store.root}", advice):
+        snapshot = read_snapshot(store, min(budget // 4, VIEW_NBYTES), partial=True)
         if shortfall := snapshot.shortfall():
             raise IncompleteCacheError(
-                f"cannot add fields to {folder.root}, which is unfinished: {shortfall}. Finish it with "
+                f"cannot add fields to {store.root}, which is unfinished: {shortfall}. Finish it with "
                 "mode='a', or save what it has: open(path, partial=True).assign(fields).save(dest)."
             )
+        check = functools.partial(_check_names, snapshot.fields, overwrite)
         with passing_through():
-            computed = _computed(snapshot, fields)
-        paths = [names.field_path(field.type.keys) for field in computed]
-        check = functools.partial(_check_names, paths, snapshot.fields, overwrite)
-        check(list(snapshot.added))
-        wanted = dataclasses.replace(new_commit(None, None, None, 0, 1), added=True)
-        stored_order = snapshot.order.sweep(range(snapshot.num_samples))
-        contents = filling.Contents({path: path for path in paths}, computed, stored_order)
-        with (
-            additions.adding(folder, snapshot.commits, wanted.id, paths, check) as inner,
-            bars.bar("adding fields", progress) as report,
-        ):
-            filling.write(inner, None, wanted, contents, budget, compression, report)
-        return open_cache(path, budget_gb=min(budget, VIEW_NBYTES) / 1e9, partial=True)
+            todo = shares(snapshot, fields, resume, lambda paths: check(paths, list(snapshot.added)))
+        clerk = Clerk(store, snapshot.catalog.ledger, snapshot.commits)
+        for share in todo:
+            job = _Job(store, share, _basis(snapshot, share.positions), budget, compression)
+            rest = range(len(share.positions))
+            with bars.bar("adding fields", progress and client is None) as report:
+                if not share.key:  # on a cluster, the first rows make the addition that the tasks fill up
+                    first, job.key = rest if client is None else rest[:1], new_commit().id
+                    with additions.adding(clerk, job.key, share.paths, functools.partial(check, share.paths)):
+                        job.write(first, report, root=True)
+                    rest = rest[len(first) :]
+                if rest and client is None:
+                    job.write(rest, report)
+            if rest and client is not None:
+                with passing_through(), cluster.holding(client, job) as crew:
+                    tasks = [
+                        rest[run.start : run.stop] for run in cluster.cut(client, len(rest), _TASK_SAMPLES)
+                    ]
+                    crew.run(_Job.write, tasks, list(map(len, tasks)) if progress else None)
+        return open_cache(
+            path, budget_gb=min(budget, VIEW_NBYTES) / 1e9, partial=True, storage_options=storage_options
+        )
 
 
-def drop_fields(path: Location, keys: str | Iterable[str]) -> CacheView:
+def drop_fields(
+    path: Location, keys: str | Iterable[str], *, storage_options: Mapping[str, Any] | None = None
+) -> CacheView:
     """Delete fields that `add_fields` stored, all or none, and return the cache's new view.
 
     `keys` are paths or glob patterns. `"*"` drops whatever was added, also if it is damaged.
     """
-    folder, patterns = Folder(local_path(path)), globs.patterns("keys", keys)
+    store, patterns = store_at(path, storage_options), globs.patterns("keys", keys)
 
     def choose(added: list[str]) -> list[str]:
         for pattern in patterns:
-            if not any(globs.selects(pattern, path) for path in added):
+            if pattern != "*" and not any(globs.selects(pattern, path) for path in added):
                 raise KeyError(
-                    f"{pattern!r} matches no added field of {folder.root}. Those are: "
+                    f"{pattern!r} matches no added field of {store.root}. Those are: "
                     f"{checks.listed(added)}. For a copy without others, use view.select(keys).save(dest)."
                 )
         return [path for path in added if any(globs.selects(pattern, path) for pattern in patterns)]
 
-    with (
-        failing_to(f"drop fields of {folder.root}", "It reads as before."),
-        additions.without_writers(folder),
-    ):
-        additions.drop(folder, None if "*" in patterns else choose)
-        return open_cache(path, partial=True)
+    with failing_to(f"drop fields of {store.root}", "It reads as before."):
+        if not (commits := catalog.read_commits(store)):
+            raise catalog.no_commit(store)
+        # Only `repair` may go back on a ledger that holds names.
+        mending = "*" in patterns and not any(commit.named for commit in commits)
+        additions.drop(
+            Clerk(store, mended(store)[0] if mending else catalog.read_ledger(store), commits), choose
+        )
+        return open_cache(path, partial=True, storage_options=storage_options)
 
 
-def _computed(snapshot: Snapshot, fields: Mapping[str, Any]) -> list[Computed]:
-    given = assigning.fields(Table(Subset(snapshot)), fields, within_cache=True)
-    if not given:
-        raise ValueError("fields must hold at least one field, got none")
-    return [Computed.of(source, kind, (names.field_path(kind.keys),)) for source, kind in given]
+@dataclasses.dataclass
+class _Job:
+    """Writes rows of a share as parts of its addition, here or on a worker."""
+
+    store: Folder | Bucket
+    share: Share
+    basis: tuple[
+        Selection, Sequence[tuple[int, Mark]]
+    ]  # each sample's stored row; each part's first, and mark
+    budget: int
+    compression: str
+    key: str = ""
+
+    def write(self, places: range, report: Report = lambda *_: None, *, root: bool = False) -> None:
+        key, (stored, marks) = self.key or self.share.key, self.basis
+        rows = compose(stored, places)
+        edges = np.array([first for first, _ in marks] or [0])
+        touched = range(*edges.searchsorted([rows[0], rows[-1]], "right") - [1, 0]) if len(rows) else range(0)
+        wanted = dataclasses.replace(
+            new_commit(rank=0 if root else ANY),
+            nested_in=names.addition(key),
+            basis=tuple(marks[at][1] for at in touched),
+        )
+        claim = Claim(
+            self.store.within(wanted.nested_in), dataclasses.replace(wanted, id=key) if root else wanted
+        )
+        index = Index(shifted(rows, -int(edges[touched[0]])) if touched else range(0))
+        shown: Tree = {path: path for path in self.share.paths}
+        contents = filling.Contents(shown, self.share.fields, compose(self.share.rows, places), index=index)
+        filling.write(claim, None, contents, self.budget, self.compression, report)
 
 
-def _check_names(paths: Sequence[str], stored: Collection[str], overwrite: bool, added: list[str]) -> None:
+def _basis(snapshot: Snapshot, positions: Selection) -> tuple[Selection, list[tuple[int, Mark]]]:
+    parts = zip(snapshot.sample_edges, snapshot.commits, strict=False)
+    return compact(snapshot.order.stored(positions)), [
+        (first, c.mark()) for first, c in parts if c.num_samples
+    ]
+
+
+def _check_names(stored: Collection[str], overwrite: bool, paths: Sequence[str], added: list[str]) -> None:
     if clash := names.overlap(paths, ()):
         raise SchemaError(f"fields has both {clash[1]!r} and {clash[0]!r}, which overlap. Rename one.")
     if len({*paths, *stored, *added}) > names.MAX_FIELDS:
@@ -113,7 +185,9 @@ def _check_names(paths: Sequence[str], stored: Collection[str], overwrite: bool,
     kept = set(added).difference(paths if overwrite else ())
     if clash := names.overlap(paths, [*stored, *kept]):
         path, other = clash
-        fix = "Pass overwrite=True to replace it." if path == other else "Drop that first, with drop_fields."
+        fix = "Pass overwrite=True to replace it, or resume=True to compute it for the samples that lack it."
+        if path != other:
+            fix = "Drop that first, with drop_fields."
         if other not in kept:
             fix = "Choose another name: overwrite= replaces only fields that were added before."
         raise SchemaError(f"field {path!r}: expected a new name, and the cache has {other!r}. {fix}")

@@ -1,32 +1,34 @@
-"""`SpillCache` and `remove`."""
+"""`SpillCache`."""
 
+import dataclasses
 import functools
 import weakref
-from collections import ChainMap
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from types import TracebackType
 from typing import Any, Self
 
+import numpy as np
+
 from spillcache._base import checks, machine, printing
 from spillcache._base.budget import VIEW_NBYTES
 from spillcache._base.errors import SchemaError, StaleCacheError
-from spillcache._base.index import Index
+from spillcache._base.index import STRINGS, Index, as_list
+from spillcache._base.selections import Selection
 from spillcache._base.tensors import is_array
 from spillcache._batch.flatten import Flattener
-from spillcache._batch.index import as_indices
 from spillcache._batch.options import Field, Rules
 from spillcache._batch.staging import reading_nbytes
 from spillcache._cache.computed import BatchReader
-from spillcache._cache.session import Session
-from spillcache._store.files.local import Folder
+from spillcache._cache.session import Session, end_unused
+from spillcache._store.files.remote import store_at
 from spillcache._store.files.store import Location, local_path
 from spillcache._store.files.temporary import TemporaryFolder
 from spillcache._store.format import codec
 from spillcache._store.read.parts import Part
 from spillcache._store.read.snapshot import Snapshot, Subset
-from spillcache._store.write import claim
 from spillcache._store.write.arguments import new_commit, writing_threads
+from spillcache._store.write.claim import Claim
 from spillcache._store.write.schema import Batch
 from spillcache._store.write.writer import PartWriter
 from spillcache._view import display
@@ -57,7 +59,7 @@ class SpillCache:
         preds = cache.view()
 
     Args:
-        path: A local folder. `None` makes a temporary cache, which touches no disk until it spills.
+        path: A folder or a URL. `None` makes a temporary cache, which touches no disk until it spills.
         budget_gb: The most memory to hold, or "auto" for this rank's share of a quarter of what is free.
         mode: "x" creates a cache, "w" replaces one, and "a" continues one or creates it.
         keys: The field paths or glob patterns to keep. A parent selects its children.
@@ -68,10 +70,13 @@ class SpillCache:
         attrs: JSON metadata, read back as `view.attrs`.
         fingerprint: A JSON value that names what made the data. `mode="a"` refuses another.
         num_samples: How many samples the finished cache holds, over all ranks.
-        rank: This process's number, among several that write one cache.
+        index: The name of every sample of the data set, in order: strings, or integers.
+        rank: This process's number, among several that write one cache. "any" writes a new part, beside
+            any number of others.
         world_size: How many they are.
         threads: How many threads compress and write. The default follows the cores that may be used.
-        tmp_dir: Where a temporary cache spills.
+        tmp_dir: Where a temporary cache spills, or the files for a URL are put together.
+        storage_options: For a URL, the arguments of obstore's store.
     """
 
     def __init__(
@@ -88,13 +93,17 @@ class SpillCache:
         attrs: Mapping[str, Any] | None = None,
         fingerprint: Any = None,
         num_samples: int | None = None,
-        rank: int = 0,
+        index: Iterable[str] | Iterable[int] | None = None,
+        rank: int | str = 0,
         world_size: int = 1,
         threads: int | None = None,
         tmp_dir: Location | None = None,
+        storage_options: Mapping[str, Any] | None = None,
     ) -> None:
         wanted = new_commit(attrs, fingerprint, num_samples, rank, world_size)
         checks.one_of("mode", mode, ("x", "w", "a"))
+        if wanted.rank is None and (path is None or mode != "a"):
+            raise ValueError(f"rank='any' needs a path and mode='a', got path={path!r} and mode={mode!r}")
         if world_size > 1 and path is None:
             raise ValueError(f"world_size={world_size} needs a path that all ranks share, got path=None")
         if world_size > 1 and mode == "w":
@@ -103,25 +112,43 @@ class SpillCache:
                 "Call spillcache.remove(path) on one rank before any writer starts."
             )
         rules = Rules(keys, exclude, fields)
+        listed = None if index is None else as_list(index, "index")
+        if listed is not None:
+            if num_samples not in (None, len(listed)):
+                raise ValueError(f"index: expected num_samples={num_samples} names, got {len(listed):,}")
+            wanted = dataclasses.replace(wanted, expected_samples=None)
         parent = None if tmp_dir is None else local_path(tmp_dir, "tmp_dir")
-        self._writer = PartWriter(
-            TemporaryFolder(parent) if path is None else Folder(local_path(path)),
+        store = TemporaryFolder(parent) if path is None else store_at(path, storage_options)
+        budget = machine.budget_nbytes(budget_gb, world_size)
+        end_unused(store.root, wanted.slot)
+        self._writer = writer = PartWriter(
+            Claim(store, wanted, budget, parent),
             None if path is None else mode,
-            wanted,
-            budget=machine.budget_nbytes(budget_gb, world_size),
+            budget=budget,
             compression=checks.one_of("compression", compression, codec.COMPRESSIONS),
             threads=writing_threads(threads, world_size),
             checkpoint_s=None if checkpoint_s is None else checks.seconds("checkpoint_s", checkpoint_s),
+            temporary=path is None,
         )
-        others = [Part(self._writer.folder, commit).types() for commit in self._writer.others]
-        self._flattener = Flattener(rules, BatchReader(reading_nbytes(self._writer)), ChainMap(*others))
-        self._session = Session(self._writer)
+        try:
+            self._session = Session(writer, listed)
+        except BaseException:
+            writer.end()
+            raise
         self._finalizer = weakref.finalize(self, self._session.finalize)
-        # A lone process that continues the work of several ranks answers for their parts too.
-        self._adopted = self._writer.others if world_size == 1 else ()
-        self._needs_index = any(commit.index for commit in self._adopted)
-        self._merged = self._writer.start.reordered
-        self._added = [path for part in self._writer.additions for path in part.types()]
+        self._flattener = Flattener(
+            rules, BatchReader(reading_nbytes(writer)), writer.claim.clerk.ledger.fields
+        )
+        others = (
+            [] if wanted.rank is None else [c for c in writer.claim.found.commits if c.id != writer.start.id]
+        )
+        self._elsewhere = sum(commit.num_kept for commit in others)
+        # A lone process that continues the work of others answers for their parts too.
+        self._adopted = [commit for commit in others if world_size == 1 or commit.rank == wanted.rank]
+        self._needs_more = bool(
+            wanted.rank is None or listed is not None or writer.start.expected_samples is not None
+        )
+        self._unsorted = any(commit.unsorted for commit in (writer.start, *others))
 
     def __enter__(self) -> Self:
         return self
@@ -146,59 +173,57 @@ class SpillCache:
     @property
     def num_samples(self) -> int:
         """The samples stored so far, with repeats, including those that `mode="a"` found."""
-        return self._session.staging.tally.num_samples + sum(commit.num_samples for commit in self._adopted)
+        return self._session.staging.tally.num_samples + sum(commit.num_kept for commit in self._adopted)
 
     @property
     def num_batches(self) -> int:
-        return self._session.staging.tally.num_batches + sum(commit.num_batches for commit in self._adopted)
+        return self._session.staging.tally.num_batches + sum(
+            commit.num_kept_batches for commit in self._adopted
+        )
 
     def append(self, outputs: Any, *, index: Any = None) -> None:
         """Store one batch, whole or not at all. The caller may then overwrite or free its tensors.
 
         Args:
             outputs: A tensor or array, or a tree of them, of numbers, strings and `Rows`.
-            index: Each sample's position in the data set. Reads are then in that order, without repeats.
+            index: Each sample's position in the data set, or its name. Each sample then reads once, in order.
         """
         session = self._session
         with session.turn():
             session.require_open("append")
-            if self._merged:
+            if self._unsorted:
                 raise ValueError(
-                    f"cannot append to {self._writer.folder.root}: merge has moved its samples, so it has no "
-                    "batches to continue. Write the new ones to another cache, and merge the two."
+                    f"cannot append to {self._writer.folder.root}: it was saved in an order that is not its "
+                    "index's. Write the new samples to another cache, and merge the two."
                 )
-            if self._added:
-                raise SchemaError(
-                    f"cannot append to {self._writer.folder.root}: its added fields, "
-                    f"{checks.listed(self._added)}, would lack the new samples. Remove them with "
-                    "spillcache.drop_fields(path, '*'), or write to another cache."
-                )
-            before = session.staging.tally
+            before, keys, names = session.staging.tally, None, None
             if index is not None:
-                index = as_indices(index, session.expected_samples, f"batch {before.num_batches}, index")
-            batch, on_gpu, computed = self._flattener.admit(outputs, index, before)
-            if index is None and (session.expected_samples is not None or self._needs_index):
+                keys, names = session.indexer.keys(index, f"batch {before.num_batches}, index")
+            batch, on_gpu, computed = self._flattener.admit(outputs, keys, before)
+            batch.names = names
+            if index is None and self._needs_more:
                 self._check_unindexed(batch)
             session.staging.submit(batch, on_gpu, computed)
 
     def pending(self, indices: Any) -> Any:
-        """Those of `indices` that no rank had stored when the cache was opened, in the same order.
+        """Those of these positions or names that no writer had stored before this one, in the same order.
 
         An array or a tensor gives an ndarray, and any other iterable a list.
         """
-        given_array = is_array(indices)
-        wanted = as_indices(
-            indices if given_array or isinstance(indices, range) else list(indices), None, "pending"
-        )
-        found = self._session.as_found()
+        given = indices if is_array(indices) or isinstance(indices, range | Index) else list(indices)
+        wanted, found = self._session.indexer.checked(given, "pending"), self._session.as_found()
+        rows: Selection = range(len(wanted))
         if found and found.num_samples:
             if found.order.index is None:
                 raise ValueError(
                     "pending needs a cache that was written with index=. Without one, skip the first "
                     "cache.num_samples samples."
                 )
-            wanted = wanted[found.order.index.find(Index(wanted)) < 0]
-        return wanted if given_array else wanted.tolist()
+            rows = np.flatnonzero(found.order.index.find(wanted) < 0)
+        if isinstance(given, list) and wanted.kind == STRINGS:  # as they came, which may be as paths
+            return [given[row] for row in rows]
+        values = wanted.take(rows).values()
+        return values if is_array(indices) else values.tolist()
 
     def view(self, budget_gb: float | str | None = None) -> CacheView:
         """All that was appended so far, RAM and disk joined. Later appends do not change it.
@@ -246,22 +271,24 @@ class SpillCache:
 
     def _snapshot(self, budget: int) -> Snapshot:
         own = self._writer.part()
-        parts = sorted(
-            [own, *(Part(own.store, commit) for commit in self._adopted)], key=lambda p: p.commit.rank
-        )
+        parts = sorted([own, *(Part(own.store, c) for c in self._adopted)], key=lambda p: p.commit.precedence)
+        found = self._session.indexer.catalog()
+        if own.commit.world_size > 1 or own.commit.rank is None:
+            found = dataclasses.replace(found, additions={})
         share = functools.partial(self._session.make_shareable, own.commit.num_batches)
-        return Snapshot(parts, budget, share, self._writer.additions if own.commit.world_size == 1 else ())
+        return Snapshot(found, budget, parts, share)
 
     def _check_unindexed(self, batch: Batch) -> None:
-        number, expected = batch.after.num_batches - 1, self._session.expected_samples
-        if self._needs_index:
+        number, expected = batch.after.num_batches - 1, self._writer.start.expected_samples
+        if expected is None or self._writer.start.rank is None:
             raise SchemaError(
-                f"batch {number}: expected an index, as the other ranks gave, got none. Pass index=."
+                f"batch {number}: expected an index, since the cache has rank='any' or a list of names, got "
+                "none. Pass index= with each sample's position or name."
             )
-        if expected is not None and batch.after.num_samples > expected:
+        if (total := self._elsewhere + batch.after.num_samples) > expected:
             raise SchemaError(
-                f"batch {number}: expected at most num_samples={expected} samples in all, got "
-                f"{batch.after.num_samples}. Correct num_samples, or pass index= so that repeats are dropped."
+                f"batch {number}: expected at most num_samples={expected} samples in all, got {total}. "
+                "Correct num_samples, or pass index= so that repeats are dropped."
             )
 
     def _description(self) -> display.Description:
@@ -287,8 +314,3 @@ class SpillCache:
 def session_of(cache: SpillCache) -> Session:
     """For `predict`, which does more with a cache than its public methods allow."""
     return cache._session
-
-
-def remove(path: Location) -> None:
-    """Delete a local cache, if there is one. It refuses one with a live writer, and any other folder."""
-    claim.remove(Folder(local_path(path)))

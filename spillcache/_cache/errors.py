@@ -4,6 +4,7 @@ import contextlib
 from collections.abc import Iterator
 
 from spillcache._base.errors import CacheExistsError, SpillCacheError, WriteError
+from spillcache._store.files.store import LostError
 
 
 @contextlib.contextmanager
@@ -25,7 +26,7 @@ def failing_to(action: str, advice: str, taken: str = "") -> Iterator[None]:
         if "_of_source" in vars(error):
             raise
         reason = error.__cause__ if isinstance(error, WriteError) else error
-        if taken and isinstance(reason, FileExistsError):
+        if taken and isinstance(reason, FileExistsError | LostError):
             raise CacheExistsError(taken) from error
         if isinstance(error, SpillCacheError) and not isinstance(error, WriteError):
             raise

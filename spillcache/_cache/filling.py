@@ -7,18 +7,20 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 
 from spillcache._base.errors import SchemaError
+from spillcache._base.index import Index
 from spillcache._base.progress import Report
+from spillcache._base.scratch import disk_folder
 from spillcache._base.selections import Selection, as_array, as_key, compose, cuts, sorting
 from spillcache._cache import reorder
 from spillcache._cache.computed import Computed, Stream
-from spillcache._store.files.local import Folder
 from spillcache._store.files.temporary import TemporaryFolder
 from spillcache._store.format import names
-from spillcache._store.format.record import Commit, Role, Scope
+from spillcache._store.format.record import Role, Scope
 from spillcache._store.format.tree import Tree
 from spillcache._store.read.fields import FieldReader
 from spillcache._store.read.parts import PartSet
 from spillcache._store.write.arguments import new_commit, writing_threads
+from spillcache._store.write.claim import Claim
 from spillcache._store.write.schema import Schema, Tally
 from spillcache._store.write.writer import PartWriter
 
@@ -34,35 +36,27 @@ class Contents:
     positions: Selection  # of each of its samples, in the computed fields
     copied: Sequence[tuple[FieldReader, Selection]] = ()  # stored fields, each with the rows to take
     batches: PartSet | None = None  # the parts whose batches' sizes it keeps. Without them it has one batch.
-    index: Selection | None = None
+    index: Index | None = None
 
 
 def write(
-    folder: Folder,
-    mode: str | None,
-    wanted: Commit,
-    contents: Contents,
-    budget: int,
-    compression: str,
-    report: Report,
+    claim: Claim, mode: str | None, contents: Contents, budget: int, compression: str, report: Report
 ) -> None:
     """Write a part and commit it. The writer takes a third of the budget, and each window a sixth."""
-    with _writer(folder, mode, wanted, budget // 3, compression) as writer:
+    with _writer(claim, mode, budget // 3, compression) as writer:
         # Scratch files lie beside the result, whose disk is known to be meant for this much data.
-        scratch = TemporaryFolder(folder.locate(names.STATE))
-        try:
-            _Filling(writer, budget // 6, scratch, report).fill(contents)
-        finally:
-            scratch.delete("")
+        scratch = disk_folder() if claim.store.remote else claim.store.locate(names.STATE)
+        _Filling(writer, budget // 6, scratch, report).fill(contents)
         writer.flush(close=True)
 
 
 @contextlib.contextmanager
-def _writer(
-    folder: Folder, mode: str | None, wanted: Commit, budget: int, compression: str
-) -> Iterator[PartWriter]:
-    budget, threads = max(budget, _LEAST_WRITER_NBYTES), writing_threads(None)
-    writer = PartWriter(folder, mode, wanted, budget=budget, compression=compression, threads=threads)
+def _writer(claim: Claim, mode: str | None, budget: int, compression: str) -> Iterator[PartWriter]:
+    budget, temporary = max(budget, _LEAST_WRITER_NBYTES), isinstance(claim.store, TemporaryFolder)
+    threads = writing_threads(None)
+    writer = PartWriter(
+        claim, mode, budget=budget, compression=compression, threads=threads, temporary=temporary
+    )
     try:
         yield writer
     finally:
@@ -70,7 +64,7 @@ def _writer(
 
 
 class _Filling:
-    def __init__(self, writer: PartWriter, window_nbytes: int, scratch: Folder, report: Report) -> None:
+    def __init__(self, writer: PartWriter, window_nbytes: int, scratch: str, report: Report) -> None:
         self._writer, self._window_nbytes, self._scratch, self._report = (
             writer,
             window_nbytes,
@@ -85,8 +79,9 @@ class _Filling:
         if not (batches or contents.computed or contents.copied):
             return
         self._begin(contents, batches or 1)
-        for page in cuts(contents.index if contents.index is not None else range(0)):
-            self._writer.write_integers(None, Role.INDEX, as_array(page))
+        index = contents.index or Index(range(0))
+        for page in map(index.take, cuts(range(len(index)))):
+            self._writer.write_index(page.positions if page.names is None else self._writer.write_names(page))
         for ends in _batch_ends(stored, None) if stored and batches else [np.array([count], np.int64)]:
             self._writer.write_integers(None, Role.BATCHES, ends)
         self._total = sum(len(rows) * field.row_nbytes for field, rows in contents.copied)
@@ -107,7 +102,8 @@ class _Filling:
         schema = Schema(
             contents.tree, {leaf.path: leaf.type for leaf in blanks}, indexed=contents.index is not None
         )
-        self._writer.begin_columns(Tally(schema, len(contents.positions), batches), blanks)
+        names_kept = contents.index if contents.index and contents.index.names is not None else None
+        self._writer.begin_columns(Tally(schema, len(contents.positions), batches), blanks, names_kept)
 
     def _copy(self, field: FieldReader, rows: Selection, row_nbytes: float) -> None:
         for leaf in reorder.leaves(field, rows, self._window_nbytes, self._scratch):
@@ -123,10 +119,10 @@ class _Filling:
             return
         # Their inputs lie in another order. Compute them in that one, and then sort them like stored fields.
         sweep = as_array(sorting(stream.locality.stored(positions)))
-        folder = TemporaryFolder(self._scratch.root)
-        with _writer(folder, None, new_commit(None, None, None, 0, 1), self._window_nbytes, "none") as writer:
+        folder = TemporaryFolder(self._scratch)
+        with _writer(Claim(folder, new_commit()), None, self._window_nbytes, "none") as writer:
             flat = Contents({leaf.path: leaf.path for leaf in map(Computed.leaf, fields)}, fields, sweep)
-            _Filling(writer, 0, folder, self._report)._begin(flat, 0)
+            _Filling(writer, 0, self._scratch, self._report)._begin(flat, 0)
             self._stream(stream, compose(positions, sweep), writer, stream.work_nbytes / 2)
             writer.write_out()
         rows = np.empty_like(sweep)

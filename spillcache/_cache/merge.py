@@ -23,6 +23,7 @@ def merge(
     budget_gb: float | str = 1.0,
     compression: str = "fast",
     storage_options: Mapping[str, Any] | None = None,
+    overwrite: bool = False,
 ) -> CacheView:
     """Stream caches or views into a new single-part cache, in reading order, and return its view.
 
@@ -30,9 +31,9 @@ def merge(
 
     Sources join as ranks do, but an index that two of them share is an error. If samples moved, the
     result keeps the per-batch fields and their weights, and has no `batches`. `storage_options` are
-    for whichever of the paths are URLs.
+    for whichever of the paths are URLs. `overwrite` replaces a cache that is at `dest`.
     """
-    return merge_reporting(sources, dest, budget_gb, compression, storage_options, lambda *_: None)
+    return merge_reporting(sources, dest, budget_gb, compression, storage_options, lambda *_: None, overwrite)
 
 
 def merge_reporting(
@@ -42,13 +43,14 @@ def merge_reporting(
     compression: str,
     storage_options: Mapping[str, Any] | None,
     report: Report,
+    overwrite: bool = False,
 ) -> CacheView:
     single = isinstance(sources, str | os.PathLike | Mapping | LazyArray | RaggedArray | np.ndarray)
     listed = [sources] if single or not isinstance(sources, Iterable) else sources
     tables = [table_of(_view(source, storage_options)) for source in listed]
     if not tables:
         raise ValueError("sources must hold at least one cache or view, got none")
-    return CacheView(saving.save(tables, dest, budget_gb, compression, storage_options, report))
+    return CacheView(saving.save(tables, dest, budget_gb, compression, storage_options, report, overwrite))
 
 
 def _view(source: Any, options: Mapping[str, Any] | None) -> CacheView:

@@ -6,14 +6,12 @@ in stored order, and deals them into one file for each window of the result. The
 
 import dataclasses
 import itertools
-import struct
 from collections.abc import Iterator
 
-import google_crc32c
 import numpy as np
 
-from spillcache._base.errors import CorruptCacheError
 from spillcache._base.ragged import row_sizes
+from spillcache._base.scratch import Scratch
 from spillcache._base.selections import (
     PAGE_ROWS,
     Selection,
@@ -28,17 +26,17 @@ from spillcache._base.selections import (
     run_edges,
     sorting,
 )
-from spillcache._store.files.local import Folder
 from spillcache._store.read.fields import FieldReader
 from spillcache._store.write.schema import Leaf
 
+_Piece = tuple[np.ndarray, np.ndarray, np.ndarray]  # some rows' places, shapes and values
+
 _ROW_OVERHEAD_NBYTES = 160  # positions, shapes and the planning of a read
 _STREAMING_NBYTES = 1 << 23
-# Before each piece in a scratch file: its rows, the bytes that follow, and their CRC32C.
-_HEAD = struct.Struct("<QQI4x")
+_SCRATCH_FILES = 32  # each gives its space back once its windows are done
 
 
-def leaves(field: FieldReader, rows: Selection, window_nbytes: int, scratch: Folder) -> Iterator[Leaf]:
+def leaves(field: FieldReader, rows: Selection, window_nbytes: int, scratch: str) -> Iterator[Leaf]:
     """The stored `rows` of a field, in that order."""
     step = max(1, int(window_nbytes / (field.row_nbytes + _ROW_OVERHEAD_NBYTES)))
     if isinstance(rows, range):
@@ -112,52 +110,34 @@ def _windows(field: FieldReader, rows: Selection, nbytes: int) -> Iterator[range
             start = stop
 
 
-def _through_scratch(field: FieldReader, rows: np.ndarray, nbytes: int, scratch: Folder) -> Iterator[Leaf]:
+def _through_scratch(field: FieldReader, rows: np.ndarray, nbytes: int, scratch: str) -> Iterator[Leaf]:
     buckets = list(_windows(field, rows, nbytes))
     firsts = np.array([bucket.start for bucket in buckets])
     # A row that fills a window by itself gains nothing from the detour.
     visit = np.argsort(rows)
     visit = visit[np.repeat([len(bucket) > 1 for bucket in buckets], list(map(len, buckets)))[visit]]
-    filled = [0] * len(buckets)
+    share = -(-len(buckets) // _SCRATCH_FILES)
+    files: dict[int, Scratch[_Piece]] = {at: Scratch(scratch) for at in range(-(-len(buckets) // share))}
     for window in _windows(field, rows[visit], nbytes):
         places = np.sort(visit[as_key(window)])
         shapes, values = _read(field, rows[places])
         edges, numbers = edges_of(_sizes(field, shapes)), np.searchsorted(firsts, places, "right") - 1
         for a, b in itertools.pairwise(run_edges(numbers).tolist()):
-            body = b"".join(
-                (places[a:b].data, shapes[a:b].tobytes(), values[edges[a] : edges[b]].view(np.uint8).data)
-            )
-            piece = _HEAD.pack(b - a, len(body), google_crc32c.value(body)) + body
-            scratch.write(str(numbers[a]), filled[numbers[a]], piece)
-            filled[numbers[a]] += len(piece)
+            number = int(numbers[a])
+            files[number // share].add((places[a:b], shapes[a:b], values[edges[a] : edges[b]]), number)
     del visit
     for number, bucket in enumerate(buckets):
         if len(bucket) == 1:
             yield _direct(field, rows[as_key(bucket)], nbytes)
         else:
-            yield _ordered(field, scratch, str(number), filled[number])
-            scratch.discard(str(number))
+            yield _ordered(field, files[number // share].read(number))
+        if (number + 1) % share == 0:
+            del files[number // share]
 
 
-def _ordered(field: FieldReader, scratch: Folder, name: str, nbytes: int) -> Leaf:
-    data = np.frombuffer(next(scratch.open(name).read([(0, nbytes)])), np.uint8)
-    width = 0 if field.row_shape is not None else field.type.shape_width
-    pieces, at = [], 0
-    while at < nbytes:
-        count, length, crc = (
-            _HEAD.unpack_from(data.data, at) if at + _HEAD.size <= len(data) else (0, 0, None)
-        )
-        body = data[at + _HEAD.size : at + _HEAD.size + length]
-        if google_crc32c.value(body) != crc:
-            raise CorruptCacheError(
-                f"the scratch file {scratch.locate(name)} did not read back as written. Merge again."
-            )
-        places, shapes, values = np.split(body, [8 * count, 8 * count * (1 + width)])
-        pieces.append((places.view(np.int64), shapes.view(np.int64).reshape(count, width), values))
-        at += _HEAD.size + length
+def _ordered(field: FieldReader, pieces: Iterator[_Piece]) -> Leaf:
     places, shapes, values = map(np.concatenate, zip(*pieces, strict=True))
-    del data, body, pieces
-    order, values = np.argsort(places), values.view(field.stored_dtype)
+    order = np.argsort(places)
     if field.row_shape is not None:
         return _leaf(field, shapes, [values.reshape(len(order), -1)[order]])
     edges = edges_of(row_sizes(shapes))

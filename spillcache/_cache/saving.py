@@ -2,29 +2,35 @@
 
 import dataclasses
 import functools
+import json
+import os
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
 from spillcache._base import checks, machine
+from spillcache._base import index as indices
 from spillcache._base.budget import VIEW_NBYTES
 from spillcache._base.errors import SchemaError, StaleCacheError
+from spillcache._base.index import POSITIONS, Index
 from spillcache._base.progress import Report
-from spillcache._base.selections import Selection, as_array, compact, compose, shifted
+from spillcache._base.selections import Selection, as_array, compact, compose, shifted, sorting
 from spillcache._cache import filling
 from spillcache._cache.computed import Computed
 from spillcache._cache.destination import destination
 from spillcache._cache.filling import Contents
+from spillcache._lazy.graph.source import walk
 from spillcache._store.files.remote import store_at
 from spillcache._store.files.store import Location, is_url
 from spillcache._store.format import codec, names, tree
 from spillcache._store.format.record import Commit, Scope
 from spillcache._store.read import catalog
-from spillcache._store.read.opening import read_snapshot
 from spillcache._store.read.parts import Part, PartSet
-from spillcache._store.read.snapshot import Subset
+from spillcache._store.read.snapshot import Snapshot, Subset, read_snapshot
 from spillcache._store.write.arguments import new_commit
+from spillcache._store.write.claim import Claim
+from spillcache._view.fields.stored import FieldSource
 from spillcache._view.fields.table import Table
 from spillcache._view.fields.tables import concatenated
 
@@ -36,15 +42,19 @@ def save(
     compression: str,
     storage_options: Mapping[str, Any] | None,
     report: Report,
+    overwrite: bool = False,
 ) -> Table:
     """Returns the table of the new cache."""
     budget = machine.budget_nbytes(budget_gb)
     checks.one_of("compression", compression, codec.COMPRESSIONS)
     contents, in_batches = _contents(tables, budget // 4)
     wanted = _commit(tables, contents.index, in_batches)
-    with destination(dest, storage_options, wanted.id) as (folder, mode):
-        filling.write(folder, mode, wanted, contents, budget, compression, report)
-    store = store_at(dest, storage_options if is_url(dest) else None)
+    store = store_at(dest, storage_options if is_url(dest) else None, "dest")
+    sources = {each.root for table in tables for each in _snapshots(table)}
+    if overwrite and any(os.path.realpath(root) == os.path.realpath(store.root) for root in sources):
+        raise ValueError(f"cannot overwrite {store.root} with a view of itself. Save to another path.")
+    with destination(claim := Claim(store, wanted, budget // 3)):
+        filling.write(claim, "w" if overwrite else "x", contents, budget, compression, report)
     return Table(Subset(read_snapshot(store, min(budget, VIEW_NBYTES))))
 
 
@@ -64,7 +74,10 @@ def _contents(tables: Sequence[Table], budget: int) -> tuple[Contents, bool]:
         [each.order.stored() for each in subsets], [each.snapshot.num_stored for each in subsets]
     )
     rows = compact(compose(every, positions))
-    copied = [(f, rows if f.type.scope == Scope.SAMPLE else range(f.rows)) for f in stored.fields.values()]
+    copied = [
+        (f, rows if f.type.scope == Scope.SAMPLE else stored.kept_rows(f.path))
+        for f in stored.fields.values()
+    ]
     if len(tables) == 1:  # those of several caches are joined as any sources are
         copied += [(subsets[0].fields[path], subsets[0].order_of(path).stored()) for path in sorted(added)]
         added = set()
@@ -117,58 +130,86 @@ def _end_to_end(selections: Sequence[Selection], counts: Sequence[int]) -> Selec
     )
 
 
-def _order(tables: Sequence[Table]) -> tuple[Selection, Selection | None]:
+def _order(tables: Sequence[Table]) -> tuple[Selection, Index | None]:
     """The samples to write, as positions in the tables laid end to end, and the index to give them."""
     everything = range(sum(table.num_samples for table in tables))
-    indices = [table.index.positions for table in tables if table.index is not None]
-    if len(tables) == 1 or not indices:
-        return everything, next(iter(indices), None)
-    index = np.concatenate(list(map(as_array, indices)))
+    known = [table.index for table in tables if table.index is not None]
+    if len(tables) == 1 or not known:
+        return everything, next(iter(known), None)
+    index = indices.concatenated(known)
     if any(table.subset.snapshot.unsorted for table in tables):  # it was saved for the sake of its own order
-        return everything, index if len(index) == len(everything) else None
-    if any(table.index is None and table.subset.snapshot.num_batches for table in tables):
+        return everything, index if len(index or ()) == len(everything) else None
+    if index is None or any(table.index is None and table.subset.snapshot.num_batches for table in tables):
         raise SchemaError(
-            "the sources disagree on 'index': some have one, and some have none. "
+            "the sources disagree on 'index': some have none, or one of another kind. "
             "Join them end to end with spillcache.concatenate(views).save(dest)."
         )
-    positions = np.argsort(index)
-    index.sort()
-    if len(shared := index[1:][index[1:] == index[:-1]]):
+    if repeat := index.first_repeat():
         raise SchemaError(
-            f"expected each index in one source only, got {len(shared):,} repeated, such as {shared[0]}. "
+            f"expected each index in one source only, got some repeated, such as {index.value(repeat[0])!r}. "
             "Leave the repeats out with view.take(...). To join different data sets, give them no index."
         )
-    return compact(positions), compact(index)
+    positions = compact(sorting(index.positions)) if index.kind == POSITIONS else everything
+    return positions, index.take(positions)
 
 
-def _rising(index: Selection) -> bool:
-    return index.step > 0 if isinstance(index, range) else bool((index[1:] > index[:-1]).all())
+def _reads_in_order(index: Index) -> bool:
+    """Whether a cache that is given this index reads as it is stored."""
+    if index.kind != POSITIONS:
+        return index.first_repeat() is None
+    positions = index.positions
+    return (
+        positions.step > 0 if isinstance(positions, range) else bool((positions[1:] > positions[:-1]).all())
+    )
 
 
-def _commit(tables: Sequence[Table], index: Selection | None, in_batches: bool) -> Commit:
-    parts = [part for table in tables for part in table.subset.snapshot.parts]
-    commits = [part.commit for part in parts]
-    fingerprints = [commit.fingerprint for commit in commits if commit.fingerprint is not None]
+def _snapshots(table: Table) -> list[Snapshot]:
+    """Those of all the caches that a table reads from."""
+    beneath = (
+        s.subset.snapshot for s in walk(g.source for g in table.given.values()) if isinstance(s, FieldSource)
+    )
+    return list({id(each): each for each in (table.subset.snapshot, *beneath)}.values())
+
+
+def _commit(tables: Sequence[Table], index: Index | None, in_batches: bool) -> Commit:
+    origins = list(map(_made_by, tables))
+    fingerprints = [fingerprint for fingerprint, _ in origins if fingerprint is not None]
     if others := [found for found in fingerprints if not catalog.same_json(found, fingerprints[0])]:
         raise StaleCacheError(
             f"the sources come from different runs: one has fingerprint {fingerprints[0]!r}, and another "
             f"{others[0]!r}. Merge only caches that have one fingerprint, or none."
         )
+    records = [provenance for _, provenance in origins if provenance]
+    if len(weights := {json.dumps(record["weights"]) for record in records if "weights" in record}) > 1:
+        raise StaleCacheError(
+            f"the sources were made with other weights: {' and '.join(sorted(weights))}. To join them all "
+            "the same, use spillcache.concatenate(views).save(dest)."
+        )
+    attrs = {key: value for table in reversed(tables) for key, value in table.subset.snapshot.attrs.items()}
     return dataclasses.replace(
-        new_commit(catalog.joined_attrs(commits), next(iter(fingerprints), None), None, 0, 1),
-        provenance=_provenance(parts),
+        new_commit(attrs, next(iter(fingerprints), None)),
+        provenance=_agreed(records),
         reordered=not in_batches,
-        unsorted=index is not None and not _rising(index),
+        unsorted=index is not None and not _reads_in_order(index),
+        named=None if index is None or index.kind == POSITIONS else index.kind,
     )
 
 
-def _provenance(parts: Sequence[Part]) -> dict[str, Any] | None:
-    """What the sources agree on. Their data sets may differ, but not their weights."""
-    known = [part for part in parts if part.commit.provenance]
-    records = [part.commit.provenance or {} for part in known]
-    weights = next(({"weights": record["weights"]} for record in records if "weights" in record), {})
-    for part in known:
-        catalog.check_provenance(weights, part.commit, part.store.root)
+def _made_by(table: Table) -> tuple[object, dict[str, Any] | None]:
+    """A table's fingerprint and provenance. Samples of several caches have only what all of those have."""
+    snapshots = _snapshots(table) if table.moved else [table.subset.snapshot]
+    fingerprints = [
+        next((c.fingerprint for c in s.commits if c.fingerprint is not None), None) for s in snapshots
+    ]
+    records = [_agreed([c.provenance for c in s.commits if c.provenance]) or {} for s in snapshots]
+    shared = {key: value for key, value in records[0].items() if all(r.get(key) == value for r in records)}
+    alike = all(catalog.same_json(fingerprint, fingerprints[0]) for fingerprint in fingerprints)
+    one_model = all(record.get("weights") == records[0].get("weights") for record in records)
+    return (fingerprints[0], shared) if alike and one_model else (None, None)
+
+
+def _agreed(records: Sequence[dict[str, Any]]) -> dict[str, Any] | None:
+    """What no two of these provenances contradict each other on."""
     stated = {key: value for record in records for key, value in record.items()}
     agreed = (key for key in stated if all(record.get(key, stated[key]) == stated[key] for record in records))
     return {key: stated[key] for key in agreed} or None

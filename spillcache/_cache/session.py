@@ -4,37 +4,61 @@ import contextlib
 import os
 import threading
 import warnings
+import weakref
 from typing import Any
 
+from spillcache._base import checks
 from spillcache._base.budget import VIEW_NBYTES
 from spillcache._base.errors import IncompleteCacheError, SchemaError, WriteError
+from spillcache._base.index import Index
+from spillcache._base.selections import Selection
 from spillcache._batch.staging import Staging
+from spillcache._cache.errors import failing_to
+from spillcache._cache.indexing import Indexer
 from spillcache._store.columns.workers import on_worker
-from spillcache._store.read.parts import Part
 from spillcache._store.read.snapshot import Snapshot
 from spillcache._store.write.writer import PartWriter
+
+_open: "weakref.WeakValueDictionary[tuple[str, str], Session]" = weakref.WeakValueDictionary()
+
+
+def end_unused(root: str, slot: str) -> None:
+    """End this process's writer of a part if it never got a batch, as when a notebook's cell is run again."""
+    session = _open.get((root, slot))
+    if session and not (session.writer.begun or session.staging.busy):
+        session.abandon()
 
 
 class Session:
     """A writer, the batches on their way to it, and what it found. Callers take `turn`s."""
 
-    def __init__(self, writer: PartWriter) -> None:
+    def __init__(self, writer: PartWriter, listed: Index | None) -> None:
         self.writer = writer
         self.staging = Staging(writer)
-        stated = (commit.expected_samples for commit in (writer.start, *writer.others))
-        self.expected_samples = next((count for count in stated if count is not None), None)
+        writer.warden = self.indexer = Indexer(writer, listed)
         self._found: Snapshot | None = None
         self._lock: Any = threading.RLock()
+        if not writer.temporary:
+            _open[writer.folder.root, writer.start.slot] = self
+
+    @property
+    def listed(self) -> Selection | None:
+        """The position of each listed name, once the list is on record."""
+        return self.indexer.places
 
     def as_found(self) -> Snapshot | None:
-        """Every rank's last commit from before this writer opened."""
-        commits = sorted(
-            filter(None, [self.writer.found, *self.writer.others]), key=lambda commit: commit.rank
-        )
-        if commits and self._found is None:
-            budget = min(VIEW_NBYTES, self.writer.pool.budget) // 8
-            self._found = Snapshot([Part(self.writer.folder, commit) for commit in commits], budget)
+        """Every part's last commit from before this writer."""
+        found = self.writer.claim.found
+        if found.commits and self._found is None:
+            self._found = Snapshot(found, min(VIEW_NBYTES, self.writer.pool.budget) // 8)
         return self._found
+
+    def agree(self, name: str, facts: dict[str, Any]) -> dict[str, Any]:
+        """The facts that the first writer to get here published under this name, which may be these."""
+        with failing_to(
+            f"write to {self.writer.folder.root}", "Anything that was committed there is as it was."
+        ):
+            return self.writer.claim.clerk.agree(name, checks.plain_json(name, facts))
 
     def turn(self) -> contextlib.AbstractContextManager[Any]:
         """The lock that every call holds."""
@@ -71,7 +95,7 @@ class Session:
                     self.writer.amend(paused=not finished)
                     self.writer.close(finished=finished)
                     self.staging.release()
-                self.writer.unlock()  # if Ctrl-C stopped an earlier call just short of it
+                self.writer.claim.release()  # if Ctrl-C stopped an earlier call just short of it
 
     def abandon(self) -> Exception | None:
         """Commit what can be committed, and end unfinished. What went wrong is returned, and not raised."""

@@ -2,7 +2,8 @@
 
 import argparse
 import json
-from typing import Any
+import re
+from typing import Any, NoReturn
 
 import spillcache
 from spillcache._base import kernel
@@ -18,10 +19,18 @@ _EXIT_CODES = """exit status:
   4  diff found a difference"""
 
 
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        """A stray argument may be a secret that lacked its -o, or came before the command."""
+        super().error(
+            re.sub(r"(unrecognized arguments|invalid choice): .*", r"\1 (see --help)", message, flags=re.S)
+        )
+
+
 def parser() -> argparse.ArgumentParser:
     style: dict[str, Any] = {"epilog": _EXIT_CODES, "formatter_class": argparse.RawDescriptionHelpFormatter}
-    top = argparse.ArgumentParser(
-        "spillcache", description="Inspect, check, merge, compare and export caches.", **style
+    top = _Parser(
+        "spillcache", description="Inspect, check, repair, merge, compare and export caches.", **style
     )
     top.add_argument("--version", action="version", version=f"{spillcache.__version__} ({kernel.STATUS})")
     choices = top.add_subparsers(required=True, metavar="command")
@@ -56,14 +65,19 @@ def parser() -> argparse.ArgumentParser:
     info = command("info", commands.info, "show a cache's fields, sizes and state")
     info.add_argument("path", help=where)
     info.add_argument("--stats", action="store_true", help="read the values, and describe them")
+    info.add_argument("--parts", action="store_true", help="show each writer's part")
 
-    command("verify", commands.verify, "read every chunk, and list any damage").add_argument(
-        "path", help=where
-    )
+    for name, run, summary in [
+        ("verify", commands.verify, "read every chunk, and list any damage"),
+        ("repair", commands.repair, "forget the samples in damaged files, and delete what dead writers left"),
+        ("finish", commands.finish, "say that what is stored is all there is"),
+    ]:
+        command(name, run, summary).add_argument("path", help=where)
 
     merge = command("merge", commands.merge, "stream caches into a new one, in reading order")
     merge.add_argument("sources", nargs="+", metavar="source", help=where)
     merge.add_argument("dest", help="a new folder, or an empty URL")
+    merge.add_argument("--overwrite", action="store_true", help="replace a cache that is there")
     budget(merge, 1.0)
     merge.add_argument("--compression", choices=COMPRESSIONS, default="fast", help="(default: fast)")
 
@@ -88,7 +102,7 @@ def parser() -> argparse.ArgumentParser:
 def _option(text: str) -> tuple[str, Any]:
     key, equals, value = text.partition("=")
     if not (key and equals):
-        raise argparse.ArgumentTypeError(f"expected KEY=VALUE, got {text!r}")
+        raise argparse.ArgumentTypeError("expected KEY=VALUE, got no key, or no '='")
     try:
         return key, json.loads(value) if value.startswith("{") else value
     except ValueError as error:

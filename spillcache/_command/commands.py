@@ -12,7 +12,10 @@ import numpy as np
 import spillcache
 from spillcache._base import printing, progress
 from spillcache._cache.merge import merge_reporting
+from spillcache._cache.repair import repair_reporting
 from spillcache._cache.verify import verify_reporting
+from spillcache._command import parts
+from spillcache._store.files.remote import store_at
 from spillcache._store.files.store import is_url
 from spillcache._view import display
 from spillcache._view.cache_view import table_of
@@ -22,14 +25,31 @@ OK, DAMAGED, MISTAKE, UNFINISHED, DIFFERENT, INTERRUPTED = 0, 1, 2, 3, 4, 130
 
 def info(arguments: argparse.Namespace) -> int:
     view = spillcache.open(arguments.path, partial=True, storage_options=dict(arguments.storage_option))
-    _show(view, arguments.json, view.describe() if arguments.stats else None)
+    snapshot = table_of(view).subset.snapshot
+    of_parts = parts.facts(snapshot.catalog.store, snapshot.commits) if arguments.parts else None
+    _show(view, arguments.json, view.describe() if arguments.stats else None, of_parts)
     return OK if view.complete else UNFINISHED
+
+
+def finish(arguments: argparse.Namespace) -> int:
+    _show(spillcache.finish(arguments.path, storage_options=dict(arguments.storage_option)), arguments.json)
+    return OK
+
+
+def repair(arguments: argparse.Namespace) -> int:
+    with progress.bar("repairing") as report:
+        done = repair_reporting(store_at(arguments.path, dict(arguments.storage_option)), report)
+    lines = map(printing.printable, done or [f"{arguments.path} needed no repair"])
+    print(
+        json.dumps({"path": arguments.path, "done": done}, indent=2) if arguments.json else "\n".join(lines)
+    )
+    return OK
 
 
 def verify(arguments: argparse.Namespace) -> int:
     options = dict(arguments.storage_option)
     with progress.bar("verifying") as report:
-        problems = verify_reporting(arguments.path, options, report)
+        problems = verify_reporting(store_at(arguments.path, options), report)
     shortfall = None
     if not problems:
         view = spillcache.open(arguments.path, partial=True, storage_options=options)
@@ -47,7 +67,13 @@ def merge(arguments: argparse.Namespace) -> int:
     options = _options(arguments, *arguments.sources, arguments.dest)
     with progress.bar("merging") as report:
         view = merge_reporting(
-            arguments.sources, arguments.dest, arguments.budget_gb, arguments.compression, options, report
+            arguments.sources,
+            arguments.dest,
+            arguments.budget_gb,
+            arguments.compression,
+            options,
+            report,
+            arguments.overwrite,
         )
     _show(view, arguments.json)
     return OK
@@ -108,10 +134,16 @@ def _plain(value: Any) -> Any:
     return str(value) if isinstance(value, float) and math.isinf(value) else value
 
 
-def _show(view: spillcache.CacheView, as_json: bool, stats: Mapping[str, Any] | None = None) -> None:
+def _show(
+    view: spillcache.CacheView,
+    as_json: bool,
+    stats: Mapping[str, Any] | None = None,
+    of_parts: list[dict[str, Any]] | None = None,
+) -> None:
     snapshot, description = table_of(view).subset.snapshot, display.of_table(table_of(view))
     if not as_json:
-        print(display.text(description, most=None) + ("" if stats is None else f"\n\n{stats}"))
+        sections = [display.text(description, most=None), of_parts and parts.text(of_parts), stats]
+        print(*(section for section in sections if section is not None), sep="\n\n")
         return
     fields = {
         field.name: {"dtype": field.dtype, "shape": field.shape, "per": kind.scope, "optional": kind.optional}
@@ -125,9 +157,10 @@ def _show(view: spillcache.CacheView, as_json: bool, stats: Mapping[str, Any] | 
         "num_samples": view.num_samples,
         "num_batches": view.num_batches,
         "indexed": snapshot.indexed,
-        "ranks": [commit.rank for commit in snapshot.commits],
+        "ranks": sorted({commit.rank for commit in snapshot.commits if commit.rank is not None}),
         "fingerprint": next((c.fingerprint for c in snapshot.commits if c.fingerprint is not None), None),
         "attrs": view.attrs,
         "fields": fields,
     }
-    print(json.dumps(facts | ({} if stats is None else {"stats": _plain(stats)}), indent=2))
+    extras = {"parts": of_parts, "stats": _plain(stats)}
+    print(json.dumps(facts | {key: value for key, value in extras.items() if value is not None}, indent=2))

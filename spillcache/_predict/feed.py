@@ -40,7 +40,7 @@ class Feed(ABC):
     def items(self, run: Run) -> Iterator[Item]: ...
 
     def store(self, run: Run, outputs: Any, index: Index | None) -> None:
-        run.cache.append(outputs, index=None if index is None else index.values())
+        run.cache.append(outputs, index=index)
 
     def result(self, view: CacheView) -> CacheView:
         """What `predict` returns, given all that is stored."""

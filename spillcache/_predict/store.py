@@ -1,6 +1,5 @@
 """All that `predict` asks of a cache beyond its public methods: what is stored, and what a run records."""
 
-import contextlib
 import functools
 from collections.abc import Mapping
 from types import TracebackType
@@ -14,7 +13,6 @@ from spillcache._base.selections import as_array, edges_of
 from spillcache._cache.cache import SpillCache, session_of
 from spillcache._store.files.store import Location
 from spillcache._store.format.record import Scope
-from spillcache._store.write import claim
 from spillcache._view.cache_view import CacheView, table_of
 from spillcache._view.open import open as open_cache
 
@@ -112,9 +110,6 @@ class Run:
         except BaseException as failure:  # the caller has no cache to close again, so its lock must go
             self._session.abandon_for(failure)
             raise
-        if error and not (self.temporary or self.shared or self.cache.num_batches or self._writer.found):
-            with contextlib.suppress(OSError):
-                claim.withdraw(self._writer.folder, self._writer.start.id)
 
     def record(self, provenance: dict[str, Any]) -> None:
         """Have the next commit say this of the part. Keys that start with `_` are notes, and not compared."""
@@ -127,7 +122,7 @@ class Run:
 
     def agree(self, name: str, facts: dict[str, Any]) -> dict[str, Any]:
         """The facts of this name that the first writer published, which may be these."""
-        return self._session.agree(name, facts) if hasattr(self._session, "agree") else facts
+        return self._session.agree(name, facts)
 
     def leave_unfinished(self) -> None:
         self._session.close(finished=False)

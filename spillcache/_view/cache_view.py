@@ -263,6 +263,7 @@ class CacheView(_Branch):
         budget_gb: float | str = 1.0,
         compression: str = "fast",
         storage_options: Mapping[str, Any] | None = None,
+        overwrite: bool = False,
         progress: bool = True,
     ) -> "CacheView":
         """Write this view as a new cache, in a folder or at a URL, and return that one's view.
@@ -270,7 +271,9 @@ class CacheView(_Branch):
         It keeps the view's order and its `index`. `progress` shows a bar on a terminal.
         """
         with bar("saving", progress) as report:
-            saved = saving.save([self._table], dest, budget_gb, compression, storage_options, report)
+            saved = saving.save(
+                [self._table], dest, budget_gb, compression, storage_options, report, overwrite
+            )
         return CacheView(saved, self._output)
 
     def torch(self, device: Any = None) -> "CacheView":

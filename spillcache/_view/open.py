@@ -9,8 +9,7 @@ from spillcache._base.budget import VIEW_GB
 from spillcache._base.errors import CacheNotFoundError, IncompleteCacheError
 from spillcache._store.files.remote import store_at
 from spillcache._store.files.store import Location
-from spillcache._store.read.opening import read_snapshot
-from spillcache._store.read.snapshot import Subset
+from spillcache._store.read.snapshot import Subset, read_snapshot
 from spillcache._view.cache_view import CacheView
 from spillcache._view.fields.table import Table
 

@@ -15,7 +15,6 @@ import zarr
 
 import spillcache
 from spillcache import (
-    CacheLockedError,
     CacheNotFoundError,
     IncompleteCacheError,
     Rows,
@@ -224,20 +223,15 @@ def test_an_error_of_the_callers_function_is_not_taken_for_the_disks(path, view)
         add_fields(path, {"y": view["x"].map(missing)})
 
 
-def test_the_cache_must_be_there_local_finished_and_without_a_writer(path):
+def test_the_cache_must_be_there_and_finished(path):
     for change in lambda path: add_fields(path, {"y": X}), lambda path: drop_fields(path, "*"):
         with pytest.raises(CacheNotFoundError):
             change(path)
         assert not path.exists()
-        with pytest.raises(ValueError, match="local"):
-            change("s3://bucket/preds.zarr")
-        with SpillCache(path, rank=1, world_size=2) as cache:
-            cache.append(X)
-            with pytest.raises(CacheLockedError, match="rank 1"):
-                change(path)
-        with pytest.raises(IncompleteCacheError, match="rank 0"):
-            add_fields(path, {"y": X})
-        spillcache.remove(path)
+    with SpillCache(path, rank=1, world_size=2) as cache:
+        cache.append(X)
+    with pytest.raises(IncompleteCacheError, match="rank 0"):
+        add_fields(path, {"y": X})
 
 
 def test_a_read_only_cache_is_a_write_error(path, view, monkeypatch):

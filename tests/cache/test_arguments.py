@@ -2,6 +2,7 @@
 
 import math
 import re
+from pathlib import Path
 
 import numpy as np
 import psutil
@@ -49,8 +50,10 @@ def test_a_bad_argument_does_not_cost_the_cache_it_would_have_replaced(path):
 
 def test_a_url_is_not_mistaken_for_a_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    with pytest.raises(ValueError, match="merge"):
-        SpillCache("s3://bucket/preds.zarr")
+    with pytest.raises(ValueError, match="URL"):
+        SpillCache(Path("s3://bucket/preds.zarr"))
+    with pytest.raises(ValueError, match="URL"):
+        SpillCache("nothing://bucket/preds.zarr")
     assert not list(tmp_path.iterdir())
 
 

@@ -229,12 +229,14 @@ def test_rows_larger_than_the_budget_merge_within_it(path, dest):
     assert spillcache.open(dest)["x"].mean(axis=(1, 2)).tolist() == [0, 1]
 
 
-def test_a_cache_whose_samples_were_moved_takes_no_more_batches(tmp_path):
+def test_a_merged_cache_can_grow_unless_it_has_an_order_of_its_own(tmp_path):
     write(tmp_path / "source", [2, 1, 0], [0, 3])
-    spillcache.merge(tmp_path / "source", tmp_path / "merged")
-    with SpillCache(tmp_path / "merged", mode="a") as cache, pytest.raises(ValueError, match="merge the two"):
+    spillcache.merge(tmp_path / "source", tmp_path / "merged").take([3, 0]).save(tmp_path / "taken")
+    write(tmp_path / "merged", [4], mode="a")
+    assert_holds(spillcache.open(tmp_path / "merged"), range(5))
+    with SpillCache(tmp_path / "taken", mode="a") as cache, pytest.raises(ValueError, match="merge the two"):
         cache.append(batch([4]), index=[4])
-    assert_holds(spillcache.open(tmp_path / "merged"), range(4))
+    assert_holds(spillcache.open(tmp_path / "taken"), [3, 0])
 
 
 @pytest.mark.parametrize("wrap", [lambda array: array, lambda array: [array], np.asarray])

@@ -121,8 +121,8 @@ class BlockPool:
 
     def _spill(self) -> None:
         if not self.spilled:
-            self.spilled = True
             self._on_first_spill()
+            self.spilled = True
 
     def _make_room(self, reusable: deque[tuple[Owner, Block]] | None = None) -> bool:
         """Free a clean block, or wait for one. False if only open blocks are left."""

@@ -7,15 +7,16 @@ from typing import NamedTuple
 import numpy as np
 
 from spillcache._base.errors import CorruptCacheError, StaleCacheError, damaged
-from spillcache._store.files.store import File, ReplacedError, Store, read_whole
+from spillcache._store.files.store import File, Readable, ReplacedError, read_whole
 from spillcache._store.format import FormatError, codec, names, record_file, shard
 from spillcache._store.format.grid import Grid
-from spillcache._store.format.record import ColumnRecord, Origin, Role, origin_of
+from spillcache._store.format.parsing import MAX_NBYTES
+from spillcache._store.format.record import Author, ColumnRecord, Role, author_of
 
 
 class PartId(NamedTuple):
     id: str
-    rank: int
+    slot: str
     generation: int
     token: int = 0  # its writer's
 
@@ -37,7 +38,7 @@ class OpenShard(NamedTuple):
     file: File
     entries: np.ndarray  # its index
     generation: int
-    origins: tuple[Origin, ...] = ()
+    authors: tuple[Author, ...] = ()
 
     def fetch(self, chunks: Sequence[int], grid: Grid) -> Iterator[bytes]:
         """The stored form of these chunks, which are numbered as in the column."""
@@ -52,7 +53,7 @@ class OpenShard(NamedTuple):
 class ColumnFiles:
     """The shard files of one column: their names, their stamps, and the errors that name them."""
 
-    def __init__(self, store: Store, part: PartId, directories: Sequence[str], label: str) -> None:
+    def __init__(self, store: Readable, part: PartId, directories: Sequence[str], label: str) -> None:
         """`directories` are those that the files may lie in, in the order that they move through them."""
         self.store = store
         self.part = part
@@ -69,39 +70,40 @@ class ColumnFiles:
         if (stamp.part.hex(), stamp.column, stamp.shard) != (self.part.id, column.id, number):
             raise FormatError("its stamp is that of another shard")
         rows = min(rows, (number + 1) * grid.shard_rows)
-        wanted = origin_of(column.origins, rows - 1)
+        wanted = author_of(column.authors, rows - 1)
         if stamp.rows < rows or stamp.generation < wanted.generation:
             raise FormatError("it is older than the commit")
-        origins: tuple[Origin, ...] = ()
+        authors: tuple[Author, ...] = ()
         if stamp.generation:
-            origins = shard.parse_trailer(next(file.read([(shard.end_of(index), shard.MAX_TRAILER_NBYTES)])))
+            authors = shard.parse_trailer(next(file.read([(shard.end_of(index), shard.MAX_TRAILER_NBYTES)])))
         # A writer has one history, so if it wrote the last row in both, all the rows before agree too.
-        found = origin_of(origins, rows - 1)
+        found = author_of(authors, rows - 1)
         if found != wanted if wanted.token else found.generation not in (0, wanted.generation):
             raise _DivergedError(column, rows - 1)
-        return OpenShard(file, index, stamp.generation, origins)
+        return OpenShard(file, index, stamp.generation, authors)
 
     def stamp(self, column: int, number: int, rows: int) -> shard.Stamp:
         """For a shard that this part's writer is publishing."""
         return shard.Stamp(bytes.fromhex(self.part.id), column, self.part.generation, number, rows)
 
-    def trailer(self, found: ColumnRecord, number: int, inherited: Sequence[Origin]) -> bytes:
-        """For the same. `inherited` are the origins in the shard that the writer found unfilled."""
+    def trailer(self, found: ColumnRecord, number: int, inherited: Sequence[Author]) -> bytes:
+        """For the same. `inherited` are the authors in the shard that the writer found unfilled."""
         if not self.part.generation:
             return b""
         earlier = inherited if number == found.rows // found.shard_rows else ()
-        return shard.pack_trailer([*(o for o in earlier if o.first < found.rows), self._origin(found)])
+        return shard.pack_trailer([*(o for o in earlier if o.first < found.rows), self._author(found)])
 
-    def origins(self, found: ColumnRecord, rows: int) -> tuple[Origin, ...]:
+    def authors(self, found: ColumnRecord, rows: int) -> tuple[Author, ...]:
         """Those of a column that this part's writer has grown to `rows` rows."""
         if not self.part.generation or rows <= found.rows:
-            return found.origins
-        # An earlier resume within the same shard says nothing that this one does not.
-        shard_start = found.rows - found.rows % found.shard_rows
-        return (*(origin for origin in found.origins if origin.first < shard_start), self._origin(found))
+            return found.authors
+        # An earlier resume within the same shard says nothing that this one does not, but to a `Mark`.
+        has_marks = self.label == label(None, Role.BATCHES)
+        shard_start = found.rows - (0 if has_marks else found.rows % found.shard_rows)
+        return (*(author for author in found.authors if author.first < shard_start), self._author(found))
 
-    def _origin(self, found: ColumnRecord) -> Origin:
-        return Origin(self.part.generation, found.rows, self.part.token)
+    def _author(self, found: ColumnRecord) -> Author:
+        return Author(self.part.generation, found.rows, self.part.token)
 
     def is_later(self, opened: OpenShard) -> bool:
         """Whether a later writer than this part's published it."""
@@ -119,7 +121,7 @@ class ColumnFiles:
         return damaged(
             f"{self._found(number, grid)} is damaged: {problem}. It holds rows {first:,} to "
             f"{min(rows, first + grid.shard_rows) - 1:,} of {self.label}.",
-            "Restore that file from a copy; spillcache.verify(path) lists all the damage.",
+            "Restore that file from a copy, or have spillcache.repair(path) forget its samples.",
         )
 
     def implausible(self) -> CorruptCacheError:
@@ -151,13 +153,13 @@ class ColumnFiles:
         """Whether the record has moved on too, so that the view is at fault and not the file."""
         with contextlib.suppress(FormatError):
             try:
-                data = read_whole(self.store, names.record(self.part.rank), record_file.MAX_NBYTES)
+                data = read_whole(self.store, names.record(self.part.slot), MAX_NBYTES)
             except FileNotFoundError:
                 return True
             now = record_file.parse(data)
             if now.id == self.part.id and isinstance(error, _DivergedError):
                 return not any(
-                    origin_of(column.origins, error.row) == origin_of(error.column.origins, error.row)
+                    author_of(column.authors, error.row) == author_of(error.column.authors, error.row)
                     for *_, column in now.places()
                     if column.id == error.column.id and column.rows > error.row
                 )

@@ -27,6 +27,7 @@ class ColumnSpec(NamedTuple):
     chunk_shape: Shape | None = None
     grid: Grid | None = None
     chunk_nbytes: int = CHUNK_NBYTES
+    shard_nbytes: int = 0
 
 
 class Size(NamedTuple):
@@ -68,8 +69,10 @@ def plan(specs: Sequence[ColumnSpec], existing: Sequence[Size], budget: int, thr
     share = min(share, budget // (7 * max(4, thread_count(budget, threads))))  # each encodes into as much
     block_nbytes = max(PAGE_NBYTES, _power_of_two(min(share, _MAX_BLOCK_NBYTES)))
     sizes = []
-    for dtype, row_shape, chunk_shape, grid, most_nbytes in specs:
-        grid = grid or Grid.choose(dtype, row_shape, min(block_nbytes, most_nbytes), chunk_shape)
+    for dtype, row_shape, chunk_shape, grid, most_nbytes, shard_nbytes in specs:
+        grid = grid or Grid.choose(
+            dtype, row_shape, min(block_nbytes, most_nbytes), chunk_shape, shard_nbytes
+        )
         runs = max(1, block_nbytes // (grid.chunk_nbytes * grid.run_chunks))
         sizes.append(Size(grid, min(runs * grid.run_chunks, grid.shard_chunks)))
     return sizes

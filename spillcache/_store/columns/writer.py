@@ -15,7 +15,7 @@ from spillcache._store.columns.shard_writer import Encoded, ShardWriter
 from spillcache._store.columns.sizing import Size
 from spillcache._store.files.local import Folder
 from spillcache._store.format import FormatError, codec, names
-from spillcache._store.format.record import ColumnRecord, Origin
+from spillcache._store.format.record import Author, ColumnRecord
 
 _SAMPLE_NBYTES = 1 << 18  # of the chunks that a codec is chosen by
 _SMALL_PIECE_SIZE = 1 << 13  # below this, choosing how to copy takes longer than a second copy would
@@ -40,7 +40,7 @@ class ColumnWriter:
         self.blocks: dict[int, Block] = {}  # by first chunk
         self.id = found.id
         self._found = found
-        self._inherited: tuple[Origin, ...] = ()  # the origins in the shard that it found unfilled
+        self._inherited: tuple[Author, ...] = ()  # the authors in the shard that it found unfilled
         self._files = files
         self._folder = folder
         self._pool = pool
@@ -105,7 +105,7 @@ class ColumnWriter:
         number, rest = divmod(self.rows, self.grid.shard_rows)
         if rest and self.grid.row_size:
             last = self._published(number)
-            self._inherited = last.origins
+            self._inherited = last.authors
             writer = self._shard(number)
             writer.adopt(last.entries, self._full_chunks(self.rows) % self.grid.shard_chunks, self.rows)
             self._final_nbytes = max(0, self._final_nbytes - writer.nbytes)
@@ -160,7 +160,7 @@ class ColumnWriter:
     def _shard(self, number: int) -> ShardWriter:
         if number not in self._shards:
             part = self._files.part
-            working = names.working(part.rank, f"{part.generation}-{self.id}-{number}")
+            working = names.working(part.slot, f"{part.generation}-{self.id}-{number}")
             name = self._files.name(number, self.grid)
             self._shards[number] = ShardWriter(self._folder, name, working, self.grid.shard_chunks)
         return self._shards[number]
@@ -260,9 +260,9 @@ class ColumnWriter:
         return self._final_nbytes + sum(writer.nbytes for writer in list(self._shards.values()))
 
     def describe(self, rows: int) -> ColumnRecord:
-        origins = self._files.origins(self._found, rows)
+        authors = self._files.authors(self._found, rows)
         return dataclasses.replace(
-            self._found, rows=rows, codec=self._encoder.codec, disk_nbytes=self.disk_nbytes, origins=origins
+            self._found, rows=rows, codec=self._encoder.codec, disk_nbytes=self.disk_nbytes, authors=authors
         )
 
     def serves(self, rows: int) -> bool:

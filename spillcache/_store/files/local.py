@@ -18,7 +18,7 @@ import numpy as np
 
 from spillcache._base import machine
 from spillcache._store.files.lock import Lock
-from spillcache._store.files.store import File, ReplacedError
+from spillcache._store.files.store import FatalError, File, LostError, ReplacedError, read_if_there
 
 ALIGNMENT = 4096
 _BINARY = getattr(os, "O_BINARY", 0)
@@ -28,31 +28,46 @@ _COPY_NBYTES = 1 << 18
 _SEEING_FILE_SYSTEMS = ("btrfs", "ext3", "ext4", "f2fs", "tmpfs", "xfs", "zfs")
 
 
-class SyncError(OSError):
-    """A sync or a rename failed. What reached the disk is unknown, and trying again would prove nothing."""
-
-
-class LostError(SyncError):
-    """The folder was deleted or moved under its writer. What is at the path now is someone else's."""
-
-
 class Folder:
     remote = False
+    shard_nbytes = 1 << 26  # about how much a writer puts in one file
+    sending_nbytes = 0  # the memory that publishing takes
 
-    def __init__(self, root: str, *, durable: bool = True) -> None:
-        self.root = root
-        self._base = _verbatim(root) if sys.platform == "win32" else root
+    def __init__(self, root: str, within: str = "", *, durable: bool = True) -> None:
+        self.root, self._within = root, within
+        self._top = os.path.join(root, *within.split("/")) if within else root
+        self._base = _verbatim(self._top) if sys.platform == "win32" else self._top
         self.lock: Lock | None = None  # its writer's
         self._durable = durable
         self._direct = bool(_DIRECT)
         self._unsynced: set[str] = set()  # directories whose entries have changed
-        self.made: set[str] = set()  # the directories that it has made, or found there, to write in
+        self._made: set[str] = set()  # the directories that it has made, or found there, to write in
 
     def __reduce__(self) -> tuple[object, ...]:
-        return Folder, (self.root,)
+        return Folder, (self.root, self._within)
+
+    @property
+    def local_root(self) -> str:
+        """Where its working files lie."""
+        return self._top
+
+    def within(self, directory: str) -> "Folder":
+        return Folder(self.root, f"{self._within}/{directory}".lstrip("/"), durable=self._durable)
 
     def locate(self, name: str) -> str:
-        return os.path.join(self._base, *name.split("/")) if name else self.root
+        return os.path.join(self._base, *name.split("/")) if name else self._top
+
+    def walk(self, directory: str) -> dict[str, int]:
+        found: dict[str, int] = {}
+        with contextlib.suppress(FileNotFoundError, NotADirectoryError, PermissionError):
+            for entry in list(os.scandir(self.locate(directory))):
+                name = f"{directory}/{entry.name}".lstrip("/")
+                with contextlib.suppress(FileNotFoundError):
+                    is_directory = entry.is_dir(follow_symlinks=False)
+                    found |= (
+                        self.walk(name) if is_directory else {name: entry.stat(follow_symlinks=False).st_size}
+                    )
+        return found
 
     def names(self, directory: str) -> list[str]:
         try:
@@ -67,7 +82,7 @@ class Folder:
             raise FileNotFoundError(errno.ENOENT, error.strerror, error.filename) from None
 
     def make_directory(self, name: str) -> None:
-        if name in self.made:
+        if name in self._made:
             return
         path = self.locate(name)
         if name:
@@ -77,12 +92,12 @@ class Folder:
             self._unsynced.add(os.path.dirname(path))  # also if another rank made it, and died
         else:
             self._make_root()
-        self.made.add(name)
+        self._made.add(name)
 
     def _make_root(self) -> None:
-        os.makedirs(self.root, exist_ok=True)
+        os.makedirs(self._top, exist_ok=True)
         # Any of them may have been made by this writer, or by one that died before its first sync.
-        parents = map(str, Path(self.root).parents)
+        parents = map(str, Path(self._top).parents)
         self._unsynced.update(parent for parent in parents if os.access(parent, os.R_OK | os.W_OK))
 
     def write(self, name: str, offset: int, data: bytes | np.ndarray, *, aligned: bool = False) -> None:
@@ -167,6 +182,35 @@ class Folder:
         self.write(working, 0, data)
         self.publish(working, name)
 
+    def swap(self, working: str, name: str, old: bytes | None, new: bytes) -> bool:
+        if read_if_there(self, name, len(old or b"") + 1) != old:
+            return False
+        try:
+            self.write(working, 0, new)
+            swapped = self._create(working, name) if old is None else None
+            if swapped is None:
+                self.publish(working, name)
+        finally:
+            self.discard(working)
+        self.sync()
+        return swapped is not False
+
+    def _create(self, working: str, name: str) -> bool | None:
+        """Give a working file a name that must be new. `None` if the file system has no links for that."""
+        self.make_directory(name.rpartition("/")[0])
+        if self._durable:
+            _sync_file(self.locate(working))
+        try:
+            os.link(self.locate(working), self.locate(name))
+        except FileExistsError:
+            return os.stat(self.locate(working)).st_nlink > 1  # NFS repeats a request whose reply was lost
+        except OSError as error:
+            if error.errno not in (errno.EPERM, errno.ENOSYS, errno.ENOTSUP):
+                raise
+            return None
+        self._unsynced.add(os.path.dirname(self.locate(name)))
+        return True
+
     def discard(self, working: str) -> None:
         with contextlib.suppress(FileNotFoundError, LostError):
             self._require_owned()
@@ -174,33 +218,25 @@ class Folder:
 
     def _require_owned(self) -> None:
         if self.lock and self.lock.is_lost():
-            raise LostError(errno.ESTALE, "the folder was deleted or moved while this writer had it open")
+            raise LostError(
+                errno.ESTALE,
+                "this writer's part was sealed or taken over, or its folder was deleted or moved",
+            )
 
     def delete(self, name: str) -> None:
-        """Remove a published file or a whole directory. Links are removed, not followed.
-
-        NFS keeps a file that is open, under a hidden name, until it is closed. Its directories then stay.
-        """
-        path = self.locate(name)
+        """NFS keeps a file that is open, under a hidden name, until it is closed."""
         try:
-            if os.path.isdir(path) and not os.path.islink(path):
-                for entry in self.names(name):
-                    self.delete(f"{name}/{entry}".lstrip("/"))
-                self.made.discard(name)
-                os.rmdir(path)
-            else:
-                self.discard(name)
+            self.discard(name)
         except OSError as error:
-            if error.errno not in (errno.EBUSY, errno.ENOTEMPTY) or not self.is_ghost(name):
+            if error.errno != errno.EBUSY:
                 raise
-        self._unsynced.add(os.path.dirname(path))
+        self._unsynced.add(os.path.dirname(self.locate(name)))
 
-    def is_ghost(self, name: str) -> bool:
-        """Whether this is a deleted file that NFS keeps for a reader, or a directory with nothing else."""
-        entries = self.names(name)
-        if not entries:
-            return name.rpartition("/")[2].startswith(".nfs")
-        return all(self.is_ghost(f"{name}/{entry}".lstrip("/")) for entry in entries)
+    def prune(self, directory: str) -> None:
+        with contextlib.suppress(OSError):  # it holds something, or is a link or a mount point
+            os.rmdir(self.locate(directory))
+            self._made.discard(directory)
+            self._unsynced.add(os.path.dirname(self.locate(directory)))
 
     def distrust(self, directory: str) -> None:
         """Have the next `sync` cover a directory that someone else has changed."""
@@ -292,7 +328,7 @@ def _fatal() -> Iterator[None]:
     try:
         yield
     except OSError as error:
-        raise SyncError(error.errno, error.strerror or str(error), error.filename) from error
+        raise FatalError(error.errno, error.strerror or str(error), error.filename) from error
 
 
 def _sync_file(path: str) -> None:

@@ -13,19 +13,21 @@ from typing import Any, Concatenate, ParamSpec, TypeVar
 from spillcache._base.extras import require
 from spillcache._store.files import relay
 from spillcache._store.files.local import Folder
-from spillcache._store.files.store import SCHEMES, File, Location, ReplacedError, Store, is_url, local_path
+from spillcache._store.files.secrets import StorageOptions
+from spillcache._store.files.store import SCHEMES, File, Location, ReplacedError, is_url, local_path
 
 P = ParamSpec("P")
 R = TypeVar("R")
 Version = dict[str, str]  # of an object, as a conditional put names it
 
-PART_NBYTES = 5 << 20  # a larger file goes up in parts
+_PIECE_NBYTES = 1 << 24  # of an upload in parts
 # Bytes between two ranges that cost less to fetch than a second request would.
 _MAX_GAP_NBYTES = 1 << 16
 _client_pids: set[int] = set()  # the one process in which obstore works: the first that used it
 _relays = threading.BoundedSemaphore(2)  # each is an interpreter, of about 50 MB
 # obstore has no attribute for the status, and no type of error for one that a listing meets.
 _STATUS = re.compile(r" - Server returned non-2xx status code: (\d{3}) ")
+_CREDENTIAL_VARIABLES = re.compile("(AWS|AZURE|GOOGLE)_.*(KEY|TOKEN|CREDENTIALS|SECRET|SERVICE_ACCOUNT).*")
 _ENDPOINT_VARIABLES = {"s3": ("AWS_ENDPOINT_URL", "AWS_ENDPOINT"), "az": ("AZURE_STORAGE_ENDPOINT",)}
 
 
@@ -41,12 +43,16 @@ _ERROR_OF = {
 }
 
 
-def store_at(path: Location, storage_options: Mapping[str, Any] | None) -> Store:
+def store_at(
+    path: Location, storage_options: Mapping[str, Any] | None, name: str = "path"
+) -> "Folder | Bucket":
+    if storage_options is not None and not isinstance(storage_options, Mapping):
+        raise TypeError(f"storage_options must be a dict, got a {type(storage_options).__name__}")
     if is_url(path):
-        return Bucket(str(path), storage_options)
+        return Bucket(str(path), StorageOptions(storage_options or {}))
     if storage_options:
         raise ValueError(f"storage_options are for URLs, and {os.fspath(path)!r} is a local path")
-    return Folder(local_path(path))
+    return Folder(local_path(path, name))
 
 
 def _request(
@@ -58,18 +64,23 @@ def _request(
     def request(bucket: "Bucket", name: str, /, *args: P.args, **kwargs: P.kwargs) -> R:
         from obstore import exceptions
 
+        if bucket.options.withheld and not any(map(_CREDENTIAL_VARIABLES.fullmatch, os.environ)):
+            raise PermissionError(
+                f"this view of {bucket.root} was pickled without the secrets of its storage_options. Open "
+                "the cache again with them, or put the credentials in the environment."
+            )
         if os.getpid() not in _client_pids:
             with _relays:
                 result: R = relay.call(bucket, method.__name__, name, *args)
             return result
         try:
             return method(bucket, name, *args, **kwargs)
-        except exceptions.PreconditionError as error:
-            raise ReplacedError(bucket.locate(name)) from error
+        except exceptions.PreconditionError:
+            raise ReplacedError(bucket.locate(name)) from None
         except exceptions.BaseError as error:
             status = _STATUS.search(str(error))
             kind = _ERROR_OF.get(status[1] if status else "", OSError)
-            raise kind(f"{bucket.locate(name)}: {_gist(error)}") from error
+            raise kind(f"{bucket.locate(name)}: {bucket.options.hide(_gist(error))}") from None
 
     return request
 
@@ -77,21 +88,29 @@ def _request(
 class Bucket:
     remote = True
 
-    def __init__(self, url: str, options: Mapping[str, Any] | None) -> None:
-        if url.partition("://")[0] not in SCHEMES:
+    def __init__(self, url: str, options: StorageOptions, within: str = "") -> None:
+        scheme, _, rest = url.partition("://")
+        if "#" in url or "?" in url or ":" in rest.partition("/")[0].rpartition("@")[0]:
+            raise ValueError(
+                "a URL cannot have '#' or '?', at which it would end, or a password. Rename the place, and "
+                "pass credentials in storage_options."
+            )
+        if scheme not in SCHEMES:
             raise ValueError(f"path must be local, or an s3://, gs:// or az:// URL, got {url!r}")
-        if "#" in url or "?" in url:
-            raise ValueError(f"a URL ends at '#' or '?', so {url!r} would name another place. Rename it.")
-        self.root = url.rstrip("/")
-        self._options = dict(options or {})
-        self._client = _connect(self.root, self._options)
+        self.root, self.options, self._within = url.rstrip("/"), options, within
+        self._client = _connect(self.root, options)
         _claim_obstore()
 
     def __reduce__(self) -> tuple[object, ...]:
-        return Bucket, (self.root, self._options)
+        return Bucket, (self.root, self.options, self._within)
+
+    def within(self, directory: str) -> "Bucket":
+        bucket = object.__new__(Bucket)  # it shares this one's connections
+        vars(bucket).update(vars(self), _within=self._key(directory))
+        return bucket
 
     def locate(self, name: str) -> str:
-        return f"{self.root}/{name}" if name else self.root
+        return f"{self.root}/{self._key(name)}".rstrip("/")
 
     def names(self, directory: str) -> list[str]:
         with contextlib.suppress(FileNotFoundError):
@@ -101,55 +120,88 @@ class Bucket:
     def open(self, name: str) -> File:
         return _Object(self, name)
 
+    def swap(self, working: str, name: str, old: bytes | None, new: bytes) -> bool:
+        found, version = (None, None) if old is None else self._download(name)
+        if found == old and self.put_if(name, new, version) is not None:
+            return True
+        return self._download(name)[0] == new  # a put that was sent twice is refused the second time
+
+    def prune(self, directory: str) -> None:
+        pass
+
+    def sync(self) -> None:
+        pass
+
     @_request
     def fetch(self, name: str, start: int, stop: int, etag: str | None) -> tuple[bytes, str | None]:
         """A range of the object, if it still has that ETag, and its ETag."""
         options = {"range": (start, stop)} | ({"if_match": etag} if etag else {})
-        result = self._client.get(name, options=options)
+        result = self._client.get(self._key(name), options=options)
         etag = result.meta["e_tag"]
         return result.bytes().to_bytes(), etag
 
     @_request
-    def download(self, name: str) -> tuple[bytes, Version]:
-        result = self._client.get(name)
-        version = {key: result.meta[key] for key in ("e_tag", "version") if result.meta[key]}
-        return result.bytes().to_bytes(), version
+    def version(self, name: str) -> Version | None:
+        with contextlib.suppress(FileNotFoundError):
+            return _version(self._client.head(self._key(name)))
+        return None
 
     @_request
     def upload(self, name: str, content: Path) -> None:
-        self._client.put(name, content, chunk_size=PART_NBYTES, max_concurrency=2)
+        self._client.put(self._key(name), content, chunk_size=_PIECE_NBYTES, max_concurrency=1)
 
     @_request
-    def put_if(self, name: str, content: bytes, version: Version | None) -> bool:
-        """Write an object if it has this version, or with `None` if there is none. Returns whether it did."""
+    def put_if(self, name: str, content: bytes | Path, version: Version | None) -> Version | None:
+        """Write an object if it has this version, or with `None` if there is none. Returns its new one."""
         from obstore import exceptions
 
-        unconditional = self._client.config.get("conditional_put") == "disabled"
+        mode = (
+            "overwrite" if self._client.config.get("conditional_put") == "disabled" else version or "create"
+        )
         try:
-            self._client.put(name, content, mode="overwrite" if unconditional else version or "create")
+            return _version(self._client.put(self._key(name), content, mode=mode, use_multipart=False))
         except (exceptions.AlreadyExistsError, exceptions.PreconditionError):
-            return False
-        return True
+            return None
+
+    @_request
+    def move(self, old: str, new: str) -> None:
+        with contextlib.suppress(FileNotFoundError):  # a request that was sent twice
+            self._client.rename(self._key(old), self._key(new))
 
     @_request
     def delete(self, name: str) -> None:
-        self._client.delete(name)
+        with contextlib.suppress(FileNotFoundError):
+            self._client.delete(self._key(name))
 
     @_request
-    def walk(self, directory: str) -> list[str]:
-        """Every object under a directory, but not the empty one by which a console marks a folder."""
-        return [
-            item["path"] for page in self._client.list(directory or None) for item in page if item["path"]
-        ]
+    def walk(self, directory: str) -> dict[str, int]:
+        pages, skip = self._client.list(self._key(directory) or None), len(self._key("x")) - 1
+        # A console marks a folder by an empty object of the folder's own name.
+        return {name: item["size"] for page in pages for item in page if (name := item["path"][skip:])}
+
+    @_request
+    def _download(self, name: str) -> tuple[bytes | None, Version | None]:
+        with contextlib.suppress(FileNotFoundError):
+            result = self._client.get(self._key(name))
+            version = _version(result.meta)
+            return result.bytes().to_bytes(), version
+        return None, None
 
     @_request
     def _entries(self, directory: str) -> list[str]:
-        found = self._client.list_with_delimiter(directory or None)
+        found = self._client.list_with_delimiter(self._key(directory) or None)
         return [*found["common_prefixes"], *(item["path"] for item in found["objects"])]
 
+    def _key(self, name: str) -> str:
+        return f"{self._within}/{name}".strip("/")
 
-def _connect(url: str, options: dict[str, Any]) -> Any:
-    obstore, options = require("obstore", "remote"), dict(options)
+
+def _version(meta: Mapping[str, str | None]) -> Version:
+    return {key: value for key in ("e_tag", "version") if (value := meta[key])}
+
+
+def _connect(url: str, given: StorageOptions) -> Any:
+    obstore, options = require("obstore", "remote"), dict(given.values)
     # obstore takes this one only among the client's options. An http:// endpoint asks for it plainly enough.
     try:
         allow_http = options.pop("allow_http", _endpoint(url, options).startswith("http://") or None)
@@ -159,7 +211,7 @@ def _connect(url: str, options: dict[str, Any]) -> Any:
     except BaseException as error:
         if not isinstance(error, Exception) and type(error).__name__ != "PanicException":  # Rust's
             raise
-        raise ValueError(f"cannot use {url} with these storage_options: {_gist(error)}") from error
+        raise ValueError(f"cannot use {url} with these storage_options: {given.hide(_gist(error))}") from None
 
 
 def _endpoint(url: str, options: dict[str, Any]) -> str:

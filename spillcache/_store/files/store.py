@@ -1,8 +1,8 @@
-"""What readers need of a place that holds files."""
+"""`Store`: what readers and writers need of a place that holds files."""
 
 import os
 from collections.abc import Iterator, Sequence
-from typing import Any, Protocol
+from typing import Protocol, Self
 
 Location = str | os.PathLike[str]
 SCHEMES = ("s3", "gs", "az")
@@ -10,6 +10,14 @@ SCHEMES = ("s3", "gs", "az")
 
 class ReplacedError(OSError):
     """The file is no longer the one that was opened. Open it again."""
+
+
+class FatalError(OSError):
+    """A writer cannot go on. After a failed sync or rename, what reached the disk is unknown."""
+
+
+class LostError(FatalError):
+    """A writer's part was sealed, deleted or moved. What is there now is someone else's."""
 
 
 class File(Protocol):
@@ -22,8 +30,10 @@ class File(Protocol):
         """Whether the name is known to have moved on to another file, or to none."""
 
 
-class Store(Protocol):
-    root: str
+class Readable(Protocol):
+    """Files to read."""
+
+    root: str  # of the whole cache, for messages
     remote: bool
 
     def locate(self, name: str) -> str:
@@ -36,7 +46,34 @@ class Store(Protocol):
         """Raises `FileNotFoundError`, here or on the first read."""
 
 
-def read_whole(store: Store, name: str, most: int) -> bytes:
+class Store(Readable, Protocol):
+    """A local folder, or a prefix of a bucket."""
+
+    def within(self, directory: str) -> Self:
+        """One of its directories, as a store."""
+
+    def walk(self, directory: str) -> dict[str, int]:
+        """The size of every file beneath a directory, by its name."""
+
+    def swap(self, working: str, name: str, old: bytes | None, new: bytes) -> bool:
+        """Durably replace a small file if it holds `old`, or with `None` create it. Returns whether it did.
+
+        Creating is atomic everywhere. In a folder, whoever replaces must keep other writers out.
+        """
+
+    def move(self, old: str, new: str) -> None: ...
+
+    def delete(self, name: str) -> None:
+        """Remove a file, if it is there."""
+
+    def prune(self, directory: str) -> None:
+        """Remove a directory if it is empty."""
+
+    def sync(self) -> None:
+        """Make every earlier change durable."""
+
+
+def read_whole(store: Readable, name: str, most: int) -> bytes:
     """A small file, or the first `most` bytes of a large one."""
     try:
         return next(store.open(name).read([(0, most)]))
@@ -44,11 +81,18 @@ def read_whole(store: Store, name: str, most: int) -> bytes:
         return next(store.open(name).read([(0, most)]))
 
 
+def read_if_there(store: Readable, name: str, most: int) -> bytes | None:
+    try:
+        return read_whole(store, name, most)
+    except FileNotFoundError:
+        return None
+
+
 def is_url(path: object) -> bool:
     return isinstance(path, str) and "://" in path
 
 
-def local_path(path: Any, name: str = "path") -> str:
+def local_path(path: object, name: str = "path") -> str:
     """`path` made absolute, so that a later `chdir` does not move the cache."""
     if not isinstance(path, str | os.PathLike):
         raise TypeError(f"{name} must be a str or a PathLike, got {type(path).__name__}")
@@ -56,6 +100,5 @@ def local_path(path: Any, name: str = "path") -> str:
     if text.partition(":/")[0] in SCHEMES and not isinstance(path, str):
         raise ValueError(f"{name} is a URL that has been made a Path, {text!r}. Pass it as a str.")
     if not text or is_url(text):
-        hint = " Write locally, then publish with spillcache.merge(local, url)." if text else ""
-        raise ValueError(f"{name} must name a local folder, got {text!r}.{hint}")
+        raise ValueError(f"{name} must be local, got {text!r}.")
     return os.path.abspath(os.path.expanduser(text))

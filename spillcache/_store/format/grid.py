@@ -13,7 +13,6 @@ from spillcache._base.selections import Shape, edges_of, expand_runs, tile_shape
 
 MAX_CHUNK_NBYTES = 1 << 28
 MAX_SHARD_CHUNKS = 1 << 22
-_SHARD_NBYTES = 1 << 26
 
 
 class Grid:
@@ -35,7 +34,9 @@ class Grid:
         self.run_chunks = 1 if math.prod(chunk_shape[: self._cut]) == 1 else self.band_chunks
 
     @classmethod
-    def choose(cls, dtype: np.dtype, row_shape: Shape, nbytes: int, chunk_shape: Shape | None) -> "Grid":
+    def choose(
+        cls, dtype: np.dtype, row_shape: Shape, nbytes: int, chunk_shape: Shape | None, shard_nbytes: int
+    ) -> "Grid":
         """A grid with chunks of at most `nbytes`, or of the shape given."""
         extents = tuple(max(n, 1) for n in row_shape)
         if chunk_shape is None:
@@ -46,7 +47,7 @@ class Grid:
             chunk_shape = (chunk_shape[0], *map(min, extents, chunk_shape[1:]))
         band = cls(dtype, row_shape, chunk_shape, chunk_shape[0])
         # A writer holds one shard's index for each column, so it must stay smaller than a chunk.
-        chunks = min(-(-_SHARD_NBYTES // band.chunk_nbytes), max(128, band.chunk_nbytes // 32))
+        chunks = min(-(-shard_nbytes // band.chunk_nbytes), max(128, band.chunk_nbytes // 32))
         return cls(dtype, row_shape, chunk_shape, -(-chunks // band.band_chunks) * band.chunk_rows)
 
     @property

@@ -1,6 +1,8 @@
 """Where everything is kept. Every path is derived here from keys and numbers; none is read from a cache."""
 
+import functools
 import itertools
+import os
 import re
 import unicodedata
 from collections import Counter
@@ -15,16 +17,19 @@ METADATA = "zarr.json"
 HIDDEN = "_spillcache"
 # An empty array, because stock zarr warns of foreign files anywhere but in an array's directory.
 STATE = f"{HIDDEN}/state"
-UPLOADING = f"{STATE}/uploading"
+LEDGER = f"{STATE}/ledger"
 DELETED = f"{STATE}/deleted-"  # begins the name of a directory that NFS would not let go of yet
-ADDED = f"{STATE}/added.json"
-ADDED_LOCK = f"{STATE}/added-lock"
-ADDED_WORKING = f"{STATE}/work-added"
-ADDITION = re.compile(r"added-([0-9a-f]{32})")
-ADDING = re.compile(r"adding-([0-9a-f]{32})")
+ADDED = f"{STATE}/added.json"  # of format 1
+UPLOADING = f"{STATE}/uploading"  # of format 1: an upload that has not finished
 SHARD = re.compile(r"c\.(\d+)(?:\.0)*")
-PART = re.compile(r"rank-(0|[1-9]\d*)")
-RECORD = re.compile(r"commit-(0|[1-9]\d*)\.json")
+ENTRY = re.compile(r"([1-9]\d{0,17})(?:\.json)?")
+NESTED = re.compile(r"(?:added|list)-([0-9a-f]{32})")
+# A part's slot is its rank, with a number if it goes on from another part of that rank, or else its id.
+_SLOT = r"([0-9a-f]{32}|(?:0|[1-9]\d{0,6})(?:\.[1-9]\d{0,9})?)"
+PART = re.compile(f"(?:rank|part)-{_SLOT}")
+RECORD = re.compile(rf"commit-{_SLOT}\.json")
+RETIRED = re.compile(f"work-{_SLOT}-retired")
+RANK_LOCK = re.compile(r"lock-(\d{1,7})")
 
 MAX_DEPTH = 32
 MAX_FIELDS = 10_000
@@ -50,43 +55,58 @@ def overlap(paths: Iterable[str], others: Iterable[str]) -> tuple[str, str] | No
     return None
 
 
-def record(rank: int) -> str:
-    return f"{STATE}/commit-{rank}.json"
+def record(slot: str) -> str:
+    return f"{STATE}/commit-{slot}.json"
 
 
-def lock(rank: int) -> str:
-    return f"{STATE}/lock-{rank}"
+def lock(slot: str) -> str:
+    """The parts of one rank have one lock."""
+    return f"{STATE}/lock-{slot.partition('.')[0]}"
 
 
-def working(rank: int, label: str = "") -> str:
-    """A file that is still being written. With no label, the prefix of all of a rank's."""
-    return f"{STATE}/work-{rank}-{label}"
+def working(slot: str, label: str = "") -> str:
+    """A file that is still being written. With no label, the prefix of all of a part's."""
+    return f"{STATE}/work-{slot}-{label}"
 
 
-def retired(rank: int) -> str:
+def spare_working() -> str:
+    """A working file of no part."""
+    return f"{STATE}/work-spare-{os.urandom(8).hex()}"
+
+
+def retired(slot: str) -> str:
     """What a record is renamed to while its part is being deleted. A rename needs no free space."""
-    return working(rank, "retired")
+    return working(slot, "retired")
+
+
+def entry(number: int) -> str:
+    """A version of the ledger. An empty file without the suffix stands beside it, so that its loss shows."""
+    return f"{LEDGER}/{number}.json"
 
 
 def addition(key: str) -> str:
     return f"{HIDDEN}/added-{key}"
 
 
-def adding(key: str) -> str:
-    """The lock of an addition that is being written."""
-    return f"{STATE}/adding-{key}"
+def listing(key: str) -> str:
+    return f"{HIDDEN}/list-{key}"
 
 
-def part_prefix(rank: int, at_root: bool) -> str:
-    return "" if at_root else f"{HIDDEN}/rank-{rank}/"
+def part_prefix(slot: str, at_root: bool) -> str:
+    return "" if at_root else f"{HIDDEN}/{'part' if len(slot) == 32 else 'rank'}-{slot}/"
 
 
 def shard(number: int, row_ndim: int) -> str:
     return f"c.{number}" + ".0" * row_ndim
 
 
-def field_directories(fields: Iterable[Keys]) -> list[str]:
+def field_directories(fields: Iterable[Keys]) -> tuple[str, ...]:
     """Each field's directory within its part. Adding a field never moves an earlier one."""
+    return _directories(tuple(fields))
+
+
+@functools.lru_cache(4)  # the parts of a cache mostly have the same fields
+def _directories(fields: tuple[Keys, ...]) -> tuple[str, ...]:
     given: dict[tuple[str, str], str] = {}
     alike: Counter[str] = Counter()
     directories = []
@@ -101,7 +121,7 @@ def field_directories(fields: Iterable[Keys]) -> list[str]:
                 given[parent, key] = name if alike[folded] == 1 else f"{name}~{alike[folded]}"
             parent += given[parent, key] + "/"
         directories.append(parent[:-1])
-    return directories
+    return tuple(directories)
 
 
 def _escape(key: str) -> str:

@@ -1,33 +1,44 @@
 """A commit record as a file. What is read is untrusted, also when its checksum passes."""
 
-import json
 import math
 import re
-from collections.abc import Callable, Collection
-from typing import Any, TypeVar
-
-import google_crc32c
+from collections.abc import Collection
+from typing import Any
 
 from spillcache._base import dtypes
+from spillcache._base.index import INTEGERS, STRINGS
 from spillcache._base.selections import Shape
-from spillcache._store.format import FormatError, codec, grid, names, topk, tree
+from spillcache._store.format import codec, grid, names, topk, tree
 from spillcache._store.format.names import Keys
-from spillcache._store.format.record import ColumnRecord, Commit, FieldRecord, FieldType, Origin, Role, Scope
+from spillcache._store.format.parsing import MAX_COUNT, among, count, expect, identifier, seal, typed, unseal
+from spillcache._store.format.record import (
+    PART_COLUMNS,
+    Activity,
+    Author,
+    ColumnRecord,
+    Commit,
+    FieldRecord,
+    FieldType,
+    Forgotten,
+    Mark,
+    Role,
+    Scope,
+)
 
-R = TypeVar("R")
-
-VERSION = 1
-MAX_NBYTES = 1 << 26
 MAX_WORLD_SIZE = 1 << 20
-MAX_COUNT = 1 << 56  # of rows, and of a column's elements
 MAX_ROW_NDIM = 31
+MAX_RUNS = 64
+_MAX_INDEX = (1 << 63) - 1
 _FIELD_ROLES = (Role.DENSE, Role.VALUES, Role.OFFSETS, Role.SHAPES, Role.ENDS)
-_ENVELOPE = re.compile(rb'\{"crc32c":"([0-9a-f]{8})","commit":(.*)\}\n', re.DOTALL)
 
 
 def pack(commit: Commit) -> bytes:
     """Every key is spelled out here, so that no rename in the code can change what is stored."""
+    columns = {role.value: _column_json(column) for role, column in commit.columns.items()}
+    if commit.unsorted:  # under a key of its own, so that a reader that does not know of it cannot sort by it
+        columns["unsorted_index"] = columns.pop("index", None)
     body = {
+        "format": commit.version,
         "id": commit.id,
         "rank": commit.rank,
         "world_size": commit.world_size,
@@ -43,23 +54,33 @@ def pack(commit: Commit) -> bytes:
         "num_batches": commit.num_batches,
         "tree": tree.to_json(commit.tree),
         "fields": list(map(_field_json, commit.fields)),
-        "batches": commit.batches and _column_json(commit.batches),
+        "batches": None,
         "index": None,
+        "runs": commit.runs and [[run.start, run.step, len(run)] for run in commit.runs],
+        "activity": commit.activity,
     }
-    # Under a key of its own, so that a reader that does not know of it cannot sort by it.
-    body["unsorted_index" if commit.unsorted else "index"] = commit.index and _column_json(commit.index)
-    flags = {"paused": commit.paused, "added": commit.added}
-    return seal(body | {key: True for key in flags if flags[key]})
+    optional = {
+        "sealed": commit.sealed,
+        "paused": commit.paused,
+        "sequel": commit.sequel,
+        "round": commit.round,
+        "grown": commit.grown,
+        "named": commit.named,
+        "table_size": commit.table_size,
+        "nested_in": commit.nested_in,
+        "basis": list(map(mark_json, commit.basis)),
+        "forgotten_samples": [[rows.start, rows.stop] for rows in commit.forgotten.samples],
+        "forgotten_batches": [[rows.start, rows.stop] for rows in commit.forgotten.batches],
+    }
+    return seal(body | columns | {key: value for key, value in optional.items() if value})
 
 
-def seal(body: dict[str, Any]) -> bytes:
-    """The file of any record: its format, its body, and their checksum."""
-    text = json.dumps({"format": VERSION} | body, separators=(",", ":")).encode()
-    return b'{"crc32c":"%08x","commit":%s}\n' % (google_crc32c.value(text), text)
+def mark_json(mark: Mark) -> dict[str, Any]:
+    counts = {"num_batches": mark.num_batches, "num_samples": mark.num_samples}
+    return {"id": mark.id, **counts, "epoch": mark.generation, "token": f"{mark.token:016x}"}
 
 
-def _field_json(field: FieldRecord) -> dict[str, Any]:
-    kind = field.type
+def type_json(kind: FieldType) -> dict[str, Any]:
     return {
         "keys": kind.keys,
         "scope": kind.scope,
@@ -70,13 +91,16 @@ def _field_json(field: FieldRecord) -> dict[str, Any]:
         "stacked": kind.stacked,
         "read_dtype": kind.read_dtype,
         "packed_topk": kind.packed_topk,
-        "columns": {role: _column_json(column) for role, column in field.columns.items()},
     }
+
+
+def _field_json(field: FieldRecord) -> dict[str, Any]:
+    return type_json(field.type) | {"columns": {role: _column_json(c) for role, c in field.columns.items()}}
 
 
 def _column_json(column: ColumnRecord) -> dict[str, Any]:
     how = column.codec
-    tokens = {str(origin.generation): f"{origin.token:016x}" for origin in column.origins if origin.token}
+    tokens = {str(author.generation): f"{author.token:016x}" for author in column.authors if author.token}
     return {
         "id": column.id,
         "dtype": column.dtype,
@@ -87,7 +111,7 @@ def _column_json(column: ColumnRecord) -> dict[str, Any]:
         "codec": how and [how.cname, how.clevel, how.shuffle, how.blocksize],
         "rows": column.rows,
         "disk_nbytes": column.disk_nbytes,
-        "epochs": [[origin.generation, origin.first] for origin in column.origins],
+        "epochs": [[author.generation, author.first] for author in column.authors],
     } | ({"tokens": tokens} if tokens else {})
 
 
@@ -95,83 +119,114 @@ def parse(data: bytes) -> Commit:
     return unseal(data, _commit)
 
 
-def unseal(data: bytes, build: Callable[[dict[str, Any]], R]) -> R:
-    """What `build` makes of a record's body. It may stumble over a malformed one in any ordinary way."""
-    envelope = _ENVELOPE.fullmatch(data)
-    if not envelope or int(envelope[1], 16) != google_crc32c.value(envelope[2]):
-        raise FormatError("it fails its checksum")
-    try:
-        body = json.loads(envelope[2])
-        if type(body["format"]) is not int or body["format"] != VERSION:
-            raise FormatError(
-                f"it is in format {body['format']!r:.20}, and this release reads format {VERSION}; "
-                "upgrade spillcache"
-            )
-        return build(body)
-    except KeyError as error:
-        raise FormatError(f"it lacks {error}") from None
-    except (TypeError, ValueError, RecursionError) as error:
-        raise FormatError(f"it is malformed: {error!s:.200}") from None
+def mark(data: dict[str, Any]) -> Mark:
+    samples = data.get("num_samples")
+    return Mark(
+        identifier(data["id"]),
+        count(data["num_batches"], "num_batches"),
+        None if samples is None else count(samples, "num_samples"),
+        count(data["epoch"], "epoch"),
+        int(data["token"], 16),
+    )
 
 
 def _commit(data: dict[str, Any]) -> Commit:
-    _expect(re.fullmatch("[0-9a-f]{32}", data["id"]), "id is not 32 hexadecimal digits")
-    fields = _typed(data, "fields", list)
-    _expect(len(fields) <= names.MAX_FIELDS, "there are too many fields")
-    paths = {tuple(_typed(field, "keys", list)) for field in fields}
-    world_size = _count(data["world_size"], "world_size", 1, MAX_WORLD_SIZE)
-    expected = data["expected_samples"]
-    index = data["unsorted_index" if "unsorted_index" in data else "index"]
+    fields = typed(data, "fields", list)
+    expect(len(fields) <= names.MAX_FIELDS, "there are too many fields")
+    paths = {tuple(typed(field, "keys", list)) for field in fields}
+    world_size = count(data["world_size"], "world_size", 1, MAX_WORLD_SIZE)
+    expected, named, runs = data["expected_samples"], data.get("named"), data.get("runs")
+    num_samples, num_batches = (count(data[key], key) for key in ("num_samples", "num_batches"))
+    own = {role: data.get(role) for role in PART_COLUMNS}
+    own[Role.INDEX] = data["unsorted_index" if "unsorted_index" in data else "index"]
+    added = names.addition(data["id"]) if typed(data, "added", bool, False) else ""  # as format 1 says it
     commit = Commit(
-        id=data["id"],
-        rank=_count(data["rank"], "rank", 0, world_size - 1),
+        version=data["format"],
+        id=identifier(data["id"]),
+        rank=None if data["rank"] is None else count(data["rank"], "rank", 0, world_size - 1),
+        sequel=count(data.get("sequel", 0), "sequel", 0, 10**9),
         world_size=world_size,
-        at_root=_typed(data, "at_root", bool),
-        attrs=_typed(data, "attrs", dict),
+        at_root=typed(data, "at_root", bool),
+        attrs=typed(data, "attrs", dict),
         fingerprint=data["fingerprint"],
-        expected_samples=None if expected is None else _count(expected, "expected_samples"),
-        provenance=None if data["provenance"] is None else _typed(data, "provenance", dict),
-        generation=_count(data["epoch"], "epoch", 0, (1 << 32) - 2),
-        closed=_typed(data, "closed", bool),
-        paused="paused" in data and _typed(data, "paused", bool),
-        added="added" in data and _typed(data, "added", bool),
+        expected_samples=None if expected is None else count(expected, "expected_samples"),
+        provenance=None if data["provenance"] is None else typed(data, "provenance", dict),
+        generation=count(data["epoch"], "epoch", 0, (1 << 32) - 2),
+        round=count(data.get("round", 0), "round"),
+        grown=count(data.get("grown", 0), "grown"),
+        closed=typed(data, "closed", bool),
+        sealed=typed(data, "sealed", bool, False),
+        paused=typed(data, "paused", bool, False),
+        nested_in=typed(data, "nested_in", str, added),
+        basis=tuple(map(mark, typed(data, "basis", list, []))),
         unsorted="unsorted_index" in data,
-        reordered=_typed(data, "reordered", bool),
-        num_samples=_count(data["num_samples"], "num_samples"),
-        num_batches=_count(data["num_batches"], "num_batches"),
+        reordered=typed(data, "reordered", bool),
+        named=None if named is None else among(named, (STRINGS, INTEGERS)),
+        table_size=count(data.get("table_size", 0), "table_size"),
+        runs=None if runs is None else tuple(_run(*run) for run in runs),
+        forgotten=Forgotten(
+            _spans(typed(data, "forgotten_samples", list, []), num_samples),
+            _spans(typed(data, "forgotten_batches", list, []), num_batches),
+        ),
+        activity=_activity(*typed(data, "activity", list, [0, 0, 0, None])),
+        num_samples=num_samples,
+        num_batches=num_batches,
         tree=tree.from_json(data["tree"]),
         fields=tuple(_field(field, paths) for field in fields),
-        batches=None if data["batches"] is None else _column(data["batches"]),
-        index=None if index is None else _column(index),
+        columns={role: _column(column) for role, column in own.items() if column is not None},
     )
     _check_whole(commit)
     return commit
 
 
+def _run(start: int, step: int, length: int) -> range:
+    count(abs(step), "a run's step", 1, _MAX_INDEX)
+    run = range(start, start + step * count(length, "a run's length", 1), step)
+    count(max(abs(run[0]), abs(run[-1])), "an index", 0, _MAX_INDEX)
+    return run
+
+
+def _spans(pairs: list[list[int]], rows: int) -> tuple[range, ...]:
+    edges = [count(edge, "a forgotten row", 0, rows) for start, stop in pairs for edge in (start, stop)]
+    expect(edges == sorted(set(edges)), "forgotten rows are out of order")
+    return tuple(map(range, edges[::2], edges[1::2]))
+
+
+def _activity(started: float, updated: float, seconds: float, versions: dict[str, str] | None) -> Activity:
+    expect(all(0 <= time < 1e11 for time in (started, updated, seconds)), "a time is impossible")
+    return Activity(started, updated, seconds, versions and {str(k): str(v) for k, v in versions.items()})
+
+
 def _field(data: dict[str, Any], paths: Collection[Keys]) -> FieldRecord:
-    keys = tuple(_typed(data, "keys", list))
-    _expect(keys and all(type(key) in (str, int) for key in keys), "keys are not strings and integers")
-    _expect(len(names.field_path(keys)) <= names.MAX_PATH_CHARS, "a path is too long")
+    columns = typed(data, "columns", dict)
+    found = {Role(among(role, _FIELD_ROLES)): _column(columns[role]) for role in columns}
+    return FieldRecord(field_type(data, paths), found)
+
+
+def field_type(data: dict[str, Any], paths: Collection[Keys]) -> FieldType:
+    """`paths` are the keys of the field's siblings."""
+    keys = tuple(typed(data, "keys", list))
+    expect(keys and all(type(key) in (str, int) for key in keys), "keys are not strings and integers")
+    expect(len(names.field_path(keys)) <= names.MAX_PATH_CHARS, "a path is too long")
     read_dtype = (
         data["read_dtype"] if "read_dtype" in data else _implied_read_dtype(keys, data["dtype"], paths)
     )
     kind = FieldType(
         keys=keys,
-        scope=Scope(_among(data["scope"], list(Scope))),
-        dtype=None if data["dtype"] is None else _among(data["dtype"], dtypes.NUMBERS + dtypes.TEXT),
-        row_ndim=None if data["row_ndim"] is None else _count(data["row_ndim"], "row_ndim", 0, MAX_ROW_NDIM),
+        scope=Scope(among(data["scope"], list(Scope))),
+        dtype=None if data["dtype"] is None else among(data["dtype"], dtypes.NUMBERS + dtypes.TEXT),
+        row_ndim=None if data["row_ndim"] is None else count(data["row_ndim"], "row_ndim", 0, MAX_ROW_NDIM),
         row_shape=None if data["row_shape"] is None else _shape(data["row_shape"], 0),
-        optional=_typed(data, "optional", bool),
-        stacked=_typed(data, "stacked", bool),
-        read_dtype=None if read_dtype is None else _among(read_dtype, _read_dtypes(data["dtype"])),
-        packed_topk=_count(data.get("packed_topk", 0), "packed_topk"),
+        optional=typed(data, "optional", bool),
+        stacked=typed(data, "stacked", bool),
+        read_dtype=None if read_dtype is None else among(read_dtype, _read_dtypes(data["dtype"])),
+        packed_topk=count(data.get("packed_topk", 0), "packed_topk"),
     )
     if kind.packed_topk:
         width = kind.row_shape[-1:] if kind.row_shape is not None else (kind.packed_topk + 1,)
         fits = kind.dtype in topk.UNITS and kind.row_ndim and width == (kind.packed_topk + 1,)
-        _expect(fits and kind.read_as == "float32", "packed_topk does not suit its field")
-    columns = _typed(data, "columns", dict)
-    return FieldRecord(kind, {Role(_among(role, _FIELD_ROLES)): _column(columns[role]) for role in columns})
+        expect(fits and kind.read_as == "float32", "packed_topk does not suit its field")
+    return kind
 
 
 def _read_dtypes(stored: str | None) -> Collection[str]:
@@ -190,44 +245,44 @@ def _implied_read_dtype(keys: Keys, stored: str | None, paths: Collection[Keys])
 
 def _column(data: dict[str, Any]) -> ColumnRecord:
     column = ColumnRecord(
-        id=_count(data["id"], "a column's id", 0, (1 << 32) - 1),
-        dtype=_among(data["dtype"], dtypes.NUMBERS),
+        id=count(data["id"], "a column's id", 0, (1 << 32) - 1),
+        dtype=among(data["dtype"], dtypes.NUMBERS),
         row_shape=_shape(data["row_shape"], 0),
         chunk_shape=_shape(data["chunk_shape"], 1),
-        shard_rows=_count(data["shard_rows"], "shard_rows", 1),
-        compression=_among(data["compression"], codec.COMPRESSIONS),
-        codec=None if data["codec"] is None else _codec(*_typed(data, "codec", list)),
-        rows=_count(data["rows"], "rows"),
-        disk_nbytes=_count(data["disk_nbytes"], "disk_nbytes", 0, 1 << 62),
-        origins=_origins(data),
+        shard_rows=count(data["shard_rows"], "shard_rows", 1),
+        compression=among(data["compression"], codec.COMPRESSIONS),
+        codec=None if data["codec"] is None else _codec(*typed(data, "codec", list)),
+        rows=count(data["rows"], "rows"),
+        disk_nbytes=count(data["disk_nbytes"], "disk_nbytes", 0, 1 << 62),
+        authors=_authors(data),
     )
     extents = [max(n, 1) for n in column.row_shape]
-    _expect(len(column.chunk_shape) == len(extents) + 1, "a chunk has the wrong number of axes")
-    _expect(all(c <= n for c, n in zip(column.chunk_shape[1:], extents, strict=True)), "a chunk is too wide")
-    _expect(max(column.rows, 1) * math.prod(extents) <= MAX_COUNT, "a column is too large")
-    _expect((column.codec is None) == (column.compression == "none"), "a codec contradicts its compression")
+    expect(len(column.chunk_shape) == len(extents) + 1, "a chunk has the wrong number of axes")
+    expect(all(c <= n for c, n in zip(column.chunk_shape[1:], extents, strict=True)), "a chunk is too wide")
+    expect(max(column.rows, 1) * math.prod(extents) <= MAX_COUNT, "a column is too large")
+    expect((column.codec is None) == (column.compression == "none"), "a codec contradicts its compression")
     cut = column.grid()
-    _expect(cut.chunk_nbytes <= grid.MAX_CHUNK_NBYTES, "a chunk is too large")
-    _expect(column.shard_rows % cut.chunk_rows == 0, "a shard does not hold whole chunks")
-    _expect(cut.shard_chunks <= grid.MAX_SHARD_CHUNKS, "a shard has too many chunks")
+    expect(cut.chunk_nbytes <= grid.MAX_CHUNK_NBYTES, "a chunk is too large")
+    expect(column.shard_rows % cut.chunk_rows == 0, "a shard does not hold whole chunks")
+    expect(cut.shard_chunks <= grid.MAX_SHARD_CHUNKS, "a shard has too many chunks")
     return column
 
 
-def _origins(data: dict[str, Any]) -> tuple[Origin, ...]:
-    tokens = _typed(data, "tokens", dict) if "tokens" in data else {}
-    _expect(all(re.fullmatch("[0-9a-f]{16}", token) for token in tokens.values()), "a token is malformed")
+def _authors(data: dict[str, Any]) -> tuple[Author, ...]:
+    tokens = typed(data, "tokens", dict) if "tokens" in data else {}
+    expect(all(re.fullmatch("[0-9a-f]{16}", token) for token in tokens.values()), "a token is malformed")
     return tuple(
-        Origin(_count(epoch, "an epoch"), _count(first, "a row"), int(tokens.get(str(epoch), "0"), 16))
-        for epoch, first in _typed(data, "epochs", list)
+        Author(count(epoch, "an epoch"), count(first, "a row"), int(tokens.get(str(epoch), "0"), 16))
+        for epoch, first in typed(data, "epochs", list)
     )
 
 
 def _codec(cname: Any, clevel: Any, shuffle: Any, blocksize: Any) -> codec.Codec:
     return codec.Codec(
-        _among(cname, codec.COMPRESSORS),
-        _count(clevel, "clevel", 0, 9),
-        _among(shuffle, codec.SHUFFLES),
-        _count(blocksize, "blocksize", 0, grid.MAX_CHUNK_NBYTES),
+        among(cname, codec.COMPRESSORS),
+        count(clevel, "clevel", 0, 9),
+        among(shuffle, codec.SHUFFLES),
+        count(blocksize, "blocksize", 0, grid.MAX_CHUNK_NBYTES),
     )
 
 
@@ -235,16 +290,27 @@ def _check_whole(commit: Commit) -> None:
     """Check that the counts, the tree and the columns tell one story."""
     listed = sorted(tuple(map(str, field.type.keys)) for field in commit.fields)
     in_tree = sorted(tuple(map(str, keys)) for keys, _ in tree.leaves(commit.tree))
-    _expect(listed == in_tree, "the tree and the fields differ")
-    _expect(len({"/".join(keys) for keys in listed}) == len(listed), "two fields have one path")
-    _expect(commit.rank == 0 or not commit.at_root, "only rank 0 can lie at the root")
-    _expect(commit.batches or not (commit.num_batches or commit.num_samples), "it lacks its batches")
-    _check_integers(commit.batches, commit.num_batches)
-    _check_integers(commit.index, commit.num_samples)
+    expect(listed == in_tree, "the tree and the fields differ")
+    expect(len({"/".join(keys) for keys in listed}) == len(listed), "two fields have one path")
+    expect(commit.slot == "0" or not commit.at_root, "only rank 0 can lie at the root")
+    own = commit.columns
+    expect(Role.BATCHES in own or not (commit.num_batches or commit.num_samples), "it lacks its batches")
+    expect(
+        all((own[r].dtype, own[r].row_shape) == PART_COLUMNS[r] for r in own), "a column has the wrong type"
+    )
+    _check_integers(own.get(Role.BATCHES), commit.num_batches)
+    _check_integers(own.get(Role.INDEX), commit.num_samples)
+    _check_integers(own.get(Role.NAME_ENDS), commit.num_names)
+    strings = commit.named == STRINGS and Role.DIGESTS in own
+    expect(strings == (Role.NAMES in own) == (Role.NAME_ENDS in own), "its names lack a column")
+    expect(commit.named or Role.DIGESTS not in own, "it has names of no kind")
+    if commit.runs is not None:
+        counted = sum(map(len, commit.runs)) == commit.num_samples * commit.indexed
+        expect(counted and len(commit.runs) <= MAX_RUNS, "its runs are not its index")
     for field in commit.fields:
         _check_field(field, commit)
     ids = [place.column.id for place in commit.places()]
-    _expect(len(set(ids)) == len(ids), "two columns have one id")
+    expect(len(set(ids)) == len(ids), "two columns have one id")
 
 
 def _check_field(field: FieldRecord, commit: Commit) -> None:
@@ -257,48 +323,28 @@ def _check_field(field: FieldRecord, commit: Commit) -> None:
         roles.add(Role.DENSE)
     if kind.row_shape is None and kind.row_ndim is not None:
         roles |= {Role.OFFSETS, Role.SHAPES} | ({Role.VALUES} if kind.dtype else set())
-    _expect(roles == set(columns) and (kind.row_ndim is not None or not columns), problem)
-    _expect(not text or (kind.row_ndim == 1 and not dense), problem)
+    expect(roles == set(columns) and (kind.row_ndim is not None or not columns), problem)
+    expect(not text or (kind.row_ndim == 1 and not dense), problem)
     if dense:
-        _expect(dense.dtype == kind.dtype and len(dense.row_shape) == kind.row_ndim, problem)
-        _expect(kind.row_shape in (None, dense.row_shape) and not (kind.optional and not shapes), problem)
+        expect(dense.dtype == kind.dtype and len(dense.row_shape) == kind.row_ndim, problem)
+        expect(kind.row_shape in (None, dense.row_shape) and not (kind.optional and not shapes), problem)
     if values:
-        _expect((values.dtype, values.row_shape) == ("uint8" if text else kind.dtype, ()), problem)
+        expect((values.dtype, values.row_shape) == ("uint8" if text else kind.dtype, ()), problem)
     if shapes:
-        _expect((shapes.dtype, shapes.row_shape) == ("int64", (kind.shape_width,)), problem)
+        expect((shapes.dtype, shapes.row_shape) == ("int64", (kind.shape_width,)), problem)
         _check_integers(columns[Role.OFFSETS], shapes.rows + 1)
     _check_integers(columns.get(Role.ENDS), commit.num_batches)
     if kind.scope != Scope.OWN and columns:
         rows = sum(column.rows for column in (dense, shapes) if column)
-        _expect(rows == (commit.num_samples if kind.scope == Scope.SAMPLE else commit.num_batches), problem)
+        expect(rows == (commit.num_samples if kind.scope == Scope.SAMPLE else commit.num_batches), problem)
 
 
 def _check_integers(column: ColumnRecord | None, rows: int) -> None:
     if column:
         found = (column.dtype, column.row_shape, column.rows)
-        _expect(found == ("int64", (), rows), f"column {column.id} is not {rows} integers")
-
-
-def _expect(condition: object, problem: str) -> None:
-    if not condition:
-        raise ValueError(problem)
-
-
-def _typed(data: dict[str, Any], key: str, kind: type) -> Any:
-    _expect(type(data[key]) is kind, f"{key} is not a {kind.__name__}")
-    return data[key]
-
-
-def _among(value: Any, allowed: Collection[str]) -> str:
-    _expect(value in allowed, f"{value!r} is not one of {', '.join(allowed)}")
-    return str(value)
-
-
-def _count(value: Any, name: str, least: int = 0, most: int = MAX_COUNT) -> int:
-    _expect(type(value) is int and least <= value <= most, f"{name} is not an integer from {least} to {most}")
-    return int(value)
+        expect(found == ("int64", (), rows), f"column {column.id} is not {rows} integers")
 
 
 def _shape(value: Any, least: int) -> Shape:
-    _expect(type(value) is list and len(value) <= MAX_ROW_NDIM + least, "a shape is not a short list")
-    return tuple(_count(length, "an axis", least) for length in value)
+    expect(type(value) is list and len(value) <= MAX_ROW_NDIM + least, "a shape is not a short list")
+    return tuple(count(length, "an axis", least) for length in value)

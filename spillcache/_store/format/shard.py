@@ -13,7 +13,7 @@ import google_crc32c
 import numpy as np
 
 from spillcache._store.format import FormatError, grid
-from spillcache._store.format.record import Origin
+from spillcache._store.format.record import Author
 
 ABSENT = 2**64 - 1
 ENTRY_NBYTES = 16
@@ -22,8 +22,8 @@ _STAMP = struct.Struct("<8s16sIIQQI")  # the magic, a Stamp's fields, and the in
 _CRC = struct.Struct("<I")
 MAX_TRAILER_NBYTES = 1 << 26
 _TRAILER_MAGIC = b"spillorg"
-_TRAILER = struct.Struct("<8sI")  # the magic, and how many origins follow
-_ORIGIN = struct.Struct("<IQQ")
+_TRAILER = struct.Struct("<8sI")  # the magic, and how many authors follow
+_AUTHOR = struct.Struct("<IQQ")
 
 
 class Stamp(NamedTuple):
@@ -98,18 +98,18 @@ def find_stamp(data: bytes) -> Stamp | None:
         return None
 
 
-def pack_trailer(origins: Sequence[Origin]) -> bytes:
-    if not origins:
+def pack_trailer(authors: Sequence[Author]) -> bytes:
+    if not authors:
         return b""
-    packed = _TRAILER.pack(_TRAILER_MAGIC, len(origins)) + b"".join(_ORIGIN.pack(*o) for o in origins)
+    packed = _TRAILER.pack(_TRAILER_MAGIC, len(authors)) + b"".join(_AUTHOR.pack(*o) for o in authors)
     return packed + _CRC.pack(google_crc32c.value(packed))
 
 
-def parse_trailer(data: bytes) -> tuple[Origin, ...]:
+def parse_trailer(data: bytes) -> tuple[Author, ...]:
     """`data` is all that follows the last chunk. It need not begin with a trailer."""
     if len(data) < _TRAILER.size or not data.startswith(_TRAILER_MAGIC):
         return ()
-    end = _TRAILER.size + _TRAILER.unpack_from(data)[1] * _ORIGIN.size
+    end = _TRAILER.size + _TRAILER.unpack_from(data)[1] * _AUTHOR.size
     if data[end : end + _CRC.size] != _CRC.pack(google_crc32c.value(data[:end])):
         raise FormatError("its trailer fails its checksum")
-    return tuple(map(Origin._make, _ORIGIN.iter_unpack(data[_TRAILER.size : end])))
+    return tuple(map(Author._make, _AUTHOR.iter_unpack(data[_TRAILER.size : end])))

@@ -1,104 +1,142 @@
-"""Finding the fields that were added to a cache, and checking that they belong to its commit."""
+"""Added fields. An added row belongs to the stored row that it was computed from, and to no other copy."""
 
 import contextlib
-from collections.abc import Sequence
+import dataclasses
+import functools
+from collections.abc import Iterator, Sequence
 
-from spillcache._base import checks
-from spillcache._base.errors import CorruptCacheError, IncompleteCacheError, StaleCacheError, damaged
-from spillcache._store.files.store import File, Store, read_whole
-from spillcache._store.files.within import Within
-from spillcache._store.format import FormatError, added, names, record_file, tree
-from spillcache._store.format.added import AddedRecord
-from spillcache._store.format.record import Commit, Scope
-from spillcache._store.read import catalog
-from spillcache._store.read.parts import Part
+import numpy as np
 
-_FIX = "Restore it from a copy, or give up the added fields with spillcache.drop_fields(path, '*')."
+from spillcache._base.errors import CorruptCacheError, IncompleteCacheError, StaleCacheError
+from spillcache._base.order import Order
+from spillcache._base.selections import as_array, as_key, compact, cuts, edges_of
+from spillcache._store.files.store import File, Store
+from spillcache._store.format import names
+from spillcache._store.format.record import Mark
+from spillcache._store.read import catalog, ordering
+from spillcache._store.read.catalog import Catalog
+from spillcache._store.read.fields import FieldReader
+from spillcache._store.read.parts import Part, PartSet
 
 
-class _Addition(Within):
+class _Files:
+    """An addition's files, which are missing for a good reason once one of its fields is dropped."""
+
     def __init__(self, store: Store, key: str, paths: tuple[str, ...]) -> None:
-        super().__init__(store, names.addition(key))
-        self._key, self._paths = key, paths
+        self._outer, self._key, self._paths = store, key, paths
+        self._inner = store.within(names.addition(key))
+        self.root, self.remote = store.root, store.remote
+
+    def locate(self, name: str) -> str:
+        return self._inner.locate(name)
+
+    def names(self, directory: str) -> list[str]:
+        if not (found := self._inner.names(directory)):
+            self._require_listed()
+        return found
 
     def open(self, name: str) -> File:
         try:
-            return super().open(name)
+            return self._inner.open(name)
         except FileNotFoundError:
-            with contextlib.suppress(CorruptCacheError):
-                if read_record(self.store).additions.get(self._key) != self._paths:
-                    raise StaleCacheError(
-                        f"fields of {self.root} were dropped or replaced after this view was made. "
-                        "Open it again."
-                    ) from None
+            self._require_listed()
             raise
 
-
-def part_of(store: Store, commit: Commit, paths: tuple[str, ...]) -> Part:
-    return Part(_Addition(store, commit.id, paths), commit, only=paths)
-
-
-def folders(store: Store) -> set[str]:
-    """The ids of the additions that have a folder, whether or not they are on record."""
-    return {match[1] for match in map(names.ADDITION.fullmatch, store.names(names.HIDDEN)) if match}
-
-
-def read_record(store: Store) -> AddedRecord:
-    """An empty one, if nothing was added."""
-    seen: set[str] = set()
-    while True:
-        try:
-            return added.parse(read_whole(store, names.ADDED, record_file.MAX_NBYTES))
-        except (FormatError, IsADirectoryError) as error:
-            raise damaged(f"the record {store.locate(names.ADDED)} cannot be used: {error}.", _FIX) from None
-        except FileNotFoundError:
-            found = folders(store)
-        if not found:
-            return AddedRecord((), {})
-        if found & seen:  # the record is there for as long as any folder is, and this one outlasted the read
-            raise damaged(
-                f"the record {store.locate(names.ADDED)} is missing, and its fields have data.", _FIX
-            )
-        seen = found
+    def _require_listed(self) -> None:
+        with contextlib.suppress(CorruptCacheError):
+            now = catalog.read_ledger(self._outer).additions.get(self._key)
+            if now is None or now.paths != self._paths:
+                raise StaleCacheError(
+                    f"fields of {self.root} were dropped or replaced after this view was made. Open it again."
+                ) from None
 
 
-def read_parts(store: Store, commits: Sequence[Commit]) -> list[Part]:
-    """The additions to the cache that has these commits."""
-    record = read_record(store)
-    try:
-        if record.additions and not record.belongs_to(commits):
-            raise _of_another_commit(store, record, commits)
-        stored = (path for commit in commits for _, path in tree.leaves(commit.tree))
-        if record.additions and (clash := names.overlap(record.paths, stored)):
-            raise damaged(
-                f"the record {store.locate(names.ADDED)} lists {clash[0]!r}, beside {clash[1]!r}.", _FIX
-            )
-        return [_read_part(store, key, paths) for key, paths in record.additions.items()]
-    except CorruptCacheError:
-        if added.marks_of(catalog.read_commits(store)) != added.marks_of(commits):
-            raise IncompleteCacheError(f"{store.root} is being removed or replaced.") from None
-        if read_record(store) != record:
-            return read_parts(store, commits)
-        raise
+class Added:
+    """The fields of an addition that have the same parts, and so have rows for the same samples."""
+
+    def __init__(self, key: str, parts: Sequence[Part], basis: tuple[Mark, ...], stored: PartSet) -> None:
+        self.key, self._basis = key, basis
+        self.parts = PartSet(parts, stored.context)
+        self.fields: dict[str, FieldReader] = self.parts.fields
+        for path, field in self.fields.items():
+            field.type = dataclasses.replace(field.type, keys=tuple(path.split("/")))  # it is stored as one
+            field.lacking = functools.partial(_lacking, path, parts[0].store.root)
+
+    def order(self, stored: PartSet, shown: Order) -> Order:
+        """For each sample that is shown, its row here, or the number of rows if it has none."""
+        count, commits = self.parts.num_stored, self.parts.commits
+        marks = tuple(commit.mark() for commit in stored.commits if commit.num_batches)
+        only, whole = commits[0], (range(stored.num_stored),)
+        if (len(commits), only.basis, only.runs, only.forgotten.samples) == (1, marks, whole, ()):
+            return shown
+        of_stored = np.full(stored.num_stored + 1, count)  # the last is for rows of no part
+        for rows, sources in self._sources(stored):
+            np.minimum.at(of_stored, sources, rows)
+        found = np.empty(len(shown), np.int64)
+        for positions in cuts(range(len(shown)), 1 << 17):
+            found[as_key(positions)] = of_stored[as_key(shown.stored(positions))]
+        return Order(compact(found), shown.index)
+
+    def _sources(self, stored: PartSet) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+        """Rows of the addition, and the stored row that each was computed from, or -1."""
+        numbers = {commit.id: number for number, commit in enumerate(stored.commits)}
+
+        def first_row(mark: Mark) -> int:
+            number = numbers.get(mark.id, -1)
+            return stored.sample_edges[number] if number >= 0 and stored.commits[number].bears(mark) else -1
+
+        for part, first in zip(self.parts.parts, self.parts.sample_edges, strict=False):
+            if basis := part.commit.basis:
+                edges = edges_of([mark.num_samples or 0 for mark in basis])
+                firsts = np.array([*map(first_row, basis), -1])
+                for rows, values in ordering.pages(PartSet([part._replace(only=())], stored.context)):
+                    at = edges.searchsorted(values, "right") - 1
+                    yield (
+                        as_array(rows) + first,
+                        np.where(firsts[at] < 0, -1, firsts[at] + values - edges[at]),
+                    )
+            elif part.commit.num_samples and all(first_row(mark) >= 0 for mark in self._basis):
+                sources = _shown_at(stored, {numbers[mark.id]: mark.num_batches for mark in self._basis})
+                if len(sources) == part.commit.num_samples:
+                    rows = as_array(PartSet([part._replace(only=())], stored.context).kept_samples())
+                    yield rows + first, sources[rows]
 
 
-def _read_part(store: Store, key: str, paths: tuple[str, ...]) -> Part:
-    folder = Within(store, names.addition(key))
-    where = f"the commit record {folder.locate(names.record(0))}"
-    try:
-        commit = catalog.read_commit(folder, 0)
-    except FileNotFoundError:
-        raise damaged(f"{where} is missing. It is that of {checks.listed(paths)}.", _FIX) from None
-    held = {field.type.keys for field in commit.fields if field.type.scope == Scope.SAMPLE}
-    if commit.id != key or not commit.closed or not held.issuperset((path,) for path in paths):
-        raise damaged(f"{where} is not the one that {store.locate(names.ADDED)} lists.", _FIX)
-    return part_of(store, commit, paths)
+def _shown_at(stored: PartSet, batches: dict[int, int]) -> np.ndarray:
+    """The stored rows that were shown when the parts had these batches. Format 1 has a row for each."""
+    then = np.zeros(stored.num_stored, bool)
+    for number, count in batches.items():
+        then[stored.sample_edges[number] :][: stored.samples_in(number, count)] = True
+    if not stored.indexed or any(commit.unsorted for commit in stored.commits):
+        return np.flatnonzero(then)
+    whole = PartSet([part.remembering()._replace(only=()) for part in stored.parts], stored.context)
+
+    def read() -> Iterator[ordering.Page]:
+        for rows, positions in ordering.pages(whole):
+            if (counted := then[as_key(rows)]).any():
+                yield as_array(rows)[counted], positions[counted]
+
+    return np.sort(as_array(ordering.by_position(read, stored.num_stored)[0]))
 
 
-def _of_another_commit(store: Store, record: AddedRecord, commits: Sequence[Commit]) -> CorruptCacheError:
-    same_cache = {mark.id for mark in record.marks} & {commit.id for commit in commits}
-    return damaged(
-        f"the fields in {store.locate(names.ADDED)}, {checks.listed(record.paths)}, were added to "
-        f"{'other samples than this cache now has' if same_cache else 'another cache'}.",
-        _FIX,
+def added_to(stored: PartSet, found: Catalog) -> list[Added]:
+    groups = []
+    for key, commits in found.additions.items():
+        paths, basis = found.ledger.additions[key]
+        files = _Files(found.store, key, paths)
+        held = [Part(files, commit).types().keys() for commit in commits]
+        alike: dict[tuple[int, ...], list[str]] = {}
+        for path in paths:
+            alike.setdefault(tuple(at for at, own in enumerate(held) if path in own), []).append(path)
+        for numbers, own in alike.items():
+            parts = [Part(files, commits[at], only=tuple(own)) for at in numbers]
+            groups.append(Added(key, parts, basis, stored))
+    return groups
+
+
+def _lacking(path: str, root: str) -> IncompleteCacheError:
+    return IncompleteCacheError(
+        f"the added field {path!r} of {root} lacks some of these samples: they were stored after it was "
+        "added. Compute it for them with spillcache.add_fields(path, fields, resume=True), or leave it out "
+        "with view.select(...)."
     )

@@ -1,10 +1,11 @@
-"""Finding the parts of a cache, and checking that they belong together."""
+"""Finding the records of a cache, and checking that they belong together."""
 
 import contextlib
 import itertools
 import json
-from collections.abc import Iterator, Sequence
-from typing import Any
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import Any, TypeVar
 
 from spillcache._base import checks, threads
 from spillcache._base.errors import (
@@ -12,86 +13,192 @@ from spillcache._base.errors import (
     CorruptCacheError,
     IncompleteCacheError,
     StaleCacheError,
+    damaged,
 )
 from spillcache._store.files.store import Store, read_whole
-from spillcache._store.format import FormatError, names, record_file
-from spillcache._store.format.record import Commit
+from spillcache._store.format import FormatError, ledger, names, record_file, tree
+from spillcache._store.format.ledger import Ledger
+from spillcache._store.format.parsing import MAX_NBYTES, NewerFormatError
+from spillcache._store.format.record import Commit, Scope
 
+T = TypeVar("T")
+R = TypeVar("R")
+
+FIX = "Restore it from a copy, or have spillcache.repair(path) forget what it held."
 _MAX_LOOKS = 100  # into other folders, for the sake of a message
 
 
-def ranks(store: Store) -> list[int]:
-    matches = map(names.RECORD.fullmatch, store.names(names.STATE))
-    return sorted(int(match[1]) for match in matches if match)
+class UnknownFormatError(CorruptCacheError):
+    """A file of a later release, which nothing here may take for damaged and delete."""
 
 
-def read_commit(store: Store, rank: int) -> Commit:
-    name = names.record(rank)
+@dataclass(frozen=True)
+class Catalog:
+    """Every record of a cache, from one look at it."""
+
+    store: Store
+    commits: Sequence[Commit] = ()  # in stored order
+    ledger: Ledger = field(default_factory=Ledger)
+    lists: dict[str, Commit] = field(default_factory=dict)  # by id
+    additions: dict[str, list[Commit]] = field(default_factory=dict)  # the parts of each, by its id
+
+
+def read(store: Store) -> Catalog:
+    book = read_ledger(store)
+    while True:
+        commits = read_commits(store)
+        try:
+            return completed(store, commits, book) if commits or book.lists else Catalog(store, (), book)
+        except CorruptCacheError:
+            # Writers may have gone on between the two reads, or the cache may be on its way out.
+            if book == (book := read_ledger(store)):
+                if [commit.id for commit in read_commits(store)] != [commit.id for commit in commits]:
+                    raise _being_removed(store) from None
+                raise
+
+
+def completed(store: Store, commits: Sequence[Commit], book: Ledger) -> Catalog:
+    """With the records of the lists and the additions that the ledger names."""
+    if any(commit.table_size > book.table_size for commit in commits):
+        raise damaged(f"{store.locate(names.LEDGER)} is missing, or older than the names that it needs.", FIX)
+    stored = (path for commit in commits for _, path in tree.leaves(commit.tree))
+    if book.additions and (clash := names.overlap(book.added_paths, stored)):
+        raise damaged(f"{store.locate(names.LEDGER)} lists {clash[0]!r}, beside {clash[1]!r}.", FIX)
+    keys = list_ids(book, commits)
+    lists = dict(zip(keys, in_parallel(store, lambda key: read_list(store, key), keys), strict=True))
+    additions = {key: read_addition(store, key, paths) for key, (paths, _) in book.additions.items() if paths}
+    return Catalog(store, commits, book, lists, additions)
+
+
+def in_parallel(store: Store, function: Callable[[T], R], items: Sequence[T]) -> Iterator[R]:
+    """Requests take long and no CPU, and local files the opposite."""
+    return threads.map_in_order(function, items, threads.MAX_THREADS if store.remote else 1)
+
+
+def parsed(store: Store, name: str, parse: Callable[[bytes], R], data: bytes | None = None) -> R:
     try:
-        commit = record_file.parse(read_whole(store, name, record_file.MAX_NBYTES))
-        if commit.rank != rank:
-            raise FormatError(f"it is the record of rank {commit.rank}")
+        return parse(read_whole(store, name, MAX_NBYTES) if data is None else data)
+    except NewerFormatError as error:
+        raise UnknownFormatError(f"the record {store.locate(name)} cannot be used: {error}") from None
     except (FormatError, IsADirectoryError) as error:
-        raise CorruptCacheError(f"the commit record {store.locate(name)} cannot be used: {error}") from None
-    return commit
+        raise damaged(f"the record {store.locate(name)} cannot be used: {error}.", FIX) from None
 
 
-def read_commits(store: Store) -> list[Commit]:
-    """The last commit of every part, by rank."""
-    commits, problems = survey(store)
-    if problems:
-        raise problems[0]
+def read_ledger(store: Store) -> Ledger:
+    """An empty one, if there is none."""
+    seen = None
+    while True:
+        number = max(ledger_numbers(store), default=0)
+        name = names.entry(number) if number else names.ADDED
+        with contextlib.suppress(FileNotFoundError):
+            return parsed(store, name, ledger.parse if number else ledger.parse_added)
+        # An addition is on record before it has a folder.
+        lost = number or sorted(entry for entry in store.names(names.HIDDEN) if entry.startswith("added-"))
+        if not lost:
+            return Ledger()
+        if any(map(names.RETIRED.fullmatch, store.names(names.STATE))):
+            raise _being_removed(store)
+        if seen == (seen := lost):
+            raise damaged(f"the record {store.locate(name if number else names.LEDGER)} is missing.", FIX)
+
+
+def ledger_numbers(store: Store) -> set[int]:
+    return {int(match[1]) for match in map(names.ENTRY.fullmatch, store.names(names.LEDGER)) if match}
+
+
+def list_ids(book: Ledger, commits: Sequence[Commit]) -> list[str]:
+    """Those of the lists that a reader needs: the newest, and all that brought names."""
+    needed = {block.part for block in book.table if block.part} | {each.id for each in book.lists[-1:]}
+    return sorted(needed - {commit.id for commit in commits})
+
+
+def read_list(store: Store, key: str) -> Commit:
+    inner = store.within(names.listing(key))
+    with contextlib.suppress(FileNotFoundError):
+        if (commit := read_commit(inner, "0")).id == key and commit.closed and commit.named:
+            return commit
+    raise damaged(f"the record {inner.locate(names.record('0'))} is missing, or is another's.", FIX)
+
+
+def read_addition(store: Store, key: str, paths: Sequence[str]) -> list[Commit]:
+    inner = store.within(names.addition(key))
+    commits = [commit for commit in read_commits(inner) if commit.closed]
+    held = {f.type.keys for commit in commits for f in commit.fields if f.type.scope == Scope.SAMPLE}
+    if not held.issuperset((path,) for path in paths) or any(c.at_root and c.id != key for c in commits):
+        where = inner.locate(names.record("0"))
+        raise damaged(f"the record {where} of {checks.listed(paths)} is missing, or is another's.", FIX)
     return commits
 
 
-def survey(store: Store) -> tuple[list[Commit], list[CorruptCacheError]]:
-    """The commits that can be read, and what is wrong with the others.
+def slots(store: Store) -> list[str]:
+    return [match[1] for match in map(names.RECORD.fullmatch, store.names(names.STATE)) if match]
+
+
+def read_commit(store: Store, slot: str, data: bytes | None = None) -> Commit:
+    def parse(data: bytes) -> Commit:
+        if (commit := record_file.parse(data)).slot != slot:
+            raise FormatError(f"it is the record of {commit.label}")
+        return commit
+
+    return parsed(store, names.record(slot), parse, data)
+
+
+def read_commits(store: Store) -> list[Commit]:
+    """The last commit of every part, in stored order."""
+    commits, problems = survey(store)
+    for problem in problems.values():
+        raise problem
+    return commits
+
+
+def survey(store: Store) -> tuple[list[Commit], dict[str, CorruptCacheError]]:
+    """The commits that can be read, and by slot what is wrong with the others.
 
     Raises `IncompleteCacheError` for a cache that is being deleted.
     """
 
-    def read(rank: int) -> Commit | CorruptCacheError | None:
+    def attempt(slot: str) -> Commit | CorruptCacheError | None:
         try:
-            return read_commit(store, rank)
+            return read_commit(store, slot)
         except FileNotFoundError:  # the cache is being removed
             return None
         except CorruptCacheError as error:
             return error
 
-    with_data = ranks_with_data(store)  # first, since a part's record comes before its data
-    listed = ranks(store)
-    found = list(threads.map_in_order(read, listed, threads.MAX_THREADS if store.remote else 1))
-    if lost := sorted(with_data - set(listed)):
+    with_data = slots_with_data(store)  # first, since a part's record comes before its data
+    listed = slots(store)
+    found = dict(zip(listed, in_parallel(store, attempt, listed), strict=True))
+    if lost := with_data.difference(listed):
         # Look for an explanation first: it goes only once the data has gone, or a record has come.
-        state = _state(store)
-        if any(names.retired(rank) in state for rank in lost):
-            raise IncompleteCacheError(
-                f"{store.root} is being removed or replaced. If that was cut off, do it again."
-            )
-        if names.UPLOADING in state:
-            lost = []
-        elif not ranks_with_data(store).difference(ranks(store)).issuperset(lost):
+        state = {f"{names.STATE}/{entry}" for entry in store.names(names.STATE)}
+        if any(names.retired(slot) in state for slot in lost):
+            raise _being_removed(store)
+        if not slots_with_data(store).difference(slots(store)).issuperset(lost):
             return survey(store)
-        advice = "is missing, and its part has data. Restore that file from a copy, or remove the cache."
-        found += [
-            CorruptCacheError(f"the commit record {store.locate(names.record(rank))} {advice}")
-            for rank in lost
-        ]
-    return [c for c in found if isinstance(c, Commit)], [e for e in found if isinstance(e, CorruptCacheError)]
+        for slot in () if names.UPLOADING in state else lost:
+            where = store.locate(names.record(slot))
+            found[slot] = damaged(f"the commit record {where} is missing, and its part has data.", FIX)
+    commits = sorted((c for c in found.values() if isinstance(c, Commit)), key=lambda c: c.precedence)
+    return commits, {slot: e for slot, e in sorted(found.items()) if isinstance(e, CorruptCacheError)}
 
 
-def _state(store: Store) -> set[str]:
-    return {f"{names.STATE}/{entry}" for entry in store.names(names.STATE)}
+def slots_with_data(store: Store) -> set[str]:
+    """A part's first commit comes before any of its data, so each of these must have a record."""
+    hidden = store.names(names.HIDDEN)
+    return {match[1] for match in map(names.PART.fullmatch, hidden) if match} | (
+        {"0"} if "batches" in hidden else set()
+    )
+
+
+def _being_removed(store: Store) -> IncompleteCacheError:
+    return IncompleteCacheError(
+        f"{store.root} is being removed or replaced. If that was cut off, do it again."
+    )
 
 
 def no_commit(store: Store) -> Exception:
     """What to raise for a place with no commit record."""
-    state = _state(store)
-    if names.UPLOADING in state:
-        return IncompleteCacheError(
-            f"the upload to {store.root} has not finished. If it was cut off, merge again."
-        )
-    if any(not name.startswith(names.DELETED) for name in state):
+    if any(not f"{names.STATE}/{entry}".startswith(names.DELETED) for entry in store.names(names.STATE)):
         return IncompleteCacheError(
             f"{store.root} has no commit: its writer is starting, or it was being removed."
         )
@@ -100,7 +207,7 @@ def no_commit(store: Store) -> Exception:
             f"there is no cache at {store.root}, but there are some within it: {checks.listed(inside)}. "
             f"Open one of them, such as {store.locate(inside[-1])}."
         )
-    found = "it holds other files" if store.names("") and not state else "nothing is there"
+    found = "it holds other files" if set(store.names("")) - {names.HIDDEN} else "nothing is there"
     fix = "Check the path, and that the bucket exists." if store.remote else "Check the path."
     return CacheNotFoundError(f"there is no cache at {store.root}: {found}. {fix}")
 
@@ -119,27 +226,28 @@ def _caches_within(store: Store) -> Iterator[str]:
                 )
 
 
-def ranks_with_data(store: Store) -> set[int]:
-    """A part's first commit comes before any of its data, so each of these must have a record."""
-    hidden = set(store.names(names.HIDDEN)) - {names.METADATA, "state"}
-    found = {int(match[1]) for match in map(names.PART.fullmatch, hidden) if match}
-    return found | {0} if "batches" in hidden else found
-
-
 def check_agreement(commits: Sequence[Commit], where: str) -> None:
     """Refuse parts of different runs. A part that does not state something agrees with any that do."""
-    for what in ("fingerprint", "expected_samples"):
-        stated = [(commit.rank, value) for commit in commits if (value := getattr(commit, what)) is not None]
-        for rank, value in stated[1:]:
-            if not same_json(value, stated[0][1]):
-                raise StaleCacheError(
-                    f"the parts of {where} disagree on {what.replace('expected', 'num')}: "
-                    f"rank {stated[0][0]} has {stated[0][1]!r}, and rank {rank} has {value!r}. They come "
-                    "from different runs: call spillcache.remove(path), and run again."
-                )
+    stated = [commit for commit in commits if commit.fingerprint is not None]
+    for commit in stated[1:]:
+        if not same_json(commit.fingerprint, stated[0].fingerprint):
+            raise StaleCacheError(
+                f"the parts of {where} disagree on fingerprint: {stated[0].label} has "
+                f"{stated[0].fingerprint!r}, and {commit.label} has {commit.fingerprint!r}. They come "
+                "from different runs: call spillcache.remove(path), and run again."
+            )
     known = [commit for commit in commits if commit.provenance]
     for commit in known[1:]:
         check_provenance(known[0].provenance or {}, commit, where)
+
+
+def require_fingerprint(stored: object, given: object, where: str) -> None:
+    if not same_json(stored, given):
+        fix = "Pass that fingerprint if this is the same run. If not, use" if given is None else "Use"
+        raise StaleCacheError(
+            f"{where} was made with fingerprint {stored!r}, not {given!r}. "
+            f"{fix} another path, or start again with mode='w' or spillcache.remove(path)."
+        )
 
 
 def check_provenance(provenance: dict[str, Any], commit: Commit, where: str) -> None:
@@ -147,19 +255,26 @@ def check_provenance(provenance: dict[str, Any], commit: Commit, where: str) -> 
     for key, stored in (commit.provenance or {}).items():
         if not key.startswith("_") and key in provenance and not same_json(stored, provenance[key]):
             raise StaleCacheError(
-                f"{where} was made with other {key}: rank {commit.rank} has {stored!r}, not "
+                f"{where} was made with other {key}: {commit.label} has {stored!r}, not "
                 f"{provenance[key]!r}. Use another path, or start again with mode='w' or "
                 "spillcache.remove(path)."
             )
 
 
 def joined_attrs(commits: Sequence[Commit]) -> dict[str, Any]:
-    """Every part's attrs. The first that has a key decides its value."""
+    """Every part's attrs. The first that has a key decides its value, or a later part of the same rank."""
     joined: dict[str, Any] = {}
-    for commit in commits:
-        joined |= {key: value for key, value in commit.attrs.items() if key not in joined}
+    for _, parts in itertools.groupby(
+        commits, lambda commit: commit.id if commit.rank is None else commit.rank
+    ):
+        joined |= {key: value for key, value in list(parts)[-1].attrs.items() if key not in joined}
     return joined
 
 
-def same_json(first: Any, second: Any) -> bool:
+def expected_samples(commits: Sequence[Commit]) -> int | None:
+    """It only ever grows."""
+    return max((c.expected_samples for c in commits if c.expected_samples is not None), default=None)
+
+
+def same_json(first: object, second: object) -> bool:
     return json.dumps(first, sort_keys=True) == json.dumps(second, sort_keys=True)  # True is not 1

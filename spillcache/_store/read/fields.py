@@ -6,7 +6,7 @@ its segments form one flat sequence, in which a row is a start and a shape.
 
 import bisect
 import itertools
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -26,8 +26,8 @@ from spillcache._base.selections import (
     everything,
 )
 from spillcache._store.columns.reader import ColumnReader, ReadContext, Task
+from spillcache._store.format.parsing import MAX_COUNT
 from spillcache._store.format.record import FieldType, Role
-from spillcache._store.format.record_file import MAX_COUNT
 
 
 class Segment(NamedTuple):
@@ -91,7 +91,8 @@ class FieldReader:
         self.rows = self.part_edges[-1]
         segments = [segment for part in parts for segment in part]
         self._segments = [segment for segment in segments if segment.rows]
-        self._edges = [0, *itertools.accumulate(segment.rows for segment in self._segments)]
+        self._edges = [0, *itertools.accumulate(segment.rows for segment in self._segments), self.rows + 1]
+        self.lacking: Callable[[], Exception] = IndexError  # for the row past the last, which stands for none
         self._flat_edges = edges_of([segment.size for segment in self._segments])
         self.size = int(self._flat_edges[-1])
         self.dtype_name = kind.dtype or "float64"  # as NumPy has it for an empty list
@@ -139,7 +140,7 @@ class FieldReader:
         shapes = np.empty((len(rows), self.type.shape_width), np.int64)
         for number, local, places in by_part(rows, self._edges):
             at = as_key(places)
-            starts[at], shapes[at] = self._segments[number].locate(local)
+            starts[at], shapes[at] = self._segment(number).locate(local)
             starts[at] += self._flat_edges[number]
         if (self.type.row_ndim == 0 and (abs(shapes) != 1).any()) or (
             not self.type.optional and (shapes < 0).any()
@@ -179,7 +180,12 @@ class FieldReader:
         self.context.run(itertools.chain.from_iterable(tasks), self._largest_chunk_nbytes)
         return out
 
+    def _segment(self, number: int) -> Segment:
+        if number == len(self._segments):
+            raise self.lacking()
+        return self._segments[number]
+
     def _values(self, segment: int) -> ColumnReader:
-        column = self._segments[segment].values
+        column = self._segment(segment).values
         assert column
         return column

@@ -1,24 +1,45 @@
 """What a view is of: parts at fixed counts, and perhaps a choice of their samples."""
 
-import dataclasses
-import functools
-import itertools
-import zlib
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
 
-from spillcache._base.errors import CorruptCacheError
-from spillcache._base.order import Order, as_stored, by_index
-from spillcache._base.selections import Selection, as_array, compose
+from spillcache._base.bands import Bands
+from spillcache._base.errors import IncompleteCacheError, StaleCacheError
+from spillcache._base.index import KINDS, POSITIONS, Index
+from spillcache._base.lazily import lazily
+from spillcache._base.order import Order
+from spillcache._base.selections import Selection, compose
 from spillcache._store.files.store import Store
-from spillcache._store.format import names, record_file, tree
-from spillcache._store.format.record import Scope
-from spillcache._store.read import additions, catalog
+from spillcache._store.format import names, tree
+from spillcache._store.format.record import Commit, Scope
+from spillcache._store.read import additions, catalog, finishing, ordering
+from spillcache._store.read.catalog import Catalog
+from spillcache._store.read.naming import NameTable
 from spillcache._store.read.parts import Part, PartSet
 
-_MAX_SPANS = 8  # in a message
+# The last order that a pickled snapshot needed. A worker gets many tasks on one view, each with its own copy.
+_last_order: dict[Hashable, tuple[Selection | Bands, Selection]] = {}
+
+
+def read_snapshot(store: Store, budget: int, *, partial: bool = False) -> "Snapshot":
+    found = catalog.read(store)
+    if not found.commits:
+        raise catalog.no_commit(store)
+    catalog.check_agreement(found.commits, store.root)
+    snapshot = Snapshot(found, budget)
+    try:
+        shortfall = None if partial else snapshot.shortfall()
+    except StaleCacheError:  # between reading the records and reading the index
+        raise IncompleteCacheError(f"{store.root} is being removed or replaced.") from None
+    if shortfall:
+        raise IncompleteCacheError(
+            f"{store.root} is unfinished: {shortfall}. It has {snapshot.num_samples:,} samples in "
+            f"{snapshot.num_batches:,} batches. Read those with partial=True, wait for its "
+            "writers with wait_s=, or continue it with mode='a'."
+        )
+    return snapshot
 
 
 class Snapshot(PartSet):
@@ -26,89 +47,90 @@ class Snapshot(PartSet):
 
     def __init__(
         self,
-        parts: Sequence[Part],
+        found: Catalog,
         budget: int,
+        parts: Sequence[Part] | None = None,
         on_pickle: Callable[[], None] | None = None,
-        added: Sequence[Part] = (),
     ) -> None:
-        """`on_pickle` sees to it that a writer's rows are on disk, or raises."""
-        super().__init__(parts, budget)
-        self._store = parts[0].store
-        self.root = self._store.root
-        self._on_pickle = on_pickle
-        self.additions = added
-        self.added = {
-            path: field for part in added for path, field in PartSet([part], self.context).fields.items()
-        }
-        for path, field in self.added.items():
-            field.type = dataclasses.replace(field.type, keys=tuple(path.split("/")))  # it is stored as one
+        """`parts` are those to show, if not all. `on_pickle` sees to it that their rows are on disk."""
+        super().__init__([Part(found.store, c) for c in found.commits] if parts is None else parts, budget)
+        self.catalog, self.root, self._on_pickle = found, found.store.root, on_pickle
+        self.additions = additions.added_to(self, found)
+        self.added = {path: field for group in self.additions for path, field in group.fields.items()}
         self.tree_with_added = tree.grafted(self.tree, *(field.type.keys for field in self.added.values()))
         self.unsorted = any(commit.unsorted for commit in self.commits)
-        self._order: Order | None = None
+        self._unpickled = False
+        self._added_orders: dict[int, Order] = {}
 
     def __reduce__(self) -> tuple[Any, ...]:
         if self._on_pickle:
             self._on_pickle()
-        commits = [*self.commits, *(part.commit for part in self.additions)]
-        records = zlib.compress(b"".join(map(record_file.pack, commits)))
-        added = {part.commit.id: part.only for part in self.additions}
-        return _unpickle, (self._store, records, self.context.budget.nbytes, added)
+        return _unpickle, (self.catalog, self.context.budget.nbytes, self.commits)
 
-    @property
+    @lazily
+    def table(self) -> NameTable | None:
+        """The cache's names, if its index is of names."""
+        found = self.catalog
+        kind = next((c.named for c in (*self.commits, *found.commits) if c.named), found.ledger.index)
+        if kind not in KINDS or kind == POSITIONS:
+            return None
+        parts = {commit.id: Part(found.store, commit) for commit in found.commits}
+        parts |= {key: self._list(commit) for key, commit in found.lists.items()}
+        for part in self.parts:  # the catalog may be newer than the parts that are shown
+            if part.commit.num_names >= parts.get(part.commit.id, part).commit.num_names:
+                parts[part.commit.id] = part
+        in_order = sorted(parts.values(), key=lambda part: part.commit.precedence)
+        return NameTable(kind, found.ledger.table, in_order, self.context.budget.nbytes // 4)
+
+    @lazily
     def order(self) -> Order:
-        if self._order is None:
-            count = self.num_stored
-            ordered = as_stored if self.unsorted else by_index
-            self._order = ordered(self.indices, count) if self.indexed else Order(range(count))
-        return self._order
+        if not (self._unpickled and self.indexed):
+            return ordering.order_of(self, self.table)
+        key = self.catalog.ledger.table, *((commit.mark(), commit.forgotten) for commit in self.commits)
+        if (known := _last_order.get(key)) is None:
+            found = ordering.order_of(self, self.table)
+            _last_order.clear()
+            known = _last_order[key] = found.rows, (found.index or Index(range(0))).positions
+        return Order(known[0], Index(known[1], self.table))
 
-    @functools.cached_property
-    def added_order(self) -> Order:
-        """Added fields have one row for each sample, in the order in which the samples are stored."""
-        order = self.order.without_repeats(self.num_stored)
-        for part in self.additions:
-            if part.commit.num_samples != len(order.rows):
-                raise CorruptCacheError(
-                    f"{part.store.locate(names.record(0))} is damaged: it has {part.commit.num_samples:,} "
-                    f"samples, and the cache has {len(order.rows):,}. Restore it from a copy."
-                )
-        return order
+    def order_of(self, path: str) -> Order:
+        """That of a field's rows. Those that are not samples read as they were stored."""
+        for number, group in enumerate(self.additions):
+            if path in group.fields:
+                if number not in self._added_orders:
+                    self._added_orders[number] = group.order(self, self.order)
+                return self._added_orders[number]
+        return self.order if self.fields[path].type.scope == Scope.SAMPLE else Order(self.kept_rows(path))
 
     @property
     def num_samples(self) -> int:
-        return len(self.order.rows)
+        return len(self.order)
 
     @property
     def attrs(self) -> dict[str, Any]:
         return catalog.joined_attrs(self.commits)
 
+    def listed(self) -> Iterator[Index]:
+        """The newest list of names, in pages."""
+        for listing in self.catalog.ledger.lists[-1:]:
+            part = self._list(self.catalog.lists[listing.id])
+            for _, positions in ordering.pages(PartSet([part], self.context), self.table):
+                yield Index(positions, self.table)
+
     def shortfall(self) -> str | None:
         """What keeps the cache from being finished, if anything."""
-        expected = next((c.expected_samples for c in self.commits if c.expected_samples is not None), None)
-        index, count = self.order.index, self.num_samples
-        if index is not None and count == expected:
-            return None
-        latest = max(self.commits, key=lambda commit: commit.generation)
-        absent = sorted(set(range(latest.world_size)) - {commit.rank for commit in self.commits})
-        reasons = []
-        if absent:
-            reasons.append(f"nothing came from {_ranks(absent)}")
-        for paused, what in ((False, "did not close"), (True, "stopped early, at max_batches")):
-            if ranks := [c.rank for c in self.commits if not c.closed and c.paused == paused]:
-                reasons.append(f"{_ranks(ranks) if latest.world_size > 1 else 'its writer'} {what}")
-        if expected is not None and index is not None:
-            reasons.append(
-                f"{expected - count:,} of {expected:,} samples are missing: {_gaps(index.positions, expected)}"
-            )
-        elif expected is not None and count < expected:
-            reasons.append(f"only {count:,} of {expected:,} samples are stored")
-        return "; ".join(reasons) or None
+        return finishing.shortfall(self.commits, self.catalog.ledger, lambda: self.order, self.listed)
+
+    def _list(self, commit: Commit) -> Part:
+        return Part(self.catalog.store.within(names.listing(commit.id)), commit)
 
 
 class Subset:
     """All of a snapshot, or the samples at the positions `taken`."""
 
-    def __init__(self, snapshot: Snapshot, taken: Selection | None = None) -> None:
+    def __init__(
+        self, snapshot: Snapshot, taken: Selection | None = None, order: Order | None = None
+    ) -> None:
         self.snapshot = snapshot
         self.taken = taken
         fields = snapshot.fields | snapshot.added
@@ -116,60 +138,53 @@ class Subset:
         self.fields = fields if taken is None else self.per_sample
         self.sample_tree = tree.prune(snapshot.tree_with_added, self.per_sample)
         self.tree = snapshot.tree_with_added if taken is None else self.sample_tree
-        self._order: Order | None = None
+        self._order = order
+        self._orders: dict[int, Order] = {}
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Subset, (self.snapshot, self.taken)
+        # A small share takes its order along, if that would otherwise take a pass over the whole index.
+        small = self.taken is not None and len(self.taken) <= self.snapshot.num_stored // 16
+        costly = small and (self._order is not None or "order" in vars(self.snapshot))
+        order = self.order if costly and isinstance(self.order.rows, np.ndarray) else None
+        return Subset, (self.snapshot, self.taken, order)
 
     @property
     def order(self) -> Order:
         if self._order is None:
-            self._order = self.snapshot.order if self.taken is None else self.snapshot.order.take(self.taken)
+            self._order = self._taken(self.snapshot.order)
         return self._order
 
     def order_of(self, path: str) -> Order:
-        """That of a per-sample field's rows."""
-        return self._added_order if path in self.snapshot.added else self.order
-
-    @functools.cached_property
-    def _added_order(self) -> Order:
-        order = self.snapshot.added_order
-        if order is self.snapshot.order:
+        if path in self.per_sample and path not in self.snapshot.added:
             return self.order
-        return order if self.taken is None else order.take(self.taken)
+        whole = self.snapshot.order_of(path)
+        if self.taken is None or path not in self.per_sample:
+            return whole
+        if id(whole) not in self._orders:
+            self._orders[id(whole)] = self.order if whole is self.snapshot.order else self._taken(whole)
+        return self._orders[id(whole)]
 
     @property
     def num_samples(self) -> int:
-        return len(self.order.rows)
+        return len(self.order)
 
     @property
     def has_batches(self) -> bool:
         """Whether its samples still lie in the batches that brought them."""
-        return self.taken is None and not any(commit.reordered for commit in self.snapshot.commits)
+        moved = (
+            c.reordered or (c.forgotten.samples and not c.forgotten.batches) for c in self.snapshot.commits
+        )
+        return self.taken is None and not any(moved)
 
     def take(self, positions: Selection) -> "Subset":
-        return Subset(self.snapshot, positions if self.taken is None else compose(self.taken, positions))
+        taken = positions if self.taken is None else compose(self.taken, positions)
+        return Subset(self.snapshot, taken, None if self._order is None else self._order.take(positions))
+
+    def _taken(self, order: Order) -> Order:
+        return order if self.taken is None else order.take(self.taken)
 
 
-def _unpickle(store: Store, records: bytes, budget: int, paths: dict[str, tuple[str, ...]]) -> Snapshot:
-    commits = list(map(record_file.parse, zlib.decompress(records).splitlines(keepends=True)))
-    added = [additions.part_of(store, commit, paths[commit.id]) for commit in commits if commit.id in paths]
-    return Snapshot(
-        [Part(store, commit) for commit in commits if commit.id not in paths], budget, added=added
-    )
-
-
-def _ranks(ranks: list[int]) -> str:
-    runs = (list(run) for _, run in itertools.groupby(enumerate(ranks), lambda pair: pair[1] - pair[0]))
-    return f"rank{'s' * (len(ranks) > 1)} {_spans((run[0][1], run[-1][1]) for run in runs)}"
-
-
-def _gaps(index: Selection, count: int) -> str:
-    edges = np.concatenate([[-1], as_array(index), [count]])
-    gaps = np.flatnonzero(np.diff(edges) > 1)
-    return _spans((edges[gap] + 1, edges[gap + 1] - 1) for gap in gaps)
-
-
-def _spans(spans: Iterable[tuple[int, int]]) -> str:
-    shown = [f"{a}" if a == b else f"{a} to {b}" for a, b in itertools.islice(spans, _MAX_SPANS + 1)]
-    return ", ".join(shown[:_MAX_SPANS]) + " and more" * (len(shown) > _MAX_SPANS)
+def _unpickle(found: Catalog, budget: int, commits: Sequence[Commit]) -> Snapshot:
+    snapshot = Snapshot(found, budget, [Part(found.store, commit) for commit in commits])
+    snapshot._unpickled = True
+    return snapshot

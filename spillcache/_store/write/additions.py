@@ -1,163 +1,124 @@
-"""Adding fields to a finished cache, and dropping them. Either takes effect when one record is replaced.
+"""Putting added fields on record, and dropping them. Either takes effect with one change of the ledger.
 
-1. Whoever does so shares rank 0's lock, which keeps writers out. Several may write their additions at once.
-2. The record is read and replaced only in a `_turn`, so no one's fields are lost.
-3. The record is there before any addition's folder, and goes after the last. So a lost one is noticed.
-4. A folder that is not on record is deleted, unless its maker still holds its lock.
+1. An addition is in the ledger, with no fields, before it has a folder.
+2. So a folder that is not in the ledger can be deleted by anyone, at any time.
+3. One with no fields is taken out of the ledger only if its writer is known to be dead, or by `repair`.
 """
 
 import contextlib
-import os
-import time
+import dataclasses
+import errno
 from collections.abc import Callable, Collection, Iterator, Sequence
 
-from spillcache._base.errors import CacheLockedError, CorruptCacheError, StaleCacheError
+from spillcache._base.errors import CorruptCacheError
 from spillcache._store.files.local import Folder
-from spillcache._store.files.lock import Lock
-from spillcache._store.files.within import Within
-from spillcache._store.format import added, names
-from spillcache._store.format.added import AddedRecord
-from spillcache._store.format.record import Commit
-from spillcache._store.read import additions, catalog
-from spillcache._store.write.claim import all_locked
-
-_TURN_WAIT_S = 600
-
-
-@contextlib.contextmanager
-def without_writers(folder: Folder) -> Iterator[None]:
-    if not folder.names(names.STATE):
-        raise catalog.no_commit(folder)
-    with all_locked(folder, shared=True):
-        yield
+from spillcache._store.files.lock import is_free
+from spillcache._store.files.store import LostError
+from spillcache._store.format import names
+from spillcache._store.format.ledger import Addition, Ledger
+from spillcache._store.read import catalog
+from spillcache._store.write import deleting, sealing
+from spillcache._store.write.ledger import Clerk
 
 
 @contextlib.contextmanager
 def adding(
-    folder: Folder,
-    commits: Sequence[Commit],
-    key: str,
-    paths: Sequence[str],
-    check: Callable[[list[str]], None],
-) -> Iterator[Folder]:
-    """Gives the folder to write the addition `key` in, and then puts its `paths` on record.
+    clerk: Clerk, key: str, paths: Sequence[str], check: Callable[[list[str]], None]
+) -> Iterator[None]:
+    """Within this, write the addition `key`. Its `paths` then take the place of any earlier ones.
 
     `check` is given the paths that others have added by then, and may raise.
     """
-    inner, before = Folder(folder.locate(names.addition(key))), None
+    store, done = clerk.store, False
+
+    def with_fields(now: Ledger) -> Ledger:
+        if key not in now.additions:
+            raise LostError(errno.ESTALE, "the cache was repaired while they were being written")
+        check(now.added_paths)
+        return _with(now.without(set(paths)), key, Addition(tuple(paths)))
+
+    lock = sealing.lock(store, key) if isinstance(store, Folder) else None
     try:
-        with _turn(folder):
-            before = additions.read_record(folder)
-            _sweep(folder, before)
-            inner.lock = Lock(folder.locate(names.adding(key)))
-            if not before.additions:
-                _put(folder, before)
-        yield inner
-        with _turn(folder), all_locked(folder, shared=True):
-            record = additions.read_record(folder)
-            check(record.paths)
-            marks = added.marks_of(commits)
-            if not AddedRecord(marks, {}).belongs_to(catalog.read_commits(folder)):
-                raise StaleCacheError(
-                    f"{folder.root} has changed while fields were being added. Add them again."
-                )
-            # What is overwritten stays until the next sweep, for the views that are open.
-            new = AddedRecord(marks, record.without(paths).additions | {key: tuple(paths)})
-            _replace(folder, record, new)
-            before = None
-    finally:
-        if inner.lock:
-            inner.lock.release()
-        with contextlib.suppress(OSError):  # the next sweep will do it
-            if before is None:
-                folder.delete(names.adding(key))
-            else:
-                with _turn(folder):
-                    _sweep(folder, additions.read_record(folder))
-
-
-def drop(folder: Folder, choose: Callable[[list[str]], Collection[str]] | None) -> None:
-    """`choose` picks among the added paths. `None` drops them all, and mends any damage to them."""
-    with _turn(folder):
-        try:
-            record = additions.read_record(folder)
-        except CorruptCacheError:
-            if choose:
-                raise
-            _put(folder, record := AddedRecord((), {}))
-        left = record.without(choose(record.paths) if choose else record.paths)
-        if left != record:
-            _replace(folder, record, left)
-        with contextlib.suppress(OSError):  # they are dropped, and the next sweep will free their space
-            _sweep(folder, left)
-
-
-@contextlib.contextmanager
-def _turn(folder: Folder) -> Iterator[None]:
-    deadline = time.monotonic() + _TURN_WAIT_S
-    while True:
-        try:
-            lock = Lock(folder.locate(names.ADDED_LOCK))
-            break
-        except BlockingIOError:
-            if time.monotonic() > deadline:
-                raise CacheLockedError(f"another process is changing the fields of {folder.root}.") from None
-            time.sleep(0.01)
-    try:
+        sweep(clerk)
+        clerk.change(lambda now: _with(now, key, Addition(())))
         yield
+        # What is overwritten stays until the next sweep, for the views that are open.
+        _change(clerk, with_fields)
+        done = True
     finally:
-        lock.release()
+        with contextlib.suppress(OSError):  # the next sweep will do it
+            if not done:
+                clerk.refresh()
+                clerk.change(lambda now: _without_unfinished(now, [key]))
+                sweep(clerk)
+            if lock:
+                store.delete(names.lock(key))
+        if lock:
+            lock.release()
 
 
-def _put(folder: Folder, record: AddedRecord) -> None:
+def drop(clerk: Clerk, choose: Callable[[list[str]], Collection[str]]) -> None:
+    """`choose` picks among the added paths."""
+    if choose(clerk.ledger.added_paths):
+        _change(clerk, lambda now: now.without(set(choose(now.added_paths))))
+    with contextlib.suppress(OSError):  # they are dropped, and the next sweep will free their space
+        sweep(clerk)
+
+
+def sweep(clerk: Clerk) -> None:
+    """Delete the files of additions, and of their fields, that the ledger does not list."""
+    store = clerk.store
+    folders = [
+        entry[6:]
+        for entry in store.names(names.HIDDEN)
+        if entry.startswith("added-") and names.NESTED.fullmatch(entry)
+    ]
+    clerk.refresh()
+    if isinstance(store, Folder):
+        dead = [key for key in clerk.ledger.additions if is_free(store.locate(names.lock(key)))]
+        if dead:
+            clerk.change(lambda now: _without_unfinished(now, dead))
+            deleting.delete(store, map(names.lock, dead))
+        store.distrust(names.LEDGER)  # whoever changed it may have died before its sync
+        store.sync()
+    for key in folders:
+        if key not in clerk.ledger.additions:
+            deleting.delete_folder(store, names.addition(key))
+        elif paths := clerk.ledger.additions[key].paths:
+            inner = store.within(names.addition(key))
+            with contextlib.suppress(CorruptCacheError):
+                for commit in catalog.read_commits(inner):
+                    fields = [field.type.keys for field in commit.fields]
+                    for keys, home in zip(fields, names.field_directories(fields), strict=True):
+                        if keys[0] not in paths:
+                            deleting.delete_folder(inner, commit.prefix + home)
+    if clerk.ledger.number and "added.json" in store.names(names.STATE):
+        store.delete(names.ADDED)
+
+
+def _change(clerk: Clerk, edit: Callable[[Ledger], Ledger]) -> None:
+    """If this raises, the fields are as before. A change of which only the sync failed is undone."""
+    tried: list[tuple[Ledger, Ledger]] = []
+
+    def noted(now: Ledger) -> Ledger:
+        tried.append((now, edit(now)))
+        return tried[-1][1]
+
     try:
-        folder.put(names.ADDED_WORKING, names.ADDED, added.pack(record))
-    finally:
-        folder.discard(names.ADDED_WORKING)
-    folder.sync()
-
-
-def _replace(folder: Folder, old: AddedRecord, new: AddedRecord) -> None:
-    try:
-        _put(folder, new)
+        clerk.change(noted)
     except OSError:
-        with contextlib.suppress(OSError):  # if only the last sync failed, the new record is in place
-            _put(folder, old)
+        with contextlib.suppress(OSError):
+            clerk.refresh()
+            for old, new in tried[-1:]:
+                if clerk.ledger.additions == new.additions:
+                    clerk.change(lambda now: dataclasses.replace(now, additions=old.additions))  # noqa: B023
         raise
 
 
-def _sweep(folder: Folder, record: AddedRecord) -> None:
-    """Delete the files that are not on record, and the record itself if there is nothing else."""
-    folder.distrust(names.STATE)  # whoever wrote the record may have died before its sync
-    folder.sync()
-    locks = {match[1] for match in map(names.ADDING.fullmatch, folder.names(names.STATE)) if match}
-    busy = False
-    for key in additions.folders(folder) | locks:
-        if key in locks:
-            try:
-                Lock(folder.locate(names.adding(key))).release()
-            except BlockingIOError:
-                busy = True
-                continue
-            folder.delete(names.adding(key))
-        for name in _unwanted(folder, key, record.additions.get(key)):
-            folder.delete(name)
-    folder.sync()
-    if not (record.additions or busy or additions.folders(folder)):
-        folder.delete(names.ADDED)
-        folder.sync()
+def _with(now: Ledger, key: str, addition: Addition) -> Ledger:
+    return dataclasses.replace(now, additions=now.additions | {key: addition})
 
 
-def _unwanted(folder: Folder, key: str, paths: Sequence[str] | None) -> list[str]:
-    """The addition's folder, or those of its fields that were dropped."""
-    home = names.addition(key)
-    if not paths:
-        return [home]
-    try:
-        fields = [field.type.keys for field in catalog.read_commit(Within(folder, home), 0).fields]
-    except (FileNotFoundError, CorruptCacheError):
-        return []
-    dropped = (
-        d for keys, d in zip(fields, names.field_directories(fields), strict=True) if keys[0] not in paths
-    )
-    return [name for directory in dropped if os.path.lexists(folder.locate(name := f"{home}/{directory}"))]
+def _without_unfinished(now: Ledger, keys: Collection[str]) -> Ledger:
+    kept = {key: each for key, each in now.additions.items() if each.paths or key not in keys}
+    return dataclasses.replace(now, additions=kept)

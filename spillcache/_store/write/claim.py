@@ -1,217 +1,280 @@
-"""Taking possession of a part of a local cache: locking it, and creating, continuing or deleting it."""
+"""`Claim`: taking possession of a part, to create it, to go on with it, or to replace the cache."""
 
-import contextlib
 import dataclasses
-import os
-from collections.abc import Iterator, Sequence
-from typing import NamedTuple
+import logging
+from collections.abc import Sequence
 
 from spillcache._base.errors import CacheExistsError, CacheLockedError, StaleCacheError
+from spillcache._base.lazily import lazily
 from spillcache._base.selections import as_array
 from spillcache._store.files.local import Folder
 from spillcache._store.files.lock import Lock
-from spillcache._store.format import names
+from spillcache._store.files.outbox import Outbox
+from spillcache._store.files.remote import Bucket
+from spillcache._store.format import names, record_file
+from spillcache._store.format.ledger import Ledger
+from spillcache._store.format.parsing import VERSION
 from spillcache._store.format.record import Commit
-from spillcache._store.read import additions, catalog
-from spillcache._store.read.parts import Part
+from spillcache._store.read import catalog
+from spillcache._store.read.catalog import Catalog
 from spillcache._store.read.snapshot import Snapshot
-from spillcache._store.write import leftovers
+from spillcache._store.write import deleting, sealing
+from spillcache._store.write.ledger import Clerk, with_names_placed
 
 _INDEX_BUDGET_NBYTES = 8_000_000
+_log = logging.getLogger("spillcache")
 
 
 class _ExistsAndLockedError(CacheLockedError, CacheExistsError):
     """`mode="x"` has met a live writer."""
 
 
-class Claim(NamedTuple):
-    lock: Lock | None
-    start: Commit  # what the writer begins from
-    found: Commit | None = None  # the part's last commit, if it is being continued
-    others: tuple[Commit, ...] = ()
-    finished: bool = False  # the cache is, and would not be with the `num_samples` that `start` has
-    additions: Sequence[Part] = ()
+class Claim:
+    """A part that a writer may write. What is stored changes only at `begin`, once there is a batch.
 
+    A rank's part in a folder is reopened. One in a bucket, or a sealed one, gets a sequel.
+    """
 
-def claim(folder: Folder, mode: str, wanted: Commit) -> Claim:
-    """Lock the part of `wanted`'s rank, and make it ready for a writer."""
-    _require_cache_or_nothing(folder, "Choose a new or empty folder.")
-    folder.make_directory(names.STATE)
-    lock = _lock(folder, names.lock(wanted.rank), _ExistsAndLockedError if mode == "x" else CacheLockedError)
-    folder.lock = lock
-    try:
-        if mode == "w":
-            with all_locked(folder, but=names.lock(wanted.rank)):
-                _clear(folder)
-        elif mode == "x":
-            _require_new(folder, wanted)
-        commits = catalog.read_commits(folder)
-        found = next((commit for commit in commits if commit.rank == wanted.rank), None)
-        others = tuple(commit for commit in commits if commit is not found)
-        start = _continued(found, wanted, folder.root) if found else wanted
-        if others and not found:
-            start = dataclasses.replace(start, at_root=False)
-        catalog.check_agreement([*others, start], folder.root)
-        _check_world(commits, start, folder.root)
-        finished = _check_count(folder, commits, start.expected_samples)
-        added = additions.read_parts(folder, commits) if commits else []
-        leftovers.discard_uncommitted(folder, start)
-        return Claim(lock, start, found, others, finished, added)
-    except BaseException:
-        lock.release()
-        raise
+    def __init__(
+        self, store: Folder | Bucket, wanted: Commit, budget: int = 0, tmp_dir: str | None = None
+    ) -> None:
+        """By itself this is for a place that no one else knows of. For any other, call `open`."""
+        self.store = store
+        self.start = wanted  # what the writer begins from
+        self.reopened: Commit | None = None  # the part's last commit
+        self.finished = False  # the cache is, and would not be with the `num_samples` that `start` has
+        self.stated_samples: int | None = None  # the cache's `num_samples` before this writer
+        self.is_new = True  # there was no cache, so an empty record can be published at once
+        self.clerk = Clerk(store, Ledger(), (), alone=True)
+        self._found: Catalog | None = Catalog(store)
+        self.is_repeat = False  # closing with no batch would say nothing new, so it needs no part
+        self.replacing = False
+        self._earlier: Sequence[Commit] = ()  # this rank's parts that are not reopened
+        self._blank: Commit | None = None  # one that this part takes the place of
+        self._lock: Lock | None = None
+        self._sending = tmp_dir, budget
 
-
-def remove(folder: Folder) -> None:
-    _require_cache_or_nothing(folder, "If you mean to delete it, do so yourself.")
-    if folder.names(""):
-        folder.make_directory(names.STATE)
-        with all_locked(folder):
-            _clear(folder)
-        folder.sync()  # what marks the folder as a cache must outlast the rest
-        folder.delete(names.HIDDEN)
-    with contextlib.suppress(OSError):  # a link or a mount point stays, empty
-        os.rmdir(folder.root)
-
-
-def withdraw(folder: Folder, part_id: str) -> None:
-    """Undo a new cache of one part, which was written through `folder`. What else was put there stays."""
-    with all_locked(folder):
-        if catalog.read_commit(folder, 0).id != part_id:
-            return
-        folder.move(names.record(0), names.retired(0))
-        folder.sync()
-        for directory in sorted(folder.made, reverse=True):
-            for entry in folder.names(directory) if not directory.startswith(names.STATE) else ():
-                if entry == names.METADATA or (directory and names.SHARD.fullmatch(entry)):
-                    folder.delete(f"{directory}/{entry}".lstrip("/"))
-            if not folder.names(directory):
-                folder.delete(directory)
-    folder.delete(names.HIDDEN)
-    with contextlib.suppress(OSError):
-        os.rmdir(folder.root)
-
-
-def _require_cache_or_nothing(folder: Folder, fix: str) -> None:
-    entries = set(folder.names(""))
-    being_made = entries <= {names.HIDDEN} and set(folder.names(names.HIDDEN)) <= {"state"}
-    if os.path.lexists(folder.root) and not os.path.isdir(folder.root):
-        raise CacheExistsError(f"{folder.root} is a file, not a cache, and was left alone. {fix}")
-    if not (being_made or os.path.isdir(folder.locate(names.STATE))):
-        raise CacheExistsError(f"{folder.root} is not empty and is not a cache, and was left alone. {fix}")
-
-
-def _require_new(folder: Folder, wanted: Commit) -> None:
-    taken = catalog.ranks_with_data(folder).union(catalog.ranks(folder))
-    if wanted.world_size == 1 and taken:
-        raise CacheExistsError(
-            f"{folder.root} already holds a cache. Pass mode='w' to replace it or mode='a' to continue it, "
-            "or read it with spillcache.open(path)."
-        )
-    if wanted.rank in taken:
-        raise CacheExistsError(
-            f"{folder.root} already holds the part of rank {wanted.rank}. Pass mode='a' to continue it, "
-            "or call spillcache.remove(path) on one rank before any writer starts."
+    @lazily
+    def folder(self) -> Folder:
+        """What the part's files are written through."""
+        if isinstance(self.store, Folder):
+            return self.store
+        return Outbox(
+            self.store, names.record(self.start.slot), names.working(self.start.slot), *self._sending
         )
 
+    @property
+    def found(self) -> Catalog:
+        """The cache before this writer. One with no rank looks only when it has to."""
+        if self._found is None:
+            found = catalog.read(self.store)
+            self._found = dataclasses.replace(
+                found, commits=[c for c in found.commits if c.id != self.start.id]
+            )
+        return self._found
 
-def _lock(
-    folder: Folder, name: str, refusal: type[Exception] = CacheLockedError, shared: bool = False
-) -> Lock:
-    try:
-        return Lock(folder.locate(name), shared=shared)
-    except BlockingIOError:
-        raise refusal(
-            f"{folder.root} has a live writer on rank {name.rpartition('-')[2]}. Close that one first, or "
-            "give each process its own rank=. spillcache.open(path, partial=True) reads beside a writer."
-        ) from None
+    def open(self, mode: str) -> None:
+        store, wanted = self.store, self.start
+        sealing.require_cache_or_nothing(store, "Choose a new or empty folder.")
+        if isinstance(store, Folder):
+            refusal = _ExistsAndLockedError if mode == "x" else CacheLockedError
+            store.lock = self._lock = sealing.lock(store, wanted.slot, refusal)
+        try:
+            if mode == "w" or (mode == "x" and _only_failed_starts(store, wanted)):
+                with sealing.without_writers(store, self._lock):
+                    self.replacing = bool(set(store.names(names.STATE)) - {"lock-0"})
+                self.is_new = not self.replacing
+                self._take_over(None)
+            elif wanted.rank is None:
+                self._join()
+            else:
+                self._take_rank(mode)
+        except BaseException:
+            self.release()
+            raise
 
+    def begin(self) -> None:
+        """Make way for the part's first record."""
+        store = self.store
+        if self.replacing:
+            with sealing.without_writers(store, self._lock):
+                deleting.clear(store)
+            store.sync()
+            self.replacing = False
+        for earlier in self._earlier:
+            if not (earlier.sealed or earlier.closed):
+                self._seal(earlier)
+        if self._blank and isinstance(self.folder, Outbox):
+            if sealed := self._seal(self._blank):
+                self.folder.adopt(record_file.pack(sealed))
+                deleting.delete_uncounted(store, sealed)
+            self._blank = None
+        commits = () if self.start.rank is None else self.found.commits
+        if any(commit.num_names for commit in commits) and (len(commits) > 1 or not self.reopened):
+            self.clerk.change(lambda now: with_names_placed(now, commits))  # whatever this writer brings
 
-@contextlib.contextmanager
-def all_locked(folder: Folder, but: str = "", *, shared: bool = False) -> Iterator[None]:
-    """Hold rank 0's lock, having seen that no other is held. One at a time: there may be thousands."""
-    first = None if but == names.lock(0) else _lock(folder, names.lock(0), shared=shared)
-    try:
-        for entry in folder.names(names.STATE):
-            if entry.startswith("lock-") and f"{names.STATE}/{entry}" not in (but, names.lock(0)):
-                _lock(folder, f"{names.STATE}/{entry}", shared=shared).release()
-        yield
-    finally:
-        if first:
-            first.release()
+    def release(self) -> None:
+        if lock := self._lock:
+            if self.start.rank is None and not lock.is_lost():
+                self.store.delete(names.lock(self.start.slot))
+            lock.release()
 
+    def _seal(self, seen: Commit) -> Commit | None:
+        def unless_changed(now: Commit) -> Commit:
+            if (now.id, now.num_batches, now.closed) != (seen.id, seen.num_batches, seen.closed):
+                raise _live(self.store.root, seen)
+            return now
 
-def _clear(folder: Folder) -> None:
-    """Delete all but the locks. The records go first, so that a cache cut short here never opens."""
-    for rank in catalog.ranks(folder):
-        folder.move(names.record(rank), names.retired(rank))
-    folder.sync()
-    for name in (*map(names.addition, additions.folders(folder)), names.ADDED):
-        if os.path.lexists(folder.locate(name)):
-            _delete(folder, name)
-            folder.sync()  # a new cache here must not find them
-    # The batches are how data without a record is noticed, and the retired records say that it is no damage.
-    for directory in ("", names.HIDDEN, names.STATE):
-        for entry in sorted(folder.names(directory), key="batches".__eq__):
-            name = f"{directory}/{entry}".lstrip("/")
-            if name not in (names.HIDDEN, names.STATE) and not name.startswith(f"{names.STATE}/lock-"):
-                _delete(folder, name)
+        return sealing.seal(self.store, seen.slot, unless_changed)
 
+    def _join(self) -> None:
+        """This reads no other part's record, so that it takes no longer when there are thousands."""
+        book, self._found, self.is_new = catalog.read_ledger(self.store), None, False
+        self.clerk = Clerk(self.store, book, () if book.fields else self.found.commits)
+        self._require_fingerprint(adopts=bool(book.facts) or not self.clerk.ledger.fields)
 
-def _delete(folder: Folder, name: str) -> None:
-    folder.delete(name)
-    if folder.names(name):  # NFS keeps it for a view that is open
-        folder.move(name, names.DELETED + os.urandom(8).hex())
-
-
-def _continued(found: Commit, wanted: Commit, where: str) -> Commit:
-    # A run of `predict` that was begun without a fingerprint can be given one, as it has its provenance.
-    adopts = found.fingerprint is None and (found.provenance or not found.num_batches)
-    if not (wanted.fingerprint is None or adopts or catalog.same_json(found.fingerprint, wanted.fingerprint)):
-        raise StaleCacheError(
-            f"{where} was made with fingerprint {found.fingerprint!r}, not {wanted.fingerprint!r}. "
-            "Use another path, or start again with mode='w' or spillcache.remove(path)."
+    def _take_rank(self, mode: str) -> None:
+        store, wanted = self.store, self.start
+        found = catalog.read(store)
+        own = [commit for commit in found.commits if commit.rank == wanted.rank]
+        self._blank = own.pop() if own and own[-1].is_blank else None
+        commits = [commit for commit in found.commits if commit is not self._blank]
+        self._found = found = dataclasses.replace(found, commits=commits)
+        self.clerk = Clerk(store, found.ledger, commits, alone=wanted.world_size == 1)
+        self._require_fingerprint(
+            adopts=any(c.provenance for c in commits) or not any(c.num_batches for c in commits)
         )
-    expected = found.expected_samples if wanted.expected_samples is None else wanted.expected_samples
-    if expected is not None and expected < (found.expected_samples or 0):
-        raise StaleCacheError(
-            f"{where} was made with num_samples={found.expected_samples}, which cannot shrink to {expected}. "
-            "Pass the same number, or start again with mode='w' or spillcache.remove(path)."
+        start = _continued(own[-1] if own else None, wanted, commits, store.root)
+        if own and not (store.remote or own[-1].sealed):
+            self.reopened = last = own.pop()
+            carried = {name: getattr(start, name) for name in _ARGUMENTS}
+            start = dataclasses.replace(last, generation=last.generation + 1, paused=False, **carried)
+        settled = ("attrs", "fingerprint", "expected_samples", "world_size")
+        self.is_repeat = (
+            bool(own)
+            and own[-1].closed
+            and not self.reopened
+            and start.world_size == 1
+            and all(getattr(own[-1], name) == getattr(start, name) for name in settled)
         )
-    return dataclasses.replace(
-        found,
-        generation=found.generation + 1,
-        paused=False,
-        world_size=wanted.world_size,
-        attrs=found.attrs | wanted.attrs,
-        fingerprint=found.fingerprint if wanted.fingerprint is None else wanted.fingerprint,
-        expected_samples=expected,
-    )
-
-
-def _check_world(commits: list[Commit], start: Commit, where: str) -> None:
-    for commit in commits:
-        by_index = commit.expected_samples is not None and (commit.index or not commit.num_batches)
-        if commit.world_size != start.world_size and not by_index:
-            raise StaleCacheError(
-                f"{where} was begun with world_size={commit.world_size}, not {start.world_size}. Only a "
-                "cache with index= and num_samples= can change it: use the same world size, or start again."
+        self._earlier, self.is_new = own, all(commit.is_blank for commit in commits)
+        catalog.check_agreement([*(c for c in commits if c is not self.reopened), start], store.root)
+        self.start = dataclasses.replace(start, round=self._round(commits, start, mode))
+        self.stated_samples = catalog.expected_samples(commits)
+        self.finished = self._check_count(start.expected_samples)
+        self._take_over(self.reopened or self._blank)
+        if commits:
+            _log.info(
+                "%s: %s goes on from %d batches", store.root, start.label, sum(c.num_batches for c in commits)
             )
 
+    def _take_over(self, last: Commit | None) -> None:
+        """Shut out a writer that the lock did not show, and delete what the last one left."""
+        store, slot = self.store, self.start.slot
+        if isinstance(store, Folder) and self._lock:
+            with sealing.refusing(store, slot):
+                store.lock = self._lock = self._lock.renewed()
+            if not self.replacing:
+                deleting.delete(store, deleting.working_files(store, slot))
+            if last and catalog.read_commit(store, slot) != last:
+                raise _live(store.root, last)
+            if last:
+                deleting.delete_uncounted(store, last)
 
-def _check_count(folder: Folder, commits: list[Commit], expected: int | None) -> bool:
-    """Check a new `num_samples` against what is stored. Returns whether the cache is finished without it."""
-    if expected is None or not commits or any(commit.expected_samples == expected for commit in commits):
-        return False
-    stored = Snapshot([Part(folder, commit) for commit in commits], _INDEX_BUDGET_NBYTES)
-    index = stored.order.index
-    least = (
-        stored.num_samples if index is None or not len(index) else int(as_array(index.positions).max()) + 1
-    )
-    if least > expected:
-        has = f"{least:,} samples" if index is None else f"a sample with index {least - 1:,}"
+    def _require_fingerprint(self, *, adopts: bool) -> None:
+        """A cache with none `adopts` one if it is empty, or if `predict` made it and so can check it."""
+        stored, given = self.clerk.ledger.fingerprint, self.start.fingerprint
+        if stored is not None or (given is not None and not adopts):
+            catalog.require_fingerprint(stored, given, self.store.root)
+
+    def _round(self, commits: Sequence[Commit], start: Commit, mode: str) -> int:
+        """A cache that is finished by closing is so again only once every rank has come back and closed."""
+        ranked = [commit for commit in commits if commit.rank is not None and not commit.is_blank]
+        top = max((commit.round for commit in ranked), default=0)
+        if self.found.ledger.lists or (
+            start.expected_samples is not None and any(c.indexed for c in commits)
+        ):
+            return top
+        worlds = {commit.world_size for commit in ranked if commit.round == top}
+        came = any(commit.rank == start.rank and commit.round == top for commit in ranked)
+        if ranked and (worlds | {start.world_size}) != {1} and (came or start.world_size not in worlds):
+            top += Snapshot(self.found, _INDEX_BUDGET_NBYTES).shortfall() is None
+        for commit in commits:
+            open_to_any = commit.expected_samples is not None and (commit.indexed or not commit.num_batches)
+            done = mode == "a" and commit.round < top and (commit.indexed or not commit.num_batches)
+            if (
+                commit.rank is not None
+                and commit.world_size != start.world_size
+                and not (open_to_any or done)
+            ):
+                raise StaleCacheError(
+                    f"{self.store.root} was begun with world_size={commit.world_size}, not "
+                    f"{start.world_size}. Only a cache with an index can change it, and only if it is "
+                    "finished or has num_samples= or a list of names: use the same world size, or start "
+                    "again."
+                )
+        return top
+
+    def _check_count(self, expected: int | None) -> bool:
+        """Check a new `num_samples` against the samples. Returns whether the cache is finished without it."""
+        commits = self.found.commits
+        if expected is None or not commits or expected == catalog.expected_samples(commits):
+            return False
+        stored = Snapshot(self.found, _INDEX_BUDGET_NBYTES)
+        index = None if stored.table is not None else stored.order.index
+        least = int(as_array(index.positions).max()) + 1 if index else stored.num_samples
+        if least > expected:
+            has = f"a sample with index {least - 1:,}" if index else f"{least:,} samples"
+            raise StaleCacheError(
+                f"{self.store.root} already holds {has}, which num_samples={expected} does not allow. "
+                f"Pass at least {least}, or start again with mode='w' or spillcache.remove(path)."
+            )
+        return stored.shortfall() is None
+
+
+_ARGUMENTS = ("version", "world_size", "attrs", "fingerprint", "expected_samples")
+
+
+def _continued(last: Commit | None, wanted: Commit, commits: Sequence[Commit], where: str) -> Commit:
+    """The record of a new part that follows `last`, with what holds of both that and the arguments."""
+    stated = catalog.expected_samples(commits)
+    expected = stated if wanted.expected_samples is None else wanted.expected_samples
+    if expected is not None and expected < (stated or 0):
         raise StaleCacheError(
-            f"{folder.root} already holds {has}, which num_samples={expected} does not allow. "
-            f"Pass at least {least}, or start again with mode='w' or spillcache.remove(path)."
+            f"{where} was made with num_samples={stated}, which cannot shrink to {expected}. "
+            "Pass the same number, or start again with mode='w' or spillcache.remove(path)."
         )
-    return stored.shortfall() is None
+    start = dataclasses.replace(wanted, at_root=wanted.at_root and not commits, expected_samples=expected)
+    if last is None:
+        return start
+    return dataclasses.replace(
+        start,
+        sequel=last.sequel + 1,
+        attrs=last.attrs | wanted.attrs,
+        provenance=last.provenance,
+        version=VERSION,
+    )
+
+
+def _only_failed_starts(store: Folder | Bucket, wanted: Commit) -> bool:
+    """Refuse what is in the way of `mode="x"`. Returns whether there are parts with no batch to clear."""
+    commits, problems = catalog.survey(store)
+    taken = {slot.partition(".")[0] for slot in (*problems, *(c.slot for c in commits if not c.is_blank))}
+    if wanted.world_size == 1 and taken:
+        raise CacheExistsError(
+            f"{store.root} already holds a cache. Pass mode='w' to replace it or mode='a' to continue it, "
+            "or read it with spillcache.open(path)."
+        )
+    if wanted.slot in taken:
+        raise CacheExistsError(
+            f"{store.root} already holds the part of rank {wanted.rank}. Pass mode='a' to continue it, "
+            "or call spillcache.remove(path) on one rank before any writer starts."
+        )
+    return wanted.world_size == 1 and not store.remote and bool(commits)
+
+
+def _live(where: str, commit: Commit) -> CacheLockedError:
+    return CacheLockedError(
+        f"{where} has a live writer on {commit.label}, which has just committed. Close that one first, or "
+        "give each process its own rank=."
+    )

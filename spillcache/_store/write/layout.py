@@ -15,7 +15,7 @@ from spillcache._store.columns.shard_reader import ColumnFiles, PartId, label
 from spillcache._store.columns.writer import ColumnWriter
 from spillcache._store.files.local import Folder
 from spillcache._store.format import codec, grid, names
-from spillcache._store.format.record import ColumnRecord, Commit, FieldRecord, Role
+from spillcache._store.format.record import PART_COLUMNS, ColumnRecord, Commit, FieldRecord, Role
 from spillcache._store.format.record import column_directories as directories_of
 from spillcache._store.write import encoding
 from spillcache._store.write.encoding import Columns
@@ -38,14 +38,7 @@ class Layout:
             for path, columns in self.by_field.items()
         }
         fields = tuple(FieldRecord(kind, found[path]) for path, kind in self.schema.fields.items())
-        own = found[None]
-        return dataclasses.replace(
-            base,
-            tree=self.schema.tree,
-            fields=fields,
-            batches=own.get(Role.BATCHES),
-            index=own.get(Role.INDEX),
-        )
+        return dataclasses.replace(base, tree=self.schema.tree, fields=fields, columns=found[None])
 
 
 class _NewColumn(NamedTuple):
@@ -67,10 +60,10 @@ class Builder:
         self, folder: Folder, start: Commit, pool: BlockPool, compression: str, threads: int
     ) -> None:
         self.latest: list[ColumnWriter] = []  # the last layout's columns, even if its batch then failed
-        self._staging_nbytes = 0
+        self._staging_nbytes = folder.sending_nbytes
         self._folder = folder
         self._start = start
-        self._part = PartId(start.id, start.rank, start.generation, int.from_bytes(os.urandom(8)))
+        self._part = PartId(start.id, start.slot, start.generation, int.from_bytes(os.urandom(8)))
         self._pool = pool
         self._compression = compression
         self._threads = threads
@@ -88,13 +81,13 @@ class Builder:
                     column.resume()
         return layout
 
-    def extended(self, old: Layout, schema: Schema, given: list[Leaf]) -> Layout:
-        """A layout for a new schema, with the options of the `given` leaves. `old` stays as it is."""
+    def extended(self, old: Layout, schema: Schema, given: list[Leaf], roles: Sequence[Role] = ()) -> Layout:
+        """A new layout, with the options of the `given` leaves, and these columns of the part's own."""
         prefix = self._start.prefix
         by_field = {path: dict(old.by_field.get(path, {})) for path in (None, *schema.fields)}
         wanted = [
-            self._new(None, role, directories_of(prefix, role), "int64", ())
-            for role in ((Role.BATCHES, Role.INDEX) if schema.indexed else (Role.BATCHES,))
+            self._new(None, role, directories_of(prefix, role), *PART_COLUMNS[role])
+            for role in (Role.BATCHES, *[Role.INDEX] * bool(schema.indexed), *roles)
             if role not in by_field[None]
         ]
         leaves = {leaf.path: leaf for leaf in given}
@@ -122,6 +115,7 @@ class Builder:
         return self._pool.budget - sizing.least_nbytes(sizes, self._pool.workers.count)
 
     def set_aside(self, nbytes: int) -> None:
+        nbytes += self._folder.sending_nbytes
         self._pool.reserve(self._pool.reserved_nbytes - self._staging_nbytes + nbytes)
         self._staging_nbytes = nbytes
 
@@ -133,7 +127,9 @@ class Builder:
         if leaf and role in (Role.DENSE, Role.VALUES):
             chunk_shape = _chunk_shape(leaf, role, dtype, row_shape)
             chunk_nbytes = sizing.chunk_nbytes(dtype, row_shape, compression)
-        spec = sizing.ColumnSpec(dtypes.stored(dtype), row_shape, chunk_shape, chunk_nbytes=chunk_nbytes)
+        spec = sizing.ColumnSpec(
+            dtypes.stored(dtype), row_shape, chunk_shape, None, chunk_nbytes, self._folder.shard_nbytes
+        )
         return _NewColumn(leaf.path if leaf else None, role, directories, dtype, spec, compression)
 
     def _build(

@@ -9,6 +9,7 @@ import numpy as np
 
 from spillcache._base.checks import listed
 from spillcache._base.errors import SchemaError, index_refusal
+from spillcache._base.index import Index
 from spillcache._base.selections import Shape
 from spillcache._store.format import names, tree
 from spillcache._store.format.field_types import compatible, describe, join
@@ -48,7 +49,7 @@ class Schema:
             for path, field in fields.items()
             if field.type.row_shape is not None and not field.columns[Role.DENSE].rows
         ]
-        indexed = commit.index is not None if commit.num_batches else None
+        indexed = commit.indexed if commit.num_batches else None
         return cls(commit.tree, {path: f.type for path, f in fields.items()}, frozenset(empty), indexed)
 
     def is_shapeless(self, path: str) -> bool:
@@ -78,6 +79,7 @@ class Batch:
     leaves: list[Leaf]
     index: np.ndarray | None
     after: Tally
+    names: Index | None = None  # to store with the part. Then `index` only tells repeats.
 
 
 def refusal(number: int, path: str, expected: str, got: str, fix: str) -> SchemaError:

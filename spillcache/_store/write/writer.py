@@ -1,121 +1,160 @@
 """Writing one part: a batch is stored whole or not at all, and a commit ends at a whole batch.
 
 Storing copies into the columns, then publishes the new counts in one assignment. Whatever stops it before
-that is rolled back by the next call. All file I/O after the constructor runs on the workers.
+that is rolled back by the next call. Once the part has begun, all file I/O runs on the workers.
 """
 
 import contextlib
+import copy
 import dataclasses
 import functools
+import logging
 import math
 import os
 import time
 import warnings
-from collections.abc import Callable, Iterable, Iterator, Sequence
+import weakref
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
 from spillcache._base import machine
-from spillcache._base.errors import SpillCacheError, WriteError
+from spillcache._base.errors import CacheExistsError, SpillCacheError, WriteError
+from spillcache._base.index import Index
+from spillcache._base.selections import Selection, as_array
 from spillcache._store.columns import sizing
 from spillcache._store.columns.pool import BlockPool, StoppedError
-from spillcache._store.files.local import Folder, LostError, SyncError
-from spillcache._store.format.record import Commit, Role
+from spillcache._store.files.store import FatalError, LostError
+from spillcache._store.format.record import Activity, Commit, Role
 from spillcache._store.read.parts import Part
-from spillcache._store.write import encoding
-from spillcache._store.write.claim import Claim, claim
-from spillcache._store.write.commit import Committer
+from spillcache._store.write import encoding, index
+from spillcache._store.write.arguments import versions
+from spillcache._store.write.claim import Claim
+from spillcache._store.write.commit import Committer, is_whole
+from spillcache._store.write.encoding import Columns
 from spillcache._store.write.layout import Builder, Layout
 from spillcache._store.write.schema import Batch, Leaf, Schema, Tally
 
 R = TypeVar("R")
+
+_log = logging.getLogger("spillcache")
 
 
 class _State(NamedTuple):
     tally: Tally
     layout: Layout
     rows: list[int]  # of each of the layout's columns
+    runs: index.Runs
     notes: dict[str, Any] | None = None  # for the provenance, true of exactly these batches
 
 
+class Warden:
+    """What a cache asks of one part's batches. This one asks nothing."""
+
+    def begin(self) -> None:
+        """The part is on record, and is about to change the cache."""
+
+    def admit(self, batch: Batch, first_row: int, pending: Callable[[], Part]) -> Selection | None:
+        """The batch's values are in place, and may still be refused. Returns the positions of its samples."""
+        return batch.index
+
+
 class PartWriter:
-    """One rank's open part. One thread at a time may change it, and any may look at `part` and `tally`."""
+    """One open part. One thread at a time may change it, and any may look at `part` and `tally`."""
 
     def __init__(
         self,
-        folder: Folder,
+        claim: Claim,
         mode: str | None,
-        wanted: Commit,
         *,
         budget: int,
         compression: str,
         threads: int,
         checkpoint_s: float | None = None,
+        temporary: bool = False,
     ) -> None:
-        """`mode=None` is for a folder that no one else knows of: no lock, and no file until one is needed."""
-        self.folder = folder
+        """`mode=None` is for a place that no one else knows of. A `temporary` part has no file yet."""
+        self.claim = claim
+        self.warden = Warden()
         self.pid = os.getpid()
         self.ended = False
+        self.begun = False  # it has changed what is stored
         self.fatal: WriteError | None = None
-        self.temporary = mode is None
+        self.temporary = temporary
         # What a named cache holds back must be written at the end anyway; a temporary one never writes it.
         self.pool = BlockPool(
             budget,
             sizing.thread_count(budget, threads),
-            keep_nbytes=budget // 2 if self.temporary else 0,
-            on_first_spill=functools.partial(_warn_if_memory_backed, folder.root),
+            keep_nbytes=budget // 2 if temporary else 0,
+            on_first_spill=functools.partial(PartWriter._before_spilling, weakref.proxy(self)),
         )
         self._workers = self.pool.workers
-        self._checkpoint_s = math.inf if checkpoint_s is None or self.temporary else checkpoint_s
-        self._checkpoint_due = time.monotonic() + self._checkpoint_s
+        self._checkpoint_s = math.inf if checkpoint_s is None or temporary else checkpoint_s
+        self._opened = time.monotonic()
+        self._checkpoint_due = self._opened + self._checkpoint_s
         self._changing = False  # a change has begun and not ended, so things may be half done
         self._behind = False  # a write has failed, and has not been tried again yet
         self._notes: dict[int, dict[str, Any]] = {}  # by the count of batches that they wait for
-        with _opening(folder):
-            self._claim = Claim(None, wanted) if mode is None else claim(folder, mode, wanted)
-            try:
-                self._begin(Builder(folder, self._claim.start, self.pool, compression, threads))
-            except BaseException:
-                self.unlock()
-                raise
+        try:
+            with _opening(claim.store.root):
+                if mode:
+                    claim.open(mode)
+                self.folder = claim.folder
+                self._open(Builder(self.folder, claim.start, self.pool, compression, threads))
+        except BaseException:
+            claim.release()
+            raise
 
-    def _begin(self, builder: Builder) -> None:
-        self._builder = builder
-        self._base = start = self._claim.start
-        self._committer = Committer(self.folder, self._claim.found)
+    def _open(self, builder: Builder) -> None:
+        claim, self._builder = self.claim, builder
+        self._base = start = claim.start
+        self._committer = Committer(self.folder, claim.reopened, functools.partial(is_whole, claim.store))
         layout = builder.resumed()
         tally = Tally(layout.schema, start.num_samples, start.num_batches)
-        self._state = _State(tally, layout, [column.rows for column in layout.columns])
+        self._state = _State(tally, layout, [column.rows for column in layout.columns], start.runs)
         if not self.temporary:
-            # The generation must be on record before any shard carries it. The rest of `start` can wait.
-            found = self._claim.found
-            self.folder.sync()
-            self._committer.record(
-                dataclasses.replace(found, generation=start.generation) if found else start
-            )
+            if claim.is_new or claim.reopened:  # this changes nothing that a reader had
+                self._put_on_record()
             self._workers.start(1)  # now, since the commit at exit may not be able to
+
+    def begin(self, *, part: bool = True) -> None:
+        """Until this, a cache that is being replaced or joined is as it was."""
+        if not self.begun:
+            try:
+                if part and self._committer.last is None and not self.temporary:
+                    self._put_on_record()
+                self.warden.begin()
+            except OSError as error:
+                raise self._explained(error) from error
+            self.begun = True
+
+    def _explained(self, error: OSError) -> Exception:
+        return copy.copy(error) if isinstance(error, SpillCacheError) else self._failed(error)
+
+    def _put_on_record(self) -> None:
+        """The generation must be on record before any shard carries it. The rest of `start` can wait."""
+        found, start = self.claim.reopened, self.claim.start
+        self.claim.begin()
+        self.folder.sync()
+        self._committer.record(dataclasses.replace(found, generation=start.generation) if found else start)
+
+    def _before_spilling(self) -> None:
+        if machine.memory_backed(root := self.folder.local_root):
+            warnings.warn(
+                f"spilling to {root}, which is in memory (tmpfs), frees no RAM. Give a path or tmp_dir on a "
+                "disk.",
+                stacklevel=2,
+            )
+        self.begin()
 
     @property
     def tally(self) -> Tally:
         return self._state.tally
 
     @property
-    def others(self) -> tuple[Commit, ...]:
-        """The other ranks' commits when this part was opened."""
-        return self._claim.others
-
-    @property
     def start(self) -> Commit:
-        return self._claim.start
-
-    @property
-    def found(self) -> Commit | None:
-        return self._claim.found
-
-    @property
-    def additions(self) -> Sequence[Part]:
-        return self._claim.additions
+        return self.claim.start
 
     @property
     def committed_batches(self) -> int | None:
@@ -131,10 +170,11 @@ class PartWriter:
 
     def part(self) -> Part:
         """All that was stored so far, to read."""
-        state = self._state
-        return Part(
-            self.folder, self._describe(state), {column.id: column for column in state.layout.columns}
-        )
+        return self._part(self._state)
+
+    def _part(self, state: _State) -> Part:
+        live = {column.id: column for column in state.layout.columns}
+        return Part(self.folder, self._describe(state), live)
 
     def sizes(self) -> tuple[int, int]:
         """The bytes of the fields' values, and the bytes of all columns on disk."""
@@ -190,7 +230,7 @@ class PartWriter:
         return result
 
     def _store(self, batch: Batch) -> None:
-        layout = self._layout_for(batch.after.schema, batch.leaves)
+        layout = self._layout_for(batch.after.schema, batch.leaves, batch.names)
         for leaf in batch.leaves:
             kind, columns = layout.schema.fields[leaf.path], layout.by_field[leaf.path]
             encoding.append(kind, columns, leaf)
@@ -198,25 +238,41 @@ class PartWriter:
                 columns[Role.ENDS].append(np.array([encoding.row_count(columns)], np.int64))
         own = layout.by_field[None]
         own[Role.BATCHES].append(np.array([batch.after.num_samples], np.int64))
-        if batch.index is not None:
-            own[Role.INDEX].append(batch.index)
-        self._accept(batch.after, layout)
+        runs = self._state.runs
+
+        def pending() -> Part:
+            return self._part(_State(batch.after, layout, [column.rows for column in layout.columns], None))
+
+        try:
+            values = self.warden.admit(batch, self._state.tally.num_samples, pending)
+        except OSError as error:
+            raise self._explained(error) from error
+        self.begin()
+        if values is not None:
+            runs = self._append_index(
+                own, values if batch.names is None else index.append_names(own, batch.names)
+            )
+        self._accept(batch.after, layout, runs)
         if time.monotonic() >= self._checkpoint_due:
             self._checkpoint_due = math.inf
             self.pool.run_after_blocks(functools.partial(self._commit, self._state, time.monotonic()))
 
-    def _layout_for(self, schema: Schema, leaves: list[Leaf]) -> Layout:
+    def _append_index(self, own: Columns, values: Selection) -> index.Runs:
+        own[Role.INDEX].append(as_array(values))
+        return index.extended(self._state.runs, values)
+
+    def _layout_for(self, schema: Schema, leaves: list[Leaf], names: Index | None = None) -> Layout:
         before, old = self._state.tally, self._state.layout
-        if schema is old.schema:
+        if schema is old.schema and (names is None or Role.DIGESTS in old.by_field[None]):
             return old
-        layout = self._builder.extended(old, schema, leaves)
+        layout = self._builder.extended(old, schema, leaves, () if names is None else index.name_roles(names))
         for path, kind in schema.fields.items():
             encoding.catch_up(kind, layout.by_field[path], before, blank=path in old.schema.fields)
         return layout
 
-    def _accept(self, tally: Tally, layout: Layout) -> None:
+    def _accept(self, tally: Tally, layout: Layout, runs: index.Runs) -> None:
         notes = self._notes.get(tally.num_batches) if self._notes else None
-        self._state = _State(tally, layout, [column.rows for column in layout.columns], notes)
+        self._state = _State(tally, layout, [column.rows for column in layout.columns], runs, notes)
         if notes:
             del self._notes[tally.num_batches]
         if self.pool.spilled:
@@ -226,27 +282,39 @@ class PartWriter:
 
     # Writing a new part a column at a time. The counts are true only at the end, so commit only then.
 
-    def begin_columns(self, final: Tally, blanks: list[Leaf]) -> None:
+    def begin_columns(self, final: Tally, blanks: list[Leaf], names: Index | None = None) -> None:
         """Make the columns. `blanks` are leaves of no rows, which give the fields their options."""
-        self._change(lambda: self._accept(final, self._layout_for(final.schema, blanks)))
+        self._change(lambda: self._accept(final, self._layout_for(final.schema, blanks, names), ()))
+
+    def write_names(self, names: Index) -> np.ndarray:
+        """Add to the part's own names, and return the values that stand for them in its index."""
+        return self._fill(index.append_names, self._state.layout.by_field[None], names)
+
+    def write_index(self, values: Selection) -> None:
+        layout = self._state.layout
+        self._change(
+            lambda: self._accept(self.tally, layout, self._append_index(layout.by_field[None], values))
+        )
 
     def write_rows(self, leaf: Leaf) -> None:
         layout = self._state.layout
         self._fill(encoding.append, layout.schema.fields[leaf.path], layout.by_field[leaf.path], leaf)
 
     def write_integers(self, path: str | None, role: Role, values: np.ndarray) -> None:
-        """Add to the part's index or batch ends, or to the batch ends of the field at `path`."""
+        """Add to the part's batch ends, or to those of the field at `path`."""
         self._fill(self._state.layout.by_field[path][role].append, values)
 
-    def _fill(self, append: Callable[..., None], *args: Any) -> None:
-        self._change(append, *args)
-        self._change(self._accept, self.tally, self._state.layout)
+    def _fill(self, append: Callable[..., R], *args: Any) -> R:
+        result = self._change(append, *args)
+        self._change(self._accept, self.tally, self._state.layout, self._state.runs)
+        return result
 
     # Committing and ending
 
     def flush(self, *, close: bool = False, last: bool = False) -> None:
         """`close` marks the part as finished. `last`: no commit will follow."""
         self._settle()
+        self.begin()
         self._run(functools.partial(self._commit, None, time.monotonic(), close=close, last=close or last))
 
     def close(self, *, finished: bool) -> None:
@@ -255,7 +323,12 @@ class PartWriter:
             self._workers.drain()
             self._settle()
             self.amend(closed=finished)
-        else:
+            if finished:
+                self.begin()
+        elif finished and self.claim.is_repeat and not self.begun:
+            self.begin(part=False)
+            self.amend(closed=True)
+        elif finished or self.begun:
             self.flush(close=finished, last=True)
         self.end()
 
@@ -270,7 +343,7 @@ class PartWriter:
                 column.end(release=release)
             self.pool.stop(self._state.layout.columns)
         finally:
-            self.unlock()
+            self.claim.release()
 
     def write_out(self) -> None:
         """Commit a temporary cache that has ended, so that other processes can read it."""
@@ -288,8 +361,16 @@ class PartWriter:
         for column in state.layout.columns if last else ():
             column.discard_spares()
         commit = self._describe(state)
-        if self.found and commit.num_batches == self.found.num_batches:
-            commit = self._without_batches(self.found, commit, close)
+        if commit.num_batches == self.start.num_batches:
+            commit = self._without_batches(commit, close)
+        else:
+            before, spent = self.start.activity, time.monotonic() - self._opened
+            activity = Activity(before.started, time.time(), before.seconds + spent, versions())
+            previous = self._committer.last
+            unchanged = previous and previous.num_batches == commit.num_batches
+            commit = dataclasses.replace(
+                commit, activity=previous.activity if previous and unchanged else activity
+            )
         try:
             self._committer.record(dataclasses.replace(commit, closed=close or commit.closed))
         finally:
@@ -298,22 +379,30 @@ class PartWriter:
                     column.committed(rows)
         if close:
             self.amend(closed=True, num_batches=commit.num_batches, expected_samples=commit.expected_samples)
-        now = time.monotonic()
+        now, root = time.monotonic(), self.folder.root
+        _log.info(
+            "%s: %s committed %d samples in %.3f s", root, commit.label, commit.num_samples, now - began
+        )
         self._checkpoint_due = now + max(self._checkpoint_s, 10 * (now - began))
 
-    def _without_batches(self, found: Commit, commit: Commit, close: bool) -> Commit:
+    def _without_batches(self, commit: Commit, close: bool) -> Commit:
         """A writer's arguments take effect with its first batch, or when it closes the part."""
-        if not close:
-            return dataclasses.replace(found, generation=commit.generation)
-        if self._claim.finished:
-            return dataclasses.replace(commit, expected_samples=found.expected_samples)
+        if self.claim.reopened and not close:
+            return dataclasses.replace(self.claim.reopened, generation=commit.generation)
+        if self.claim.finished:
+            return dataclasses.replace(commit, expected_samples=self.claim.stated_samples)
         return commit
 
     def _describe(self, state: _State) -> Commit:
         base, tally = self._base, state.tally
         closed = base.closed and (self.temporary or base.num_batches == tally.num_batches)
         base = dataclasses.replace(
-            base, closed=closed, num_samples=tally.num_samples, num_batches=tally.num_batches
+            base,
+            closed=closed,
+            grown=base.round if tally.num_batches > self.start.num_batches else base.grown,
+            runs=state.runs,
+            num_samples=tally.num_samples,
+            num_batches=tally.num_batches,
         )
         if state.notes:
             base = dataclasses.replace(base, provenance=(base.provenance or {}) | state.notes)
@@ -354,7 +443,7 @@ class PartWriter:
         advice = (
             "The rows accepted since are kept: free some space or mend the fault, call flush(), and go on."
         )
-        if isinstance(failure, SyncError):
+        if isinstance(failure, FatalError):
             advice = "A failed sync or rename ends the writer: reopen the cache with mode='a'."
         advice = f"{safe} committed on disk. {advice}"
         if isinstance(failure, LostError):
@@ -362,31 +451,20 @@ class PartWriter:
         message = f"cannot write to {self.folder.root}: {failure}. {advice}"
         error = WriteError(getattr(failure, "errno", None), message)
         self._behind = True
-        if isinstance(failure, SyncError):
+        if isinstance(failure, FatalError):
             self.fatal = WriteError(*error.args)
             self.end()
         return error
 
-    def unlock(self) -> None:
-        if self._claim.lock:
-            self._claim.lock.release()
-
 
 @contextlib.contextmanager
-def _opening(folder: Folder) -> Iterator[None]:
+def _opening(root: str) -> Iterator[None]:
     try:
         yield
     except SpillCacheError:
         raise
+    except LostError as error:
+        raise CacheExistsError(f"another writer has just begun at {root}. Choose another path.") from error
     except OSError as error:
-        message = f"cannot write to {folder.root}: {error}. Anything that was committed there is as it was."
+        message = f"cannot write to {root}: {error}. Anything that was committed there is as it was."
         raise WriteError(error.errno, message) from error
-
-
-def _warn_if_memory_backed(root: str) -> None:
-    if machine.memory_backed(root):
-        warnings.warn(
-            f"spilling to {root}, which is in memory (tmpfs), frees no RAM. "
-            "Give a path or tmp_dir on a disk.",
-            stacklevel=2,
-        )

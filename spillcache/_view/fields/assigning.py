@@ -1,7 +1,7 @@
 """What a caller passes to `assign` or `add_fields`, as fields of a table."""
 
 import os
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from spillcache._base import series
@@ -16,15 +16,19 @@ from spillcache._lazy.ragged.rows import Listed
 from spillcache._store.format import names
 from spillcache._store.format.names import Keys
 from spillcache._view.fields.table import Given, Table
+from spillcache._view.fields.tables import with_origin
 from spillcache._view.fields.types import as_field
 
 
 def fields(
-    table: Table, values: Mapping[Any, Any], *, within_cache: bool = False, keys: Keys = ()
+    table: Table,
+    values: Mapping[Any, Any],
+    check: Callable[[Table, Given], Given] | None = None,
+    keys: Keys = (),
 ) -> list[Given]:
     """New fields for a table, checked against it. A name with slashes is a path.
 
-    `within_cache`: they are to be stored in the table's own cache, at once.
+    Whoever brings their own `check` is about to store them, so arrays are not copied.
     """
     if not isinstance(values, Mapping):
         raise TypeError(f"fields must be a dict from names to arrays, got {values!r:.100}")
@@ -38,12 +42,11 @@ def fields(
         if isinstance(value, tuple) and value and all(map(operands.source_of, value)):  # as `topk` gives
             value = dict(enumerate(value))
         if (members := value if isinstance(value, Mapping) else series.columns_of(value)) is not None:
-            found += fields(table, members, within_cache=within_cache, keys=own)
+            found += fields(table, members, check, own)
             continue
         try:
-            found.append(
-                _checked(table, as_field(own, _source(value, table.budget, within_cache)), within_cache)
-            )
+            field = as_field(own, _source(value, table.budget, check is not None))
+            found.append(check(table, field) if check else _of_these_samples(table, checked(table, field)))
         except (TypeError, ValueError) as error:
             kind = TypeError if isinstance(error, TypeError) else ValueError
             raise kind(f"field {path!r}: {error}") from None
@@ -64,7 +67,13 @@ def _source(value: object, budget: Budget, read_at_once: bool) -> Source:
     return operands.rows(value, budget)
 
 
-def _checked(table: Table, field: Given, within_cache: bool) -> Given:
+def _of_these_samples(table: Table, field: Given) -> Given:
+    """Plain rows are those of the table's samples from now on, wherever they go."""
+    unknown = table.origin and not field.source.origin
+    return field._replace(source=with_origin(field.source, table.origin)) if unknown else field
+
+
+def checked(table: Table, field: Given, *, within_cache: bool = False) -> Given:
     if (rows := field.source.shape[0]) != table.num_samples:
         raise ValueError(
             f"expected a row for each of the {table.num_samples:,} samples, got {rows:,}. "

@@ -22,7 +22,7 @@ class FieldSource(Source):
         self.subset = subset
         self.field = field = subset.fields[path]
         self.budget = field.context.budget
-        self._as_written = as_written or field.type.scope != Scope.SAMPLE
+        self._as_written = as_written
         self.order = Order(range(field.rows)) if self._as_written else subset.order_of(path)
         self.shape = (len(self.order.rows), *(field.row_shape or ()))
         shared = None if self._as_written else functools.partial(locality_of, subset)

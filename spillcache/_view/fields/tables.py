@@ -11,6 +11,7 @@ from spillcache._base import index as indices
 from spillcache._base.index import Index
 from spillcache._base.selections import Box, Selection, compact
 from spillcache._lazy import operations
+from spillcache._lazy.graph.alignment import Origin
 from spillcache._lazy.graph.boxes import RUN_OVERHEAD_NBYTES
 from spillcache._lazy.graph.offsets import Offsets
 from spillcache._lazy.graph.source import Source
@@ -107,23 +108,27 @@ def concatenated(tables: Sequence[Table]) -> Table:
 
 def without_index(table: Table) -> Table:
     """The per-sample fields, as rows that say nothing of which samples they are."""
-    fields = {}
-    for path, kind in table.per_sample.items():
-        source = table.source(path)
-        fields[path] = Given(_AnyRows(source) if isinstance(source, Ragged) else _AnyArray(source), kind)
+    fields = {
+        path: Given(with_origin(table.source(path), None), kind) for path, kind in table.per_sample.items()
+    }
     return Table(table.subset, table.sample_tree or {}, fields, Samples(table.num_samples, None))
 
 
-class _AnyArray(Moved):
-    def __init__(self, source: Source) -> None:
+def with_origin(source: Source, origin: Origin | None) -> Source:
+    """The same values, as those of other samples."""
+    return _OtherRows(source, origin) if isinstance(source, Ragged) else _OtherArray(source, origin)
+
+
+class _OtherArray(Moved):
+    def __init__(self, source: Source, origin: Origin | None) -> None:
         super().__init__(source, range(len(source.shape)))
-        self.origin = None
+        self.origin = origin
 
 
-class _AnyRows(TakenRows):
-    def __init__(self, ragged: Ragged) -> None:
+class _OtherRows(TakenRows):
+    def __init__(self, ragged: Ragged, origin: Origin | None) -> None:
         super().__init__(ragged, range(ragged.shape[0]))
-        self.origin = None
+        self.origin = origin
 
 
 class _Places(Source):

@@ -15,7 +15,6 @@ from obstore.auth.boto3 import Boto3CredentialProvider
 
 import spillcache
 from spillcache import CacheNotFoundError, IncompleteCacheError, SpillCache
-from spillcache._store.files import lease
 from tests.store.ranks.s3 import Server
 from tests.store.ranks.samples import assert_holds, dense, write
 from tests.support import assert_same_bits, files_in, run_python
@@ -213,7 +212,7 @@ def refuse_writes_after(allowed):
     return lambda request: 403 if request.method not in ("GET", "HEAD") and next(count) >= allowed else None
 
 
-def test_an_upload_cut_off_at_any_point_never_opens_and_can_be_repeated(s3, path, url, monkeypatch):
+def test_an_upload_cut_off_at_any_point_never_opens_and_can_be_repeated(s3, path, url):
     with SpillCache(path) as cache:
         cache.append(X[:3])
     spillcache.merge(path, url, storage_options=s3.options)
@@ -228,7 +227,6 @@ def test_an_upload_cut_off_at_any_point_never_opens_and_can_be_repeated(s3, path
             spillcache.open(f"{url}.{allowed}", storage_options=s3.options)
 
     s3.intercept = lambda request: None
-    monkeypatch.setattr(lease, "EXPIRY_S", 0.5)
     assert_same_bits(spillcache.merge(path, f"{url}.{allowed}", storage_options=s3.options)["output"], X[:3])
     assert_same_bits(spillcache.open(path)["output"], X[:3])
 

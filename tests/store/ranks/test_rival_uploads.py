@@ -8,7 +8,6 @@ import pytest
 
 import spillcache
 from spillcache import CacheExistsError, SpillCache, WriteError
-from spillcache._store.files import lease
 from tests.store.ranks.s3 import Server
 
 
@@ -32,16 +31,15 @@ class Rivals:
         options |= self.server.options | {"access_key_id": name}
         return self.pool.submit(spillcache.merge, self.folder / name, self.url, storage_options=options)
 
-    def stall_first(self, suffix, *, renewals=True):
+    def stall_first(self, suffix):
         """Start `first`, and hold up its put of this object. Returns the merge, and what lets it go on."""
         reached, go = threading.Event(), threading.Event()
 
         def intercept(request):
-            if request.method == "PUT" and "=first/" in request.headers["Authorization"]:
-                if request.path.endswith(suffix):
-                    reached.set()
-                if request.path.endswith(suffix) or (reached.is_set() and not renewals):
-                    go.wait(100)
+            of_first = request.method == "PUT" and "=first/" in request.headers["Authorization"]
+            if of_first and request.path.endswith(suffix):
+                reached.set()
+                go.wait(100)
 
         self.server.intercept = intercept
         merge = self.start("first")
@@ -55,7 +53,6 @@ class Rivals:
     def assert_won_by(self, name):
         assert spillcache.verify(self.url, storage_options=self.server.options) == []
         assert list(spillcache.open(self.url, storage_options=self.server.options)["x"][:]) == [name] * 3
-        assert "_spillcache/state/uploading" not in self.objects()
 
 
 @pytest.fixture
@@ -69,7 +66,7 @@ def test_of_two_that_both_found_the_place_empty_one_succeeds(rivals):
     meeting = threading.Barrier(2)
 
     def meet_at_the_first_put(request):
-        if request.path.endswith("/uploading") and "If-None-Match" in request.headers:
+        if request.path.endswith("/commit-0.json") and "If-None-Match" in request.headers:
             meeting.wait(100)
 
     rivals.server.intercept = meet_at_the_first_put
@@ -79,24 +76,9 @@ def test_of_two_that_both_found_the_place_empty_one_succeeds(rivals):
     rivals.assert_won_by(errors[type(None)])
 
 
-@pytest.mark.parametrize(
-    ("stalled_at", "winner"),
-    [("/uploading", "second"), ("x/values/c.0", "first"), ("commit-0.json", "first")],
-)
-def test_an_upload_under_way_is_not_disturbed_and_nor_is_one_that_overtook_it(rivals, stalled_at, winner):
-    first, go = rivals.stall_first(stalled_at)
-    second = rivals.start("second")
-    second.exception()
-    go.set()
-    assert isinstance((second if winner == "first" else first).exception(), CacheExistsError)
-    assert (first if winner == "first" else second).result().num_samples == 3
-    rivals.assert_won_by(winner)
-
-
 @pytest.mark.parametrize("stalled_at", ["x/values/c.0", "commit-0.json"])
-def test_an_upload_that_was_taken_for_dead_fails_and_harms_nothing(rivals, stalled_at, monkeypatch):
-    monkeypatch.setattr(lease, "EXPIRY_S", 1.0)
-    first, go = rivals.stall_first(stalled_at, renewals=False)
+def test_an_upload_that_was_taken_for_dead_fails_and_harms_nothing(rivals, stalled_at):
+    first, go = rivals.stall_first(stalled_at)
     try:
         rivals.start("second").result()
     finally:
@@ -105,9 +87,11 @@ def test_an_upload_that_was_taken_for_dead_fails_and_harms_nothing(rivals, stall
     rivals.assert_won_by("second")
 
 
-def test_a_failed_upload_is_cleared_at_once_but_for_the_users_objects(rivals, monkeypatch):
-    monkeypatch.setattr(lease, "EXPIRY_S", 1e6)
-    rivals.server.intercept = lambda request: 403 if request.path.endswith("commit-0.json") else None
+def test_a_failed_upload_is_cleared_at_once_but_for_the_users_objects(rivals):
+    def refuse_the_commit(request):
+        return 403 if "If-Match" in request.headers and request.method == "PUT" else None
+
+    rivals.server.intercept = lambda request: refuse_the_commit(request) or 403 * (request.method == "DELETE")
     assert isinstance(rivals.start("first").exception(), WriteError)
     rivals.server.intercept = lambda request: None
     mine = {"notes.txt", "backup/c.0", "backup/zarr.json"}
