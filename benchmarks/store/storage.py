@@ -5,6 +5,7 @@ import mmap
 import os
 import shutil
 import statistics
+import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from concurrent.futures.process import BrokenProcessPool
@@ -45,6 +46,7 @@ Maker = Callable[[Path], stores.Store]
 WRITE, CPU, RSS, SIZE = "write MB/s", "CPU s/GB", "peak RSS MB", "size GB"
 COLD, SCAN, TAKE, ROW = "cold scan MB/s", "warm scan MB/s", "256 rows ms", "one row µs"
 MEASURES = [WRITE, CPU, RSS, SIZE, COLD, SCAN, TAKE, ROW]
+_SCANNING_S = 0.3  # a fast store's scan is too short to time just once
 FLIPS = 10
 MISSED = f"flips missed of {FLIPS}"
 _SAMPLE_GB = 0.017  # in which they are flipped: a little more than one slice of a scan
@@ -67,7 +69,10 @@ def _store(make: Maker, data: str, gb: float, folder: Path) -> Measures:
     read = store.open()
     # The first pass checks the values, and pays for the first use of its memory and of any mapping.
     outputs.scan(read, store.layout.shard[0])
-    measures[SCAN] = outputs.scan(read, store.layout.shard[0], check=False)
+    speeds, enough = [], time.perf_counter() + _SCANNING_S
+    while not speeds or time.perf_counter() < enough:
+        speeds.append(outputs.scan(read, store.layout.shard[0], check=False))
+    measures[SCAN] = statistics.median(speeds)
     store.tune_for_rows()
 
     # No row is asked for twice, unless the run is too small to have enough of them.
