@@ -28,7 +28,10 @@ def is_chunked(value: Any) -> bool:
 
 def loaded(value: Any) -> np.ndarray:
     """Any array but a tensor as an ndarray, or a subclass. Dask's `__array__` would drop a mask."""
-    return np.asanyarray(value.compute() if is_chunked(value) and hasattr(value, "compute") else value)
+    array: np.ndarray = np.asanyarray(
+        value.compute() if is_chunked(value) and hasattr(value, "compute") else value
+    )
+    return array
 
 
 def as_numpy(value: Any) -> np.ndarray:

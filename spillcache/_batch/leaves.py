@@ -31,10 +31,10 @@ class Reader(Protocol):
     def adopted(self, value: T) -> T | LazyArray:
         """A lazy array for another library's array that is too large to load. Any other value as it is."""
 
-    def stream(self, array: LazyArray | RaggedArray) -> "Stream": ...
+    def stream(self, array: LazyArray | RaggedArray) -> "LazyRows": ...
 
 
-class Stream(NamedTuple):
+class LazyRows(NamedTuple):
     """A lazy array, ready to be read."""
 
     type: FieldType
@@ -158,7 +158,7 @@ class LeafMaker:
         # With no value, only the earlier batches can say what it holds.
         known = self._known if self._known and self._known.dtype else None
         dtype, ndim = (known.dtype, known.row_ndim) if known else ("str", 1)
-        self._cast = known and Cast(dtype or "str", known.read_dtype, known.packed_topk)
+        self._cast = Cast(dtype or "str", known.read_dtype, known.packed_topk) if known else None
         return self._leaf(dtype, missing, 0, (), ndim, [np.full((missing, ndim or 1), -1)])
 
     def _rows(self, rows: Rows) -> Leaf:

@@ -126,7 +126,7 @@ def _holds_numbers(value: Any) -> bool:
 
 
 def _shapes(entries: Sequence[object], batch_dim: int) -> Iterator[Shape]:
-    """Those of the leaves below, as they would be stored. Ragged ones give only their number of rows."""
+    """The shapes of the leaves below, as they would be stored. Ragged ones give only their number of rows."""
     pending = [(entry, 1) for entry in entries[:_MAX_LOOKS]]
     for _ in range(_MAX_LOOKS):
         if not pending:

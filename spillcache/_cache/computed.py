@@ -87,7 +87,7 @@ class BatchReader:
             return value
         return LazyArray(Chunked(value, Budget(self._room, 1)))
 
-    def stream(self, array: Array) -> leaves.Stream:
+    def stream(self, array: Array) -> leaves.LazyRows:
         source, kind = as_field(tree.BARE, array._source, trial_rows=0)
         field = Computed.of(source, kind, kind.keys)
 
@@ -96,7 +96,7 @@ class BatchReader:
             return (leaf for (leaf,) in Stream([converted], self._room // 4).leaves(range(len(array))))
 
         size = self._room if source.dtype == object else math.prod(source.shape)
-        return leaves.Stream(topk.as_read(field.type), size, windows)
+        return leaves.LazyRows(topk.as_read(field.type), size, windows)
 
 
 class Stream:

@@ -16,7 +16,7 @@ from spillcache._view.fields.table import Table
 _EXACT_INTEGERS = 2**53  # in a float64
 
 
-def data_frame(table: Table, keys: Any) -> Any:
+def data_frame(table: Table, keys: object) -> Any:
     pandas = require("pandas", "pandas")
     paths = table.matching(keys)
     sources = {path: table.source(path) for path in paths if _is_column(table.source(path))}

@@ -3,7 +3,6 @@
 import functools
 import json
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import numcodecs
 import numpy as np
@@ -30,7 +29,7 @@ _TEXT = {
 }
 
 
-class Array:
+class ArrayNode:
     """A dense source in uncompressed chunks. `text` is its dtype, if it is one of those."""
 
     def __init__(
@@ -65,7 +64,7 @@ class Array:
             }
         return found | {"dimension_names": list(self._dimensions)}
 
-    def chunk(self, cell: tuple[int, ...]) -> Any:
+    def chunk(self, cell: tuple[int, ...]) -> bytes | memoryview:
         steps = zip(self._source.shape, self._chunks, cell, strict=True)
         values = tiling.load(self._source, tuple(range(n)[at * step :][:step] for n, step, at in steps))
         if self._text:
@@ -76,7 +75,7 @@ class Array:
                 )
             rows = [json.dumps(row) for row in values] if self._text == "str_list" else values.tolist()
             rows += [None] * (self._chunks[0] - len(rows))  # which the codecs store as empty
-            return _TEXT[self._text][1].encode(np.fromiter(rows, object))
+            return memoryview(_TEXT[self._text][1].encode(np.fromiter(rows, object)))
         if values.shape != self._chunks:
             values = np.pad(
                 values, [(0, step - n) for step, n in zip(self._chunks, values.shape, strict=True)]
@@ -84,7 +83,7 @@ class Array:
         return np.ascontiguousarray(values).reshape(-1).view(np.uint8).data
 
 
-Nodes = dict[str, Document | Array]  # by directory
+Nodes = dict[str, Document | ArrayNode]  # by directory
 
 
 def nodes_of(table: Table) -> Nodes:
@@ -99,21 +98,21 @@ def nodes_of(table: Table) -> Nodes:
                 f"{directory}/{key}": part for key, part in _ragged(source, dimensions[0], name).items()
             }
         elif text and kind.optional:
-            nodes[f"{directory}/values"] = Array(source, dimensions, text, optional=True)
-            nodes[f"{directory}/missing"] = Array(Elementwise(np.equal, [source, None]), dimensions)
+            nodes[f"{directory}/values"] = ArrayNode(source, dimensions, text, optional=True)
+            nodes[f"{directory}/missing"] = ArrayNode(Elementwise(np.equal, [source, None]), dimensions)
         else:
-            nodes[directory] = Array(source, dimensions, text)
+            nodes[directory] = ArrayNode(source, dimensions, text)
     if (index := table.index) is not None:
         named = index.kind == STRINGS
         values = _Computed((len(index),), lambda box: index.take(box[0]).values().copy(), named)
-        nodes[f"{names.HIDDEN}/index"] = Array(values, ["sample"], "str" if named else None)
+        nodes[f"{names.HIDDEN}/index"] = ArrayNode(values, ["sample"], "str" if named else None)
     for directory in list(nodes):
         while directory := directory.rpartition("/")[0]:
             nodes.setdefault(directory, metadata.group())
     return nodes
 
 
-def _ragged(source: Ragged, rows: str, name: str) -> dict[str, Array]:
+def _ragged(source: Ragged, rows: str, name: str) -> dict[str, ArrayNode]:
     """Row `i` is `values[offsets[i] : offsets[i + 1]]`, in the shape `shapes[i]`."""
     flat = None in source.row_shape[1:]
     values = operations.raveled(source) if flat else operations.joined(source)
@@ -131,11 +130,11 @@ def _ragged(source: Ragged, rows: str, name: str) -> dict[str, Array]:
     count, width = source.shape[0], max(source.row_ndim, 1)
     axes = [f"{name}_axis{axis + 1}" for axis in range(len(values.shape))]
     return {
-        "values": Array(values, axes),
-        "offsets": Array(
+        "values": ArrayNode(values, axes),
+        "offsets": ArrayNode(
             _Computed((count + 1,), lambda box: offsets()[as_key(box[0])].copy()), [f"{name}_offsets"]
         ),
-        "shapes": Array(_Computed((count, width), shapes), [rows, f"{name}_axes"]),
+        "shapes": ArrayNode(_Computed((count, width), shapes), [rows, f"{name}_axes"]),
     }
 
 

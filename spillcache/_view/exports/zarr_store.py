@@ -12,7 +12,7 @@ from zarr.abc.store import ByteRequest, OffsetByteRequest, RangeByteRequest, Sto
 from zarr.core.buffer import Buffer, BufferPrototype
 
 from spillcache._store.format import names
-from spillcache._view.exports.zarr_nodes import Array, Nodes, nodes_of
+from spillcache._view.exports.zarr_nodes import ArrayNode, Nodes, nodes_of
 from spillcache._view.fields.table import Table
 
 _CHUNK = re.compile(r"c(\.(0|[1-9][0-9]*))+")
@@ -61,7 +61,7 @@ class ViewStore(Store):
     async def exists(self, key: str) -> bool:
         directory, _, name = key.rpartition("/")
         node = self._nodes.get(directory)
-        if not (isinstance(node, Array) and _CHUNK.fullmatch(name)):
+        if not (isinstance(node, ArrayNode) and _CHUNK.fullmatch(name)):
             return node is not None and name == names.METADATA
         cell = _cell(name)
         return len(cell) == len(node.grid) and all(map(range.__contains__, node.grid, cell))
@@ -96,13 +96,13 @@ class ViewStore(Store):
 
     def _files(self, directory: str) -> Iterable[str]:
         yield names.METADATA
-        if isinstance(node := self._nodes[directory], Array):
+        if isinstance(node := self._nodes[directory], ArrayNode):
             yield from (".".join(map(str, ("c", *cell))) for cell in itertools.product(*node.grid))
 
     def _read(self, key: str) -> bytes | memoryview:
         directory, _, name = key.rpartition("/")
         node = self._nodes[directory]
-        if not isinstance(node, Array):
+        if not isinstance(node, ArrayNode):
             return json.dumps(node).encode()
         return json.dumps(node.document()).encode() if name == names.METADATA else node.chunk(_cell(name))
 

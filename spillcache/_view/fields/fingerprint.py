@@ -2,7 +2,6 @@
 
 import hashlib
 from collections.abc import Iterator
-from typing import Any
 
 import numpy as np
 
@@ -23,21 +22,21 @@ def of_samples(table: Table) -> str:
     found: dict[int, str] = {}
     for source in walk(sources.values()):
         if isinstance(source, FieldSource):
-            made_of: list[Any] = [of_cache(source.subset), source.field.path, source.subset.taken]
+            made_of: list[object] = [of_cache(source.subset), source.field.path, source.subset.taken]
         else:
             made_of = [[found[id(each)] for each in source.inputs], source.__reduce__()[1]]
         found[id(source)] = _digest([source.shape, made_of])
     return _digest([table.subset.taken, [(path, found[id(source)]) for path, source in sources.items()]])
 
 
-def _digest(value: Any) -> str:
+def _digest(value: object) -> str:
     digest = hashlib.sha256()
     for piece in _pieces(value):
         digest.update(piece)
     return digest.hexdigest()[:16]
 
 
-def _pieces(value: Any) -> Iterator[bytes]:
+def _pieces(value: object) -> Iterator[bytes]:
     if isinstance(value, np.ndarray) and value.ndim == 1 and value.dtype == np.int64:
         value = compact(value)
         if isinstance(value, np.ndarray):

@@ -45,7 +45,7 @@ class RaggedSource(NumberSource, Ragged):
 
     @functools.cached_property
     def row_shape(self) -> RowShape:
-        """That of all stored rows, so that a line of analysis gives the same types for any choice of them."""
+        """The shape of all stored rows, so that analysis gives the same types for any choice of them."""
         if self.row_ndim < 2:
             return (None,) * self.row_ndim
         if self.field not in _row_shapes:

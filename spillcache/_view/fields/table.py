@@ -63,7 +63,7 @@ class Table:
         self.sample_tree = tree.prune(self.tree, self.per_sample)
         self._sources = {path: each.source for path, each in self.given.items()}
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> tuple[object, ...]:
         graph = walk(each.source for each in self.given.values())
         return _unpickle, (graph, self.subset, None if self.plain else self.tree, self.given, self._samples)
 
@@ -77,7 +77,7 @@ class Table:
 
     @property
     def moved(self) -> bool:
-        """Whether its samples are other than the subset's."""
+        """Whether the table's samples are other than the subset's."""
         return self._samples is not None
 
     @property
@@ -97,7 +97,7 @@ class Table:
 
     @property
     def has_batches(self) -> bool:
-        """Whether it is stored fields alone, whose samples still lie in the batches that brought them."""
+        """Whether the table has only stored fields, whose samples still lie in their batches."""
         return not self.given and not self._samples and self.subset.has_batches
 
     def source(self, path: str) -> Source:
@@ -107,7 +107,7 @@ class Table:
             self._sources[path] = field_source(self.subset, path)
         return self._sources[path]
 
-    def matching(self, keys: Any, *, per_sample: bool = True) -> list[str]:
+    def matching(self, keys: object, *, per_sample: bool = True) -> list[str]:
         """The paths that these paths or glob patterns select, or all for `None`."""
         paths = self.per_sample if per_sample else self.types
         if keys is None:

@@ -4,7 +4,7 @@ import contextlib
 import math
 import numbers
 from dataclasses import dataclass
-from typing import Any, NoReturn
+from typing import NoReturn
 
 import numpy as np
 
@@ -16,7 +16,7 @@ from spillcache._store.format import field_types
 from spillcache._view.exports.columns import is_text
 from spillcache._view.fields.table import Table
 from spillcache._view.summaries import scanning
-from spillcache._view.summaries.differences import WORST, Differences, Tally
+from spillcache._view.summaries.differences import WORST, Differences, Findings
 from spillcache._view.summaries.reports import Entry, Report, listed, number
 
 _WORST_SHOWN = 3
@@ -98,7 +98,7 @@ class Comparison(Report[Difference]):
         return notes
 
 
-def compare(a: Table, b: Table, keys: Any, rtol: float, atol: float, show_progress: bool) -> Comparison:
+def compare(a: Table, b: Table, keys: object, rtol: float, atol: float, show_progress: bool) -> Comparison:
     rtol, atol = _tolerance("rtol", rtol), _tolerance("atol", atol)
     ours, theirs = _matching(a, b, keys)
     rows, unpaired = _lined_up(a, b)
@@ -123,7 +123,7 @@ def compare(a: Table, b: Table, keys: Any, rtol: float, atol: float, show_progre
     return Comparison(entries, len(rows[0]), fields, unpaired)
 
 
-def _tolerance(name: str, value: Any) -> float:
+def _tolerance(name: str, value: object) -> float:
     if isinstance(value, bool) or not isinstance(value, numbers.Real):
         raise TypeError(f"{name} must be a number, got {value!r:.100}")
     if not 0 <= float(value) < math.inf:
@@ -131,7 +131,7 @@ def _tolerance(name: str, value: Any) -> float:
     return float(value)
 
 
-def _matching(a: Table, b: Table, keys: Any) -> list[dict[str, None]]:
+def _matching(a: Table, b: Table, keys: object) -> list[dict[str, None]]:
     """The paths of each, in order. A pattern needs to match on one side only."""
     chosen = {*a.types, *b.types} if keys is None else set()
     for pattern in () if keys is None else globs.patterns("keys", keys):
@@ -187,7 +187,7 @@ def _mismatch(a: Table, b: Table, path: str) -> str | None:
     return None
 
 
-def _difference(tally: Tally, positions: Selection, has_argmax: bool) -> Difference:
+def _difference(tally: Findings, positions: Selection, has_argmax: bool) -> Difference:
     worst = compose(positions, np.array([place for _, place in tally.worst], np.int64))
     return Difference(
         equal=not tally.differing,

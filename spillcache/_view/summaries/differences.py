@@ -16,7 +16,7 @@ _EXACT_INTEGERS = 2**53  # in a float64
 
 
 @dataclass(frozen=True)
-class Tally:
+class Findings:
     values: int = 0
     total: float = 0.0
     largest: float = 0.0
@@ -25,8 +25,8 @@ class Tally:
     argmax_changed: int = 0
     worst: tuple[tuple[float, int], ...] = ()  # minus the gap and the position, so that they sort
 
-    def __add__(self, other: "Tally") -> "Tally":
-        return Tally(
+    def __add__(self, other: "Findings") -> "Findings":
+        return Findings(
             self.values + other.values,
             self.total + other.total,
             max(self.largest, other.largest),
@@ -37,18 +37,18 @@ class Tally:
         )
 
 
-class Differences(scanning.Scan[Tally]):
-    nothing = Tally()
+class Differences(scanning.Scan[Findings]):
+    nothing = Findings()
 
     def __init__(self, a: Source, b: Source, rtol: float, atol: float) -> None:
         super().__init__(a, b)
         self._rtol, self._atol = rtol, atol
         self.has_argmax = a.ndim > 1 and {a.row_dtype.name, b.row_dtype.name} <= set(dtypes.FLOATS)
 
-    def texts(self, positions: np.ndarray, *rows: np.ndarray) -> Tally:
+    def texts(self, positions: np.ndarray, *rows: np.ndarray) -> Findings:
         return _ranked(positions[rows[0] != rows[1]], math.inf)
 
-    def small_rows(self, positions: np.ndarray, *blocks: RaggedBlock) -> Tally:
+    def small_rows(self, positions: np.ndarray, *blocks: RaggedBlock) -> Findings:
         a, b = blocks
         # A row without tokens may have come as an empty list, which has no other axes.
         unlike = (a.shapes != b.shapes).any(axis=1) & ((a.shapes[:, 0] != 0) | (b.shapes[:, 0] != 0))
@@ -59,28 +59,28 @@ class Differences(scanning.Scan[Tally]):
             a, b, positions = a.take(places), b.take(places), positions[places]
         gaps, starts = _gaps(a.values, b.values), a.offsets[:-1]
         if not (total := float(gaps.sum())):
-            return tally + Tally(len(gaps))
+            return tally + Findings(len(gaps))
         largest = np.maximum.reduceat(gaps, starts)
         differ = largest > self._atol
         if self._rtol:
             differ = np.logical_or.reduceat(self._beyond(gaps, b.values), starts)
         changed = _argmax_changed(a, b) if self.has_argmax else 0
-        figures = Tally(len(gaps), total, float(largest.max()), argmax_changed=changed)
+        figures = Findings(len(gaps), total, float(largest.max()), argmax_changed=changed)
         return tally + figures + _ranked(positions[differ], largest[differ])
 
-    def large_row(self, position: int, shapes: list[Shape | None], pieces: scanning.Pieces) -> Tally:
+    def large_row(self, position: int, shapes: list[Shape | None], pieces: scanning.Pieces) -> Findings:
         if shapes[0] is None or shapes[0] != shapes[1]:
-            return Tally() if shapes[0] == shapes[1] else _other_shape(np.array([position]))
-        tally, differs, watch = Tally(), False, _ArgmaxWatch(shapes[0][-1])
+            return Findings() if shapes[0] == shapes[1] else _other_shape(np.array([position]))
+        tally, differs, watch = Findings(), False, _ArgmaxWatch(shapes[0][-1])
         for a, b in pieces:
             gaps = _gaps(a.reshape(-1), b.reshape(-1))
-            tally += Tally(len(gaps), float(gaps.sum()), float(gaps.max()))
+            tally += Findings(len(gaps), float(gaps.sum()), float(gaps.max()))
             differs = differs or bool(self._beyond(gaps, b.reshape(-1)).any())
             if self.has_argmax and not watch.changed:
                 watch.see(a, b)
         return (
             tally
-            + Tally(argmax_changed=int(watch.changed))
+            + Findings(argmax_changed=int(watch.changed))
             + _ranked(np.array([position] * differs), tally.largest)
         )
 
@@ -108,18 +108,18 @@ def _gaps(a: np.ndarray, b: np.ndarray) -> np.ndarray:
     return gaps
 
 
-def _ranked(positions: np.ndarray, gaps: np.ndarray | float) -> Tally:
+def _ranked(positions: np.ndarray, gaps: np.ndarray | float) -> Findings:
     """The tally of rows that differ. `positions` ascend, so the earliest wins a tie."""
     if not len(positions):
-        return Tally()
+        return Findings()
     ranks = -np.broadcast_to(gaps, len(positions))
     few = np.flatnonzero(ranks <= np.partition(ranks, kth := min(WORST, len(ranks)) - 1)[kth])
     few = few[np.argsort(ranks[few], kind="stable")[:WORST]]
     worst = tuple(zip(ranks[few].tolist(), positions[few].tolist(), strict=True))
-    return Tally(differing=len(positions), worst=worst)
+    return Findings(differing=len(positions), worst=worst)
 
 
-def _other_shape(positions: np.ndarray) -> Tally:
+def _other_shape(positions: np.ndarray) -> Findings:
     return replace(_ranked(positions, math.inf), other_shape=len(positions))
 
 
