@@ -7,11 +7,11 @@ from typing import Any
 import numpy as np
 from torch.utils.data import DataLoader, IterableDataset
 
-from spillcache._base.index import Index
+from spillcache._base.selections import edges_of
 from spillcache._predict import agreement, contents, inputs, loaders, randomness
 from spillcache._predict.check import Check, Probe
 from spillcache._predict.checksums import Checksums
-from spillcache._predict.feed import IRREGULAR, Feed, Item
+from spillcache._predict.feed import IRREGULAR, BatchIndex, Feed, Item
 from spillcache._predict.samples import cut, size_of
 from spillcache._predict.store import START_AGAIN, Run, Stored
 
@@ -40,7 +40,7 @@ class _Skipped:
         self._sample, self._number = stored.own_samples.start, stored.own_batches.start
 
     def advance(self, most: int | None = None) -> None:
-        stored, edges = self._stored, self._stored.batch_edges
+        stored, edges = self._stored, edges_of(self._stored.batch_sizes)
         for _ in itertools.count() if most is None else range(most):
             if not (left := self._left()):
                 return
@@ -137,7 +137,7 @@ class CountFeed(Feed):
                 run.record_with_batch({_SEEN: {"batches": self._count, "values": seen.to_json()}})
             yield Item(batch)
 
-    def store(self, run: Run, outputs: Any, index: Index | None) -> None:
+    def store(self, run: Run, outputs: Any, index: BatchIndex) -> None:
         run.cache.append(outputs)
         self._irregular = run.cache.num_samples != self._expected
         if self._irregular != run.provenance[IRREGULAR]:

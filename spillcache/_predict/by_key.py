@@ -97,9 +97,8 @@ class KeyFeed(Feed):
         for batch in batches:
             positions = stored.find(self._index(batch))
             if (positions >= 0).any():
-                rows = stored.rows(positions[positions >= 0])
-                number = int(np.searchsorted(stored.batch_edges, rows[0], "right")) - 1
-                exact = len(rows) == len(positions) and rows.tolist() == [
-                    *range(*stored.batch_edges[number:][:2])
-                ]
+                numbers, rows = stored.batches_of(positions[positions >= 0])
+                number = int(numbers[0])
+                whole = number >= 0 and len(rows) == len(positions) == stored.batch_sizes[number]
+                exact = whole and (numbers == number).all() and (np.diff(rows) == 1).all()
                 yield Probe(inputs.copied(batch), positions, number if exact else None)

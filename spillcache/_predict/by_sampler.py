@@ -12,10 +12,10 @@ from spillcache._base.errors import SchemaError, index_refusal, is_about_index
 from spillcache._base.index import Index
 from spillcache._predict import agreement, loaders, randomness, tracing
 from spillcache._predict.check import Check, Probe
-from spillcache._predict.feed import Feed, Item
+from spillcache._predict.feed import BatchIndex, Feed, Item
 from spillcache._predict.inputs import copied
 from spillcache._predict.plans import Plan
-from spillcache._predict.store import Run, Stored, is_shared
+from spillcache._predict.store import Placed, Run, Stored, is_shared
 from spillcache._view.cache_view import CacheView
 
 _LENGTH = "_length"  # a note in a run's provenance: that of the data set
@@ -50,6 +50,7 @@ class SamplerFeed(Feed):
             whole = count == self._length == self.plan.positions.max(initial=-1) + 1
             self.covers_all = distinct and whole and not self._shared
         self._expects_all = self.covers_all or options.get("rank") == "any"
+        self._places: dict[int, int] | None = None  # of a task's names in the cache, by position
         self._listed = names
         if names is not None and not (self.covers_all or self._shared):
             self._listed = names.take(np.unique(self.plan.positions))
@@ -93,9 +94,10 @@ class SamplerFeed(Feed):
             self.agreed = True
         batches = [*self.plan, *self._padding] if self._padding else self.plan
         for number, (batch, positions) in enumerate(self._load(batches)):
-            yield Item(batch, self._index(positions), is_padding=number >= len(self.plan))
+            index = self._index(positions) if self._places is None else self._placed(positions)
+            yield Item(batch, index, is_padding=number >= len(self.plan))
 
-    def store(self, run: Run, outputs: Any, index: Index | None) -> None:
+    def store(self, run: Run, outputs: Any, index: BatchIndex) -> None:
         with _explained():
             super().store(run, outputs, index)
 
@@ -111,6 +113,18 @@ class SamplerFeed(Feed):
         twin = copy.copy(self)
         twin.plan, twin._padding, twin._loader = plan, [], loaders.restarted(self._loader, **settings)
         return twin
+
+    def places_of(self, plan: Plan, run: Run) -> np.ndarray | None:
+        """Where the cache keeps the names of these samples, once `run` has listed them."""
+        return None if self._listed is None else run.listed(self._listed.find(self._index(plan.positions)))
+
+    def place(self, places: np.ndarray | None) -> None:
+        """Append these `places_of` its plan instead of the names, which then are not stored twice."""
+        self._places = None if places is None else dict(zip(self.plan.positions.tolist(), places.tolist(), strict=True))
+
+    def _placed(self, positions: np.ndarray) -> Placed:
+        assert self._places is not None
+        return Placed(np.array([self._places[at] for at in positions.tolist()], np.int64))
 
     def _index(self, positions: np.ndarray) -> Index:
         return Index(positions) if self._names is None else self._names.take(positions)
@@ -151,9 +165,8 @@ def _first_and_last(
 
     `positions` are those of the data set that are stored, and `places` are where the stored view has them.
     """
-    rows, sizes = stored.rows(places), np.diff(stored.batch_edges)
-    numbers = np.searchsorted(stored.batch_edges, rows, "right") - 1
-    counts = np.bincount(numbers, minlength=len(sizes))
+    (numbers, rows), sizes = stored.batches_of(places), stored.batch_sizes
+    counts = np.bincount(numbers[numbers >= 0], minlength=len(sizes))
     whole = (counts == sizes) & (counts > 0)
     usable = np.flatnonzero(whole if whole.any() else counts)
     chosen: list[tuple[list[int], int | None]] = []

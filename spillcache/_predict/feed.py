@@ -10,8 +10,10 @@ from typing import Any
 
 from spillcache._base.index import Index
 from spillcache._predict.check import Check
-from spillcache._predict.store import Run, Stored
+from spillcache._predict.store import Placed, Run, Stored
 from spillcache._view.cache_view import CacheView
+
+BatchIndex = Index | Placed | None
 
 IRREGULAR = "_irregular"  # a note in a run's provenance: some batch's samples could not be told apart
 
@@ -19,7 +21,7 @@ IRREGULAR = "_irregular"  # a note in a run's provenance: some batch's samples c
 @dataclass(slots=True)
 class Item:
     batch: Any
-    index: Index | None = None
+    index: BatchIndex = None
     is_padding: bool = False  # it runs, since the other ranks do, and is then discarded
 
 
@@ -39,7 +41,7 @@ class Feed(ABC):
     @abstractmethod
     def items(self, run: Run) -> Iterator[Item]: ...
 
-    def store(self, run: Run, outputs: Any, index: Index | None) -> None:
+    def store(self, run: Run, outputs: Any, index: BatchIndex) -> None:
         run.cache.append(outputs, index=index)
 
     def result(self, view: CacheView) -> CacheView:

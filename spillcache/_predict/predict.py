@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Mapping
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from spillcache._base import checks
 from spillcache._batch.options import Rules
@@ -11,6 +11,9 @@ from spillcache._predict.progress import Progress
 from spillcache._predict.store import Run, Stored, is_shared
 from spillcache._store.files.store import Location
 from spillcache._view.cache_view import CacheView
+
+if TYPE_CHECKING:
+    from distributed import Client
 
 
 def predict(
@@ -27,6 +30,7 @@ def predict(
     model_mode: str = "eval",
     progress: bool = True,
     check: bool = True,
+    client: Client | None = None,
     **cache_options: Any,
 ) -> CacheView | None:
     """Run a model over a loader, without gradients, and return a view of its outputs.
@@ -52,9 +56,10 @@ def predict(
         progress: Whether to show a progress bar.
         check: `False` resumes on the `fingerprint` alone, for a model or a step with state of its own. It
             also trusts the collate function to keep the samples' order.
+        client: A Dask `Client`, whose workers then run the model and write to `path`.
         **cache_options: Passed to `SpillCache`.
     """
-    from spillcache._predict import running  # these import torch
+    from spillcache._predict import running, tasks  # these import torch
     from spillcache._predict.job import Job
 
     if max_batches is not None:
@@ -70,6 +75,8 @@ def predict(
     rules = Rules(cache_options.get("keys"), cache_options.get("exclude"), cache_options.get("fields"))
     job = Job(model, step, inputs, keep, device, model_mode, rules)
     options = cache_options | job.selection()
+    if client is not None:
+        return tasks.predict_on(client, job, loader, path, index, options, check, max_batches, progress)
 
     options |= (ranks := running.ranks_of(loader, options))
     if ranks and path is None:

@@ -14,6 +14,7 @@ class Provenance:
     def __init__(self, job: Job, indexed_by: object, stored: Stored | None) -> None:
         self._job, self._stored = job, stored
         self._facts: dict[str, Any] = {"options": job.options(indexed_by)}
+        self._recorded: Mapping[str, Any] = {}
         if stored:
             self._require(stored.provenance, f"{stored.root} was made with")
             self.settle()
@@ -33,9 +34,14 @@ class Provenance:
                 raise stored.stale("was made with other weights: the model's running statistics have changed")
         self._facts[_STATISTICS] = statistics
 
+    def expect(self, recorded: Mapping[str, Any]) -> None:
+        """For a task, which takes what the cache has recorded from the one that checked it."""
+        self._recorded = recorded
+
     def record(self, run: Run) -> None:
         """Before the run's first batch is stored."""
         self.settle()
+        self._require(self._recorded, "this cache was made with")
         if run.shared:
             shared = {key: value for key, value in self._facts.items() if key != _STATISTICS}
             self._require(run.agree("model", shared), "another writer of this cache has")

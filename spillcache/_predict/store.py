@@ -9,10 +9,12 @@ import numpy as np
 
 from spillcache._base.errors import CacheNotFoundError, IncompleteCacheError, StaleCacheError
 from spillcache._base.index import Index
-from spillcache._base.selections import as_array, edges_of
+from spillcache._base.selections import as_array, compose, edges_of
 from spillcache._cache.cache import SpillCache, session_of
 from spillcache._store.files.store import Location
 from spillcache._store.format.record import Scope
+from spillcache._store.files.remote import store_at
+from spillcache._store.write.index import Placed as Placed
 from spillcache._view.cache_view import CacheView, table_of
 from spillcache._view.open import open as open_cache
 
@@ -22,6 +24,10 @@ START_AGAIN = "Use another path, or start again with mode='w' or spillcache.remo
 def is_shared(options: Mapping[str, Any]) -> bool:
     """Whether a cache with these options has other writers."""
     return options.get("rank") == "any" or options.get("world_size", 1) != 1
+
+
+def absolute(path: Location, storage_options: Mapping[str, Any] | None) -> str:
+    return store_at(path, storage_options).root
 
 
 def note(cache: SpillCache, notes: dict[str, Any]) -> None:
@@ -43,8 +49,8 @@ class Stored:
         self.provenance = {k: v for commit in self.commits for k, v in (commit.provenance or {}).items()}
         written = [self.commits[at] for at in self._own if self.commits[at].num_batches]
         self.notes = (written[-1].provenance or {}) if written else {}  # of this rank's last batches
-        self.own_batches = self._span(self._snapshot.batch_edges)
-        self.own_samples = self._span(self._snapshot.sample_edges)  # their positions, if there is no index
+        self.own_batches = self._span([commit.num_kept_batches for commit in self.commits])
+        self.own_samples = self._span([commit.num_kept for commit in self.commits])  # if there is no index
         scopes = {path: field.type.scope for path, field in self._snapshot.fields.items()}
         self.per_sample = [path for path, scope in scopes.items() if scope == Scope.SAMPLE]
         self.per_batch = [path for path, scope in scopes.items() if scope != Scope.SAMPLE]
@@ -60,8 +66,8 @@ class Stored:
         return cls(view, options.get("rank", 0)) if view.num_batches else None
 
     @functools.cached_property
-    def batch_edges(self) -> np.ndarray:
-        return edges_of(self._snapshot.batch_sizes(range(self.view.num_batches)))
+    def batch_sizes(self) -> np.ndarray:
+        return self._snapshot.batch_sizes(range(self.view.num_batches))
 
     def find(self, wanted: Index) -> np.ndarray:
         """Where the view has each of these samples, or -1."""
@@ -69,9 +75,10 @@ class Stored:
             raise self.stale("has no index, and this run has one")
         return self._index.find(wanted)
 
-    def rows(self, positions: np.ndarray) -> np.ndarray:
-        """Where these samples of the view lie among the batches' rows."""
-        return as_array(self._snapshot.order.stored(positions))
+    def batches_of(self, positions: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """For these samples of the view: the batch that each came in, or -1, and its stored row."""
+        rows = as_array(self._snapshot.order.stored(positions))
+        return self._snapshot.batch_of(rows), rows
 
     def name(self, position: int) -> str:
         return f"sample {position if self._index is None else self._index.value(position)!r:.200}"
@@ -79,7 +86,8 @@ class Stored:
     def stale(self, why: str, fix: str = START_AGAIN) -> StaleCacheError:
         return StaleCacheError(f"{self.root} {why}. Nothing was stored. {fix}")
 
-    def _span(self, edges: list[int]) -> range:
+    def _span(self, counts: list[int]) -> range:
+        edges = edges_of(counts).tolist()
         return range(edges[self._own[0]], edges[self._own[-1] + 1]) if self._own else range(0)
 
 
@@ -124,13 +132,18 @@ class Run:
         """The facts of this name that the first writer published, which may be these."""
         return self._session.agree(name, facts)
 
+    def listed(self, numbers: np.ndarray) -> np.ndarray:
+        """The cache's positions for these entries of the list of names that it was given."""
+        assert self._session.listed is not None
+        return as_array(compose(self._session.listed, numbers))
+
     def leave_unfinished(self) -> None:
         self._session.close(finished=False)
 
     def _require_unchanged(self, stored: Stored | None, rank: int) -> None:
         found = self._session.as_found()
         now = {commit.id: commit for commit in found.commits if commit.num_batches} if found else {}
-        own = sum(commit.num_batches for commit in now.values() if commit.rank == rank)
+        own = sum(commit.num_kept_batches for commit in now.values() if commit.rank == rank)
         checked = {commit.id for commit in stored.commits if commit.num_batches} if stored else set()
         if own != len(stored.own_batches if stored else ()) or not checked <= now.keys():
             error = StaleCacheError(

@@ -84,7 +84,7 @@ def test_every_kind_of_field_reads_back_beside_its_sample_and_nothing_is_rewritt
             assert_same_rows(found[name][:], list(wanted))
             assert_same_rows(found.take([4, 1])[name][:], [wanted[4], wanted[1]])
         assert_same_bits(found.samples[4]["lazy"], X[4] * 2)
-        assert found.batch_mean("loss") == 1
+        assert_same_bits(found["loss"], view["loss"])
     assert list(added.assign({"group/inner": X}).samples[0]) == list(added.samples[0])
     assert list(added.batches[0]) == list(view) == ["x", "tokens", "loss"]
     assert_same_bits(zarr.open_group(tmp_path / "merged", mode="r")["lazy"][:], X * 2)

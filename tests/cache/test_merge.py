@@ -68,7 +68,14 @@ def test_a_subset_keeps_its_own_order_and_repeats(path, dest):
     assert_holds(spillcache.merge(spillcache.open(path).take([4, 1, 4]), dest), [4, 1, 4])
 
 
-def test_moving_samples_keeps_the_other_fields_and_their_weights_but_not_the_batches(path, dest):
+def test_moving_samples_keeps_the_batches_weights(path, dest):
+    with SpillCache(path) as cache:
+        cache.append({"x": [3, 1, 2], "loss": 1.0}, index=[3, 1, 2])
+        cache.append({"x": [0, 4], "loss": 6.0}, index=[0, 4])
+    assert spillcache.merge(path, dest).batch_mean("loss") == 3
+
+
+def test_moving_samples_keeps_the_other_fields_but_not_the_batches(path, dest):
     with SpillCache(path, fields={"edges": Field(per_sample=False)}) as cache:
         cache.append({"x": [3, 1, 2], "loss": 1.0, "note": "a", "edges": np.array([9])}, index=[3, 1, 2])
         cache.append({"x": [0, 3], "loss": 6.0, "note": "b", "edges": np.array([8, 7])}, index=[0, 3])
@@ -80,7 +87,9 @@ def test_moving_samples_keeps_the_other_fields_and_their_weights_but_not_the_bat
         "note": ["a", "b"],
         "edges": [9, 8, 7],
     }
-    assert merged.batch_mean("loss") == spillcache.open(path).batch_mean("loss") == 3
+    for view in merged, spillcache.open(path):
+        with pytest.raises(ValueError, match="count some samples twice"):
+            view.batch_mean("loss")
     with pytest.raises((AttributeError, ValueError), match="batches"):
         len(merged.batches)
 

@@ -78,7 +78,7 @@ def test_any_view_is_saved_as_it_reads(view, dest, make):
 
 def test_per_batch_fields_are_kept_beside_assigned_ones(view, dest):
     saved = view.assign({"y": view["x"] + 1}).save(dest)
-    assert saved.batch_mean("loss") == view.batch_mean("loss")
+    assert_same_bits(saved["loss"], view["loss"])
     assert_same_bits(saved["edges"], view["edges"])
 
 

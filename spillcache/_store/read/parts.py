@@ -135,6 +135,19 @@ class PartSet:
                     raise reader.files.implausible()
         return sizes
 
+    def batch_of(self, rows: np.ndarray) -> np.ndarray:
+        """The number of the batch that brought each of these stored samples, or -1 if that is forgotten."""
+        starts, stops = self._batch_bounds
+        numbers = stops.searchsorted(rows, "right")
+        return np.where(np.append(starts, self.num_stored)[numbers] <= rows, numbers, -1)
+
+    @lazily
+    def _batch_bounds(self) -> tuple[np.ndarray, np.ndarray]:
+        stops = np.zeros(self.num_batches, np.int64)
+        for number, own, places in by_part(self._kept_batches, self.batch_edges):
+            stops[as_key(places)] = self.own_column(number, Role.BATCHES).take(own) + self.sample_edges[number]
+        return stops - self.batch_sizes(range(self.num_batches)), stops
+
     @lazily
     def _kept_batches(self) -> Selection:
         return _joined(self._kept(self.batch_edges, lambda commit: commit.forgotten.batches))

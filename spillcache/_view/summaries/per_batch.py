@@ -5,7 +5,7 @@ import math
 import numpy as np
 
 from spillcache._base import dtypes
-from spillcache._base.selections import as_array, cuts, edges_of
+from spillcache._base.selections import as_array, cuts
 from spillcache._lazy.graph.source import Source
 from spillcache._lazy.passes import tiling
 from spillcache._store.format.record import Scope
@@ -36,8 +36,8 @@ def _sizes(snapshot: Snapshot, path: str) -> np.ndarray:
     sizes = snapshot.batch_sizes(range(snapshot.num_batches))
     shown = sizes
     if sizes.sum() != snapshot.num_samples:
-        rows = as_array(snapshot.order.stored())
-        shown = np.bincount(np.searchsorted(edges_of(sizes), rows, "right") - 1, minlength=len(sizes))
+        numbers = snapshot.batch_of(as_array(snapshot.order.stored()))
+        shown = np.bincount(numbers[numbers >= 0], minlength=len(sizes))
     moved = shown is not sizes and any(commit.reordered for commit in snapshot.commits)
     noted = any((commit.provenance or {}).get(PADDED) for commit in snapshot.commits)
     if moved or noted or ((shown > 0) & (shown < sizes)).any():

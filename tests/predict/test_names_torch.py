@@ -1,0 +1,165 @@
+"""`predict` with names as its index: the cache grows, and the result is the listed samples in their order."""
+
+import numpy as np
+import pytest
+import torch
+from torch.utils.data import DataLoader, DistributedSampler
+
+import spillcache
+from spillcache import IncompleteCacheError, StaleCacheError
+
+
+class Files:
+    """A sample is the number in its name."""
+
+    def __init__(self, numbers):
+        self.numbers, self.loaded = list(numbers), []
+        self.names = [f"dir/é {number}.txt" for number in self.numbers]
+
+    def __len__(self):
+        return len(self.numbers)
+
+    def __getitem__(self, at):
+        self.loaded.append(self.numbers[at])
+        return {"x": torch.tensor(float(self.numbers[at])), "name": self.names[at]}
+
+
+def double(x):
+    return 2 * x
+
+
+def predict(files, path, index=None, rank=None, model=double, loading=None, **options):
+    sampler = None if rank is None else DistributedSampler(files, 2, rank)
+    loader = DataLoader(files, 2, sampler=sampler, **loading or {})
+    index = files.names if index is None else index
+    return spillcache.predict(model, loader, path, index=index, mode="a", progress=False, **options)
+
+
+def assert_holds(view, numbers):
+    assert view.index.tolist() == Files(numbers).names
+    assert view["output"][:].tolist() == [2 * number for number in numbers]
+
+
+def test_a_later_list_may_add_drop_and_reorder(path):
+    assert_holds(predict(Files(range(8)), path), range(8))
+    files = Files([9, 7, 6, 5, 8, 3, 2, 0])
+    assert_holds(predict(files, path), files.numbers)
+    assert files.loaded == [
+        2,
+        3,
+        6,
+        7,
+        9,
+        8,
+    ]  # the first and the last batch that are still whole, and the new
+    assert_holds(spillcache.open(path), [*range(8), 9, 8])
+
+
+def test_a_shuffled_run_that_stops_early_returns_what_it_has_in_the_lists_order(path):
+    files = Files(range(9, 0, -1))
+    first = predict(files, path, loading={"shuffle": True}, max_batches=2)
+    assert not first.complete
+    assert_holds(first, sorted(files.loaded, reverse=True))
+    assert_holds(predict(files, path, loading={"shuffle": True}), files.numbers)
+
+
+def test_a_file_that_fails_can_be_deleted_and_the_run_resumed(path):
+    def failing(x):
+        return double(x) if 5 not in x else 1 / 0
+
+    with pytest.raises(ZeroDivisionError):
+        predict(Files(range(8)), path, model=failing)
+    with pytest.raises(IncompleteCacheError):
+        spillcache.open(path)
+    predict(Files([0, 1, 2, 3, 4, 6, 7]), path, model=failing)
+    assert_holds(spillcache.open(path), [0, 1, 2, 3, 4, 6, 7])
+
+
+@pytest.mark.parametrize("index", [None, "name"], ids=["a list", "a key"])
+def test_ranks_grow_a_cache(path, index):
+    for rank in range(2):
+        predict(Files(range(5)), path, index, rank)
+    grown = [7, *range(5), 6, 5, 8]
+    for rank in range(2):
+        assert predict(Files(grown), path, index, rank) is None
+        if index is None and rank == 0:
+            with pytest.raises(IncompleteCacheError):
+                spillcache.open(path)
+    assert_holds(spillcache.open(path).loc(Files(grown).names), grown)
+    assert spillcache.open(path).num_samples == 9
+
+
+def test_ranks_grow_a_cache_by_position(path):
+    for count in 10, 20:
+        predict(Files(range(count)), path, "auto", 0)
+        with pytest.raises(IncompleteCacheError):
+            spillcache.open(path)
+        predict(Files(range(count)), path, "auto", 1)
+        assert spillcache.open(path)["output"][:].tolist() == list(range(0, 2 * count, 2))
+
+
+def test_names_in_the_batches_of_a_stream_grow_a_cache(path):
+    def run(numbers):
+        batches = iter(DataLoader(Files(numbers), 3))
+        return spillcache.predict(double, batches, path, index="name", mode="a", progress=False)
+
+    run(range(4))
+    assert_holds(run([5, 0, 1, 4, 2, 3]), [0, 1, 2, 3, 5, 4])
+
+
+@pytest.mark.parametrize("index", [None, "name"], ids=["a list", "a key"])
+def test_another_model_is_refused_by_the_samples_name(path, index):
+    predict(Files(range(4)), path, index)
+    with pytest.raises(StaleCacheError, match=r"field 'output', sample 'dir/é \d.txt'"):
+        predict(Files(range(6)), path, index, model=lambda x: 3 * x)
+    assert_holds(spillcache.open(path), range(4))
+
+
+def test_a_list_of_only_new_names_needs_a_fingerprint(path):
+    predict(Files(range(4)), path)
+    with pytest.raises(StaleCacheError, match="fingerprint"):
+        predict(Files([8, 9]), path)
+    assert_holds(predict(Files([8, 9]), path, fingerprint="double"), [8, 9])
+
+
+def test_integers_are_names_too_and_need_no_path():
+    view = predict(Files([30, 10, 20]), None, np.array([30, 10, 20]))
+    assert (view.index.tolist(), view["output"][:].tolist()) == ([30, 10, 20], [60, 20, 40])
+
+
+def test_a_loader_that_drops_its_last_batch_lists_only_what_it_draws(path):
+    assert_holds(predict(Files(range(5)), path, loading={"drop_last": True}), range(4))
+    assert spillcache.open(path).complete
+
+
+@pytest.mark.parametrize(
+    ("names", "error", "match"),
+    [
+        (["a", "b", "a"], ValueError, "'a' at places 0 and 2"),
+        (["a", "b"], ValueError, "3 samples, got 2"),
+        (["a", 1, "c"], TypeError, "1 at place 1"),
+        ([1, 2, 3], (TypeError, ValueError, StaleCacheError), "string"),
+    ],
+)
+def test_a_bad_list_shows_the_offender_and_changes_nothing(path, names, error, match):
+    predict(Files(range(3)), path)
+    files = {file: file.read_bytes() for file in path.rglob("*") if file.is_file()}
+    with pytest.raises(error, match=match):
+        predict(Files(range(3)), path, names)
+    assert {file: file.read_bytes() for file in path.rglob("*") if file.is_file()} == files
+
+
+def test_a_list_needs_a_loader_that_shows_its_samples(path):
+    with pytest.raises(TypeError, match="map-style"):
+        spillcache.predict(double, [torch.ones(2)], path, index=["a", "b"])
+
+
+@pytest.mark.parametrize("named", [True, False])
+def test_tasks_of_any_scheduler_write_their_shares(path, named):
+    files = Files(range(7))
+    for number, share in enumerate([[4, 5, 6], [0, 1, 2, 3], [4, 5, 6]]):
+        loader = DataLoader(files, 2, sampler=share)
+        options = {"index": files.names if named else "auto", "mode": "a", "rank": "any", "progress": False}
+        assert spillcache.predict(double, loader, path, **options) is None
+        assert spillcache.open(path, partial=True).complete == (number > 0)
+    assert spillcache.open(path)["output"][:].tolist() == list(range(0, 14, 2))
