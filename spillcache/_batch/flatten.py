@@ -12,7 +12,7 @@ from spillcache._batch.fast_path import FastPath
 from spillcache._batch.leaves import Context, Reader
 from spillcache._batch.options import Rules
 from spillcache._batch.walk import Walk
-from spillcache._store.format import names
+from spillcache._store.format import tree
 from spillcache._store.format.record import FieldType
 from spillcache._store.format.tree import Tree
 from spillcache._store.write import schema
@@ -55,7 +55,7 @@ class Flattener:
     def _check_first(self, walk: Walk, found: Tree) -> None:
         """Refuse options that name nothing: a misspelt `exclude` would store what it was meant to hide."""
         rules = self._rules
-        unsettled = [names.field_path(keys) for keys in walk.empties]
+        unsettled = [tree.field_path(keys) for keys in walk.empties]
         paths = [*walk.leaves, *walk.passed_over]
         for pattern in rules.keys or ():
             may_come = rules.at((pattern,)).field.optional or any(pattern.startswith(p) for p in unsettled)

@@ -17,9 +17,9 @@ from spillcache._batch.casts import Cast
 from spillcache._batch.options import Rows, Rule
 from spillcache._lazy.array.arrays import LazyArray, RaggedArray
 from spillcache._store.format import topk
-from spillcache._store.format.names import Keys
 from spillcache._store.format.record import FieldType, Scope
 from spillcache._store.format.record_file import MAX_ROW_NDIM
+from spillcache._store.format.tree import Keys
 from spillcache._store.write.schema import Leaf
 
 T = TypeVar("T")

@@ -6,8 +6,8 @@ from typing import Any
 
 from spillcache._base import checks, dtypes
 from spillcache._base.globs import matches, may_match_below, patterns
-from spillcache._store.format import codec, names
-from spillcache._store.format.names import Key, Keys
+from spillcache._store.format import codec, tree
+from spillcache._store.format.tree import Key, Keys
 
 _CASTS = ("float16", "bfloat16", "float32", *dtypes.INTEGERS)
 
@@ -122,7 +122,7 @@ class Rules:
     def at(self, keys: Keys) -> Rule:
         rule = self._known.get(keys)
         if rule is None:
-            if len(self._known) > 4 * names.MAX_FIELDS:  # keys that are left out may differ in every batch
+            if len(self._known) > 4 * tree.MAX_FIELDS:  # keys that are left out may differ in every batch
                 self._known.clear()
             rule = self._known[keys] = self._rule(keys)
         return rule
@@ -141,7 +141,7 @@ class Rules:
 
     def _rule(self, keys: Keys) -> Rule:
         parent = self.at(keys[:-1]) if len(keys) > 1 else None
-        path = f"{parent.path}/{keys[-1]}" if parent else names.field_path(keys)
+        path = f"{parent.path}/{keys[-1]}" if parent else tree.field_path(keys)
         inherited = parent.field if parent else _PLAIN
         if inherited.rows is not None:
             inherited = replace(inherited, rows=None)

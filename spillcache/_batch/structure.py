@@ -14,7 +14,7 @@ from spillcache._base.selections import Shape
 from spillcache._base.tensors import is_array, is_chunked
 from spillcache._batch import arrays, lists
 from spillcache._batch.options import Rows
-from spillcache._store.format import names
+from spillcache._store.format import tree
 
 if TYPE_CHECKING:
     from torch.nn.utils.rnn import PackedSequence
@@ -132,7 +132,7 @@ def _shapes(entries: Sequence[object], batch_dim: int) -> Iterator[Shape]:
         if not pending:
             return
         value, depth = pending.pop()
-        if depth > names.MAX_DEPTH:
+        if depth > tree.MAX_DEPTH:
             raise too_deep()
         if isinstance(value, Rows):
             counted = next(x for x in (value.lengths, value.mask, value.items) if x is not None)
@@ -152,7 +152,7 @@ def _shapes(entries: Sequence[object], batch_dim: int) -> Iterator[Shape]:
 
 def too_deep() -> UnsuitableError:
     return UnsuitableError(
-        f"at most {names.MAX_DEPTH} levels of nesting", "more, or a tree that contains itself"
+        f"at most {tree.MAX_DEPTH} levels of nesting", "more, or a tree that contains itself"
     )
 
 

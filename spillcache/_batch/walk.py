@@ -17,15 +17,14 @@ from spillcache._base.tensors import is_array, is_tensor
 from spillcache._batch import arrays, containers, lists, runs, structure, topk
 from spillcache._batch.leaves import Context, LeafMaker
 from spillcache._batch.options import Rows, Rule, Rules
-from spillcache._store.format import field_types, names, tree
-from spillcache._store.format.names import Key, Keys
+from spillcache._store.format import field_types, tree
 from spillcache._store.format.record import Scope
 from spillcache._store.format.topk import PARTS
-from spillcache._store.format.tree import Tree
+from spillcache._store.format.tree import Key, Keys, Tree
 from spillcache._store.write import schema
 from spillcache._store.write.schema import Leaf, Tally
 
-_MAX_NODES = 10 * names.MAX_FIELDS
+_MAX_NODES = 10 * tree.MAX_FIELDS
 
 
 class _Omitted(enum.Enum):
@@ -98,11 +97,11 @@ class Walk:
             self._pass_over(rule, value)
             return _OMITTED
         try:
-            if len(keys) > names.MAX_DEPTH:
+            if len(keys) > tree.MAX_DEPTH:
                 raise structure.too_deep()
-            if len(rule.path) > names.MAX_PATH_CHARS:
+            if len(rule.path) > tree.MAX_PATH_CHARS:
                 raise UnsuitableError(
-                    f"a path of at most {names.MAX_PATH_CHARS:,} characters", f"{len(rule.path):,}"
+                    f"a path of at most {tree.MAX_PATH_CHARS:,} characters", f"{len(rule.path):,}"
                 )
             return read(value, keys, known, rule)
         except UnsuitableError as error:
@@ -171,7 +170,7 @@ class Walk:
         """Whether `keys=` wants anything of a list. If not, there is no need to know what it is."""
         below = [key for entry in entries[:1] for key in structure.members(entry) or ()]
         paths = [(*keys, key) for key in below] + [(*keys, 0, key) for key in below]
-        paths += [(*keys, at) for at in range(min(len(entries), names.MAX_FIELDS))]
+        paths += [(*keys, at) for at in range(min(len(entries), tree.MAX_FIELDS))]
         return rule.selected or not keys or any(self._rules.at(path).selected for path in paths)
 
     def _rows(self, rows: Rows, keys: Keys, known: Tree, rule: Rule) -> _Node:
@@ -268,7 +267,7 @@ class Walk:
                 found[key] = node
         if twins := [key for key in found if isinstance(key, int) and str(key) in found]:
             first, second = (*keys, twins[0]), (*keys, str(twins[0]))
-            raise schema.path_clash(self._before.num_batches, names.field_path(first), first, second)
+            raise schema.path_clash(self._before.num_batches, tree.field_path(first), first, second)
         return _OMITTED if omitted and not found else found
 
     def _tuple(self, read: Callable[..., _Node], entries: Sequence[object], keys: Keys, known: Tree) -> _Node:
@@ -302,7 +301,7 @@ class Walk:
         number, keys = self._before.num_batches, keys or tree.BARE
         if rule.path in self.leaves:
             raise schema.path_clash(number, rule.path, self.leaves[rule.path].type.keys, keys)
-        if len(self.leaves) == names.MAX_FIELDS:
+        if len(self.leaves) == tree.MAX_FIELDS:
             raise schema.too_many_fields(number)
         maker = LeafMaker(keys, rule, self._before.schema.settled(rule.path), self._context)
         leaf = self.leaves[rule.path] = maker.leaf(value)

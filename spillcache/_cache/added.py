@@ -16,13 +16,11 @@ from spillcache._base.errors import IncompleteCacheError, SchemaError
 from spillcache._base.index import Index
 from spillcache._base.progress import Report
 from spillcache._base.selections import Selection, compact, compose, shifted
-from spillcache._cache import filling
 from spillcache._cache.catching_up import Share, shares
-from spillcache._cache.errors import failing_to, passing_through
 from spillcache._store.files.local import Folder
 from spillcache._store.files.remote import Bucket, store_at
 from spillcache._store.files.store import Location
-from spillcache._store.format import codec, names
+from spillcache._store.format import codec, filenames, tree
 from spillcache._store.format.record import Mark
 from spillcache._store.format.tree import Tree
 from spillcache._store.read import catalog
@@ -30,9 +28,11 @@ from spillcache._store.read.snapshot import Snapshot, read_snapshot
 from spillcache._store.write import additions
 from spillcache._store.write.arguments import ANY, new_commit
 from spillcache._store.write.claim import Claim
+from spillcache._store.write.failures import failing_to, passing_through
 from spillcache._store.write.ledger import Clerk, mended
 from spillcache._view.cache_view import CacheView
 from spillcache._view.open import open as open_cache
+from spillcache._view.saving import filling
 
 if TYPE_CHECKING:
     from distributed import Client
@@ -158,7 +158,7 @@ class _Job:
         touched = range(*edges.searchsorted([rows[0], rows[-1]], "right") - [1, 0]) if len(rows) else range(0)
         wanted = dataclasses.replace(
             new_commit(rank=0 if root else ANY),
-            nested_in=names.addition(key),
+            nested_in=filenames.addition(key),
             basis=tuple(marks[at][1] for at in touched),
         )
         claim = Claim(
@@ -178,12 +178,12 @@ def _basis(snapshot: Snapshot, positions: Selection) -> tuple[Selection, list[tu
 
 
 def _check_names(stored: Collection[str], overwrite: bool, paths: Sequence[str], added: list[str]) -> None:
-    if clash := names.overlap(paths, ()):
+    if clash := tree.overlap(paths, ()):
         raise SchemaError(f"fields has both {clash[1]!r} and {clash[0]!r}, which overlap. Rename one.")
-    if len({*paths, *stored, *added}) > names.MAX_FIELDS:
-        raise SchemaError(f"expected at most {names.MAX_FIELDS:,} fields in a cache, got more. Stack some.")
+    if len({*paths, *stored, *added}) > tree.MAX_FIELDS:
+        raise SchemaError(f"expected at most {tree.MAX_FIELDS:,} fields in a cache, got more. Stack some.")
     kept = set(added).difference(paths if overwrite else ())
-    if clash := names.overlap(paths, [*stored, *kept]):
+    if clash := tree.overlap(paths, [*stored, *kept]):
         path, other = clash
         fix = "Pass overwrite=True to replace it, or resume=True to compute it for the samples that lack it."
         if path != other:

@@ -19,7 +19,7 @@ from spillcache._base.tensors import is_array
 from spillcache._batch.flatten import Flattener
 from spillcache._batch.options import Field, Rules
 from spillcache._batch.staging import reading_nbytes
-from spillcache._cache.computed import BatchReader
+from spillcache._cache.lazy_batches import BatchReader
 from spillcache._cache.session import Session, end_unused
 from spillcache._store.files.remote import store_at
 from spillcache._store.files.store import Location, local_path

@@ -10,14 +10,14 @@ from spillcache._base.errors import SchemaError, StaleCacheError
 from spillcache._base.index import Index
 from spillcache._base.selections import Selection, as_array, as_key, compact
 from spillcache._cache import likeness
-from spillcache._cache.computed import Computed
 from spillcache._lazy import operations
 from spillcache._lazy.graph.source import Source
 from spillcache._lazy.passes import tiling
-from spillcache._store.format import field_types, names
+from spillcache._store.format import field_types, tree
 from spillcache._store.read.snapshot import Snapshot, Subset
 from spillcache._view.fields import assigning
 from spillcache._view.fields.table import Given, Table
+from spillcache._view.saving.computed import Computed
 
 _PROBES = 32
 _log = logging.getLogger("spillcache")
@@ -46,7 +46,7 @@ def shares(
     given = assigning.fields(table, values, check=line_up)
     if not given:
         raise ValueError("fields must hold at least one field, got none")
-    paths = [names.field_path(field.type.keys) for field in given]
+    paths = [tree.field_path(field.type.keys) for field in given]
     keys = {path: group.key for group in snapshot.additions for path in group.fields if resume}
     check_new([path for path in paths if path not in keys])
     groups: dict[tuple[str, int], list[int]] = {}

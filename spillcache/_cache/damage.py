@@ -14,7 +14,7 @@ from spillcache._base.errors import CorruptCacheError, problem_of
 from spillcache._base.progress import Report
 from spillcache._base.selections import cuts
 from spillcache._store.columns.reader import ColumnReader, ReadContext
-from spillcache._store.format import metadata, names
+from spillcache._store.format import filenames, metadata
 from spillcache._store.format.record import Forgotten, Role, Scope
 from spillcache._store.read.catalog import Catalog
 from spillcache._store.read.parts import Part
@@ -45,9 +45,9 @@ def parts_of(found: Catalog) -> list[Part]:
     store, added = found.store, found.ledger.additions
     return [
         *(Part(store, commit) for commit in found.commits),
-        *(Part(store.within(names.listing(key)), commit) for key, commit in found.lists.items()),
+        *(Part(store.within(filenames.listing(key)), commit) for key, commit in found.lists.items()),
         *(
-            Part(store.within(names.addition(key)), commit, only=added[key].paths)
+            Part(store.within(filenames.addition(key)), commit, only=added[key].paths)
             for key, commits in found.additions.items()
             for commit in commits
         ),

@@ -5,13 +5,13 @@ from collections.abc import Mapping
 from typing import Any
 
 from spillcache._base.budget import VIEW_NBYTES
-from spillcache._cache.errors import failing_to
 from spillcache._store.files.remote import store_at
 from spillcache._store.files.store import Location
 from spillcache._store.format import metadata
 from spillcache._store.read import catalog, finishing
 from spillcache._store.read.snapshot import read_snapshot
 from spillcache._store.write import commit, deleting, sealing
+from spillcache._store.write.failures import failing_to
 from spillcache._store.write.ledger import Clerk, with_names_placed
 from spillcache._view.cache_view import CacheView
 from spillcache._view.open import open as open_cache

@@ -11,7 +11,7 @@ from spillcache._base.errors import SchemaError, StaleCacheError, index_refusal
 from spillcache._base.index import INTEGERS, POSITIONS, STRINGS, Index, as_index
 from spillcache._base.selections import Selection, as_array, compact, compose
 from spillcache._cache import listing, repeats
-from spillcache._store.format import names
+from spillcache._store.format import filenames
 from spillcache._store.format.ledger import NO_INDEX
 from spillcache._store.read import catalog, ordering
 from spillcache._store.read.catalog import Catalog
@@ -179,12 +179,12 @@ class Indexer(Warden):
             old, new = (
                 {
                     home.partition("/")[0]
-                    for home in names.field_directories(k.keys for k in s.fields.values())
+                    for home in filenames.field_directories(k.keys for k in s.fields.values())
                 }
                 for s in (before, schema)
             )
             for top in (new - old).intersection(store.names("")):
-                if {names.METADATA, names.HIDDEN}.intersection(store.names(top)):
+                if {filenames.METADATA, filenames.HIDDEN}.intersection(store.names(top)):
                     raise SchemaError(
                         f"field {top!r}: expected its folder to be free, and {store.locate(top)} holds Zarr "
                         "data that is not this cache's. Move that, or rename the field."

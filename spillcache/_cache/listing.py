@@ -10,7 +10,7 @@ from spillcache._base.index import Index
 from spillcache._base.selections import Selection, compact, cuts
 from spillcache._store.files.local import Folder
 from spillcache._store.files.remote import Bucket
-from spillcache._store.format import names
+from spillcache._store.format import filenames
 from spillcache._store.format.ledger import Block, Ledger, Listing
 from spillcache._store.format.record import Role
 from spillcache._store.read import catalog, ordering
@@ -64,10 +64,10 @@ def record(claim: Claim, listed: Index, kind: str) -> Selection:
             return compact(positions)
         except _OvertakenError:
             if listing not in clerk.ledger.lists:
-                deleting.delete_folder(store, names.listing(key))
+                deleting.delete_folder(store, filenames.listing(key))
     if claim.start.rank is not None:
         clerk.change(functools.partial(_as_newest, known))
-    part = Part(store.within(names.listing(known.id)), catalog.read_list(store, known.id))
+    part = Part(store.within(filenames.listing(known.id)), catalog.read_list(store, known.id))
     pages = [positions for _, positions in ordering.pages(PartSet([part], _BUDGET_NBYTES))]
     return compact(np.concatenate(pages)) if pages else range(0)
 
@@ -89,7 +89,7 @@ def _digest(listed: Index) -> str:
 def _write(store: Folder | Bucket, positions: Selection, new: Index, kind: str, table_size: int) -> str:
     wanted = new_commit()
     wanted = dataclasses.replace(
-        wanted, nested_in=names.listing(wanted.id), named=kind, table_size=table_size
+        wanted, nested_in=filenames.listing(wanted.id), named=kind, table_size=table_size
     )
     claim = Claim(store.within(wanted.nested_in), wanted)
     writer = PartWriter(claim, None, budget=_BUDGET_NBYTES, compression="fast", threads=2)

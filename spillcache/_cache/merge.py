@@ -7,11 +7,11 @@ from typing import Any
 import numpy as np
 
 from spillcache._base.progress import Report
-from spillcache._cache import saving
 from spillcache._lazy.array.arrays import LazyArray, RaggedArray
 from spillcache._store.files.store import Location, is_url
 from spillcache._view.cache_view import CacheView, table_of
 from spillcache._view.open import open as open_cache
+from spillcache._view.saving.tables import save
 
 Sources = Location | CacheView | Iterable[Location | CacheView]
 
@@ -50,7 +50,7 @@ def merge_reporting(
     tables = [table_of(_view(source, storage_options)) for source in listed]
     if not tables:
         raise ValueError("sources must hold at least one cache or view, got none")
-    return CacheView(saving.save(tables, dest, budget_gb, compression, storage_options, report, overwrite))
+    return CacheView(save(tables, dest, budget_gb, compression, storage_options, report, overwrite))
 
 
 def _view(source: Any, options: Mapping[str, Any] | None) -> CacheView:

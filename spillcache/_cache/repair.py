@@ -10,15 +10,15 @@ from spillcache._base import checks, printing
 from spillcache._base.errors import CorruptCacheError, problem_of
 from spillcache._base.progress import Report
 from spillcache._cache import damage
-from spillcache._cache.errors import failing_to
 from spillcache._store.files.remote import store_at
 from spillcache._store.files.store import Location, Store
-from spillcache._store.format import names
+from spillcache._store.format import filenames
 from spillcache._store.format.ledger import Block, Ledger
 from spillcache._store.format.record import Commit, Forgotten
 from spillcache._store.read import catalog
 from spillcache._store.read.catalog import UnknownFormatError
 from spillcache._store.write import additions, commit, deleting, sealing
+from spillcache._store.write.failures import failing_to
 from spillcache._store.write.ledger import Clerk, mended
 
 
@@ -56,7 +56,7 @@ class _Repair:
 
     def _records(self, store: Store) -> Iterator[str]:
         """Stop every writer, and delete the parts whose records are lost."""
-        for match in filter(None, map(names.RETIRED.fullmatch, store.names(names.STATE))):
+        for match in filter(None, map(filenames.RETIRED.fullmatch, store.names(filenames.STATE))):
             deleting.delete_part(store, match[1])  # an earlier repair was cut off
         commits, problems = catalog.survey(store)
         for error in problems.values():
@@ -122,7 +122,7 @@ class _Repair:
             with contextlib.suppress(CorruptCacheError):
                 lists[key] = catalog.read_list(store, key)
         for key, (paths, _) in book.additions.items():
-            inner = store.within(names.addition(key))
+            inner = store.within(filenames.addition(key))
             yield from self._records(inner)
             left = {
                 field.type.keys[0]
@@ -161,10 +161,10 @@ class _Repair:
         before = sum(store.walk("").values())
         additions.sweep(self._clerk)
         needed = {block.part for block in book.table} | {each.id for each in book.lists}
-        for entry in store.names(names.HIDDEN):
-            if entry.startswith("list-") and names.NESTED.fullmatch(entry) and entry[5:] not in needed:
-                deleting.delete_folder(store, f"{names.HIDDEN}/{entry}")
-        for inner in (store, *(store.within(names.addition(key)) for key in book.additions)):
+        for entry in store.names(filenames.HIDDEN):
+            if entry.startswith("list-") and filenames.NESTED.fullmatch(entry) and entry[5:] not in needed:
+                deleting.delete_folder(store, f"{filenames.HIDDEN}/{entry}")
+        for inner in (store, *(store.within(filenames.addition(key)) for key in book.additions)):
             commits = catalog.read_commits(inner)
             for each in commits:
                 if not each.closed and (inner is not store or (each.is_blank and len(commits) > 1)):
@@ -172,7 +172,8 @@ class _Repair:
                 else:
                     deleting.delete_uncounted(inner, each)
             deleting.delete(
-                inner, (f"{names.STATE}/{e}" for e in inner.names(names.STATE) if e.startswith("work-"))
+                inner,
+                (f"{filenames.STATE}/{e}" for e in inner.names(filenames.STATE) if e.startswith("work-")),
             )
         if (freed := before - sum(store.walk("").values())) > 0:
             yield f"deleted {printing.size(freed)} that no commit counts"

@@ -13,10 +13,10 @@ from spillcache._base.errors import IncompleteCacheError, SchemaError, WriteErro
 from spillcache._base.index import Index
 from spillcache._base.selections import Selection
 from spillcache._batch.staging import Staging
-from spillcache._cache.errors import failing_to
 from spillcache._cache.indexing import Indexer
 from spillcache._store.columns.workers import on_worker
 from spillcache._store.read.snapshot import Snapshot
+from spillcache._store.write.failures import failing_to
 from spillcache._store.write.writer import PartWriter
 
 _open: "weakref.WeakValueDictionary[tuple[str, str], Session]" = weakref.WeakValueDictionary()

@@ -120,7 +120,9 @@ class SamplerFeed(Feed):
 
     def place(self, places: np.ndarray | None) -> None:
         """Append these `places_of` its plan instead of the names, which then are not stored twice."""
-        self._places = None if places is None else dict(zip(self.plan.positions.tolist(), places.tolist(), strict=True))
+        self._places = (
+            None if places is None else dict(zip(self.plan.positions.tolist(), places.tolist(), strict=True))
+        )
 
     def _placed(self, positions: np.ndarray) -> Placed:
         assert self._places is not None

@@ -16,7 +16,7 @@ from spillcache._base.errors import UnsuitableError
 from spillcache._base.tensors import is_array, is_tensor
 from spillcache._batch import arrays, structure
 from spillcache._predict import samples
-from spillcache._store.format import names
+from spillcache._store.format import tree
 
 _PLAIN = (str, bytes, numbers.Number, os.PathLike, range, slice, datetime.date)
 # An object of the caller's may refer to anything, such as its whole data set.
@@ -41,7 +41,7 @@ def values(value: Any, fold: bool = False, path: str = "", objects: int = 0) -> 
         members, objects = attributes.items(), objects + 1
     if members is None:
         yield path, object() if objects and getattr(value, "nbytes", 0) > _OBJECT_NBYTES else value
-    elif objects > _OBJECT_DEPTH or path.count("/") > names.MAX_DEPTH:
+    elif objects > _OBJECT_DEPTH or path.count("/") > tree.MAX_DEPTH:
         yield path, object()
     else:
         folded = fold and isinstance(value, list | tuple) and len(set(map(_kind, value[:64])) - {None}) == 1

@@ -11,9 +11,9 @@ from spillcache._base.errors import CacheNotFoundError, IncompleteCacheError, St
 from spillcache._base.index import Index
 from spillcache._base.selections import as_array, compose, edges_of
 from spillcache._cache.cache import SpillCache, session_of
+from spillcache._store.files.remote import store_at
 from spillcache._store.files.store import Location
 from spillcache._store.format.record import Scope
-from spillcache._store.files.remote import store_at
 from spillcache._store.write.index import Placed as Placed
 from spillcache._view.cache_view import CacheView, table_of
 from spillcache._view.open import open as open_cache

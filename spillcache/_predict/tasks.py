@@ -46,14 +46,18 @@ class _Work:
         feed, stored = self._following(plan), Stored.at(self._path, self._options)
         with self._job.modules.running():
             running.resume(self._job, feed, stored, self._options, self._check)
-        return feed.plan, {key: value for key, value in (stored.provenance if stored else {}).items() if key[0] != "_"}
+        return feed.plan, {
+            key: value for key, value in (stored.provenance if stored else {}).items() if key[0] != "_"
+        }
 
     def rehearse(self, plan: Plan) -> None:
         """An old cache should go only once the new one's first batch is known to work."""
         options = {name: self._options[name] for name in ("keys", "exclude", "fields")}
         feed = self._following(plan)
         with self._job.modules.running(), Run(None, options) as run:
-            running.fill(run, self._job, feed, Provenance(self._job, feed.indexed_by, None), None, lambda: None)
+            running.fill(
+                run, self._job, feed, Provenance(self._job, feed.indexed_by, None), None, lambda: None
+            )
 
     def write(self, task: _Task) -> None:
         def stop_if_cancelled() -> None:
@@ -106,7 +110,9 @@ def predict_on(
     options = feed.with_options(options | {"mode": "a", "rank": "any"})
     exists = mode != "a" and Stored.at(path, options) is not None
     if exists and mode == "x":
-        raise CacheExistsError(f"{path} already holds a cache. Pass mode='w' to replace it or mode='a' to continue it.")
+        raise CacheExistsError(
+            f"{path} already holds a cache. Pass mode='w' to replace it or mode='a' to continue it."
+        )
 
     plan, recorded = feed.plan, {}
     unlisted = {name: value for name, value in options.items() if name != "index"}
@@ -123,4 +129,6 @@ def predict_on(
         tasks = [_Task(each, feed.places_of(each, run), recorded) for each in plans]
         crew.run(_Work.write, tasks, [len(task.plan.positions) for task in tasks] if progress else None)
     view = open_cache(path, partial=True, **access)
-    return feed.result(finish(path, **access) if count == len(plan) and not (view.complete or feed.covers_all) else view)
+    return feed.result(
+        finish(path, **access) if count == len(plan) and not (view.complete or feed.covers_all) else view
+    )

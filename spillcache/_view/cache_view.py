@@ -14,7 +14,6 @@ from spillcache._base import checks
 from spillcache._base.extras import require
 from spillcache._base.index import as_index
 from spillcache._base.progress import bar
-from spillcache._cache import saving
 from spillcache._lazy.array import operands
 from spillcache._lazy.array.arrays import LazyArray, RaggedArray
 from spillcache._lazy.array.output import NUMPY, Output
@@ -23,12 +22,12 @@ from spillcache._lazy.passes import epochs
 from spillcache._lazy.ragged.source import Ragged
 from spillcache._store.files.store import Location
 from spillcache._store.format import tree
-from spillcache._store.format.names import Key, Keys
-from spillcache._store.format.tree import Tree
+from spillcache._store.format.tree import Key, Keys, Tree
 from spillcache._view import display
 from spillcache._view.exports import arrow, files, frames
 from spillcache._view.fields import assigning, tables
 from spillcache._view.fields.table import Table
+from spillcache._view.saving.tables import save
 from spillcache._view.sequences import Batches, Samples
 from spillcache._view.summaries import describing, metrics, per_batch
 from spillcache._view.training.collate import Collate
@@ -271,9 +270,7 @@ class CacheView(_Branch):
         It keeps the view's order and its `index`. `progress` shows a bar on a terminal.
         """
         with bar("saving", progress) as report:
-            saved = saving.save(
-                [self._table], dest, budget_gb, compression, storage_options, report, overwrite
-            )
+            saved = save([self._table], dest, budget_gb, compression, storage_options, report, overwrite)
         return CacheView(saved, self._output)
 
     def torch(self, device: Any = None) -> "CacheView":

@@ -8,7 +8,7 @@ import numpy as np
 
 from spillcache._base.errors import CorruptCacheError, StaleCacheError, damaged
 from spillcache._store.files.store import File, Readable, ReplacedError, read_whole
-from spillcache._store.format import FormatError, codec, names, record_file, shard
+from spillcache._store.format import FormatError, codec, filenames, record_file, shard
 from spillcache._store.format.grid import Grid
 from spillcache._store.format.parsing import MAX_NBYTES
 from spillcache._store.format.record import Author, ColumnRecord, Role, author_of
@@ -61,7 +61,7 @@ class ColumnFiles:
         self.label = label
 
     def name(self, number: int, grid: Grid, directory: int = 0) -> str:
-        return f"{self.directories[directory]}/{names.shard(number, len(grid.row_shape))}"
+        return f"{self.directories[directory]}/{filenames.shard(number, len(grid.row_shape))}"
 
     def open(self, column: ColumnRecord, grid: Grid, number: int, rows: int) -> OpenShard:
         """Open a shard that must hold its share of the column's first `rows` rows."""
@@ -153,7 +153,7 @@ class ColumnFiles:
         """Whether the record has moved on too, so that the view is at fault and not the file."""
         with contextlib.suppress(FormatError):
             try:
-                data = read_whole(self.store, names.record(self.part.slot), MAX_NBYTES)
+                data = read_whole(self.store, filenames.record(self.part.slot), MAX_NBYTES)
             except FileNotFoundError:
                 return True
             now = record_file.parse(data)

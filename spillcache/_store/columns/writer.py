@@ -14,7 +14,7 @@ from spillcache._store.columns.shard_reader import ColumnFiles, OpenShard
 from spillcache._store.columns.shard_writer import Encoded, ShardWriter
 from spillcache._store.columns.sizing import Size
 from spillcache._store.files.local import Folder
-from spillcache._store.format import FormatError, codec, names
+from spillcache._store.format import FormatError, codec, filenames
 from spillcache._store.format.record import Author, ColumnRecord
 
 _SAMPLE_NBYTES = 1 << 18  # of the chunks that a codec is chosen by
@@ -160,7 +160,7 @@ class ColumnWriter:
     def _shard(self, number: int) -> ShardWriter:
         if number not in self._shards:
             part = self._files.part
-            working = names.working(part.slot, f"{part.generation}-{self.id}-{number}")
+            working = filenames.working(part.slot, f"{part.generation}-{self.id}-{number}")
             name = self._files.name(number, self.grid)
             self._shards[number] = ShardWriter(self._folder, name, working, self.grid.shard_chunks)
         return self._shards[number]

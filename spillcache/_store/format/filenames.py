@@ -1,7 +1,6 @@
 """Where everything is kept. Every path is derived here from keys and numbers; none is read from a cache."""
 
 import functools
-import itertools
 import os
 import re
 import unicodedata
@@ -10,8 +9,7 @@ from collections.abc import Iterable
 
 import google_crc32c
 
-Key = str | int
-Keys = tuple[Key, ...]
+from spillcache._store.format.tree import Keys
 
 METADATA = "zarr.json"
 HIDDEN = "_spillcache"
@@ -31,28 +29,8 @@ RECORD = re.compile(rf"commit-{_SLOT}\.json")
 RETIRED = re.compile(f"work-{_SLOT}-retired")
 RANK_LOCK = re.compile(r"lock-(\d{1,7})")
 
-MAX_DEPTH = 32
-MAX_FIELDS = 10_000
-MAX_PATH_CHARS = 1024
 _MAX_NAME_NBYTES = 100
 _UNSAFE = re.compile(r'[\x00-\x1f\x7f/\\%:*?"<>|~\ud800-\udfff]|^_(?=_)|[. ]\Z')
-
-
-def field_path(keys: Keys) -> str:
-    return "/".join(map(str, keys))
-
-
-def overlap(paths: Iterable[str], others: Iterable[str]) -> tuple[str, str] | None:
-    """One of `paths`, and an earlier one or one of `others`, that are equal or lie one beneath the other."""
-    fields: set[str] = set()
-    beneath: dict[str, str] = {}
-    for new, path in (*((False, path) for path in others), *((True, path) for path in paths)):
-        lineage = list(itertools.accumulate(path.split("/"), "{}/{}".format))
-        if new and (other := next((p for p in lineage if p in fields), beneath.get(path))) is not None:
-            return path, other
-        fields.add(path)
-        beneath |= dict.fromkeys(lineage, path)
-    return None
 
 
 def record(slot: str) -> str:

@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from spillcache._base.index import KINDS
-from spillcache._store.format import names, record_file, tree
+from spillcache._store.format import record_file, tree
 from spillcache._store.format.parsing import among, count, expect, identifier, seal, typed, unseal
 from spillcache._store.format.record import FieldType, Mark
 from spillcache._store.format.tree import Tree
@@ -118,7 +118,7 @@ def _ledger(body: dict[str, Any]) -> Ledger:
         fingerprint=body["fingerprint"],
         index=None if body["index"] is None else among(body["index"], (NO_INDEX, *KINDS)),
         tree=tree.from_json(body["tree"]),
-        fields={names.field_path(kind.keys): kind for kind in kinds},
+        fields={tree.field_path(kind.keys): kind for kind in kinds},
         facts=facts,
         table=tuple(Block(key and identifier(key), count(size, "a size")) for key, size in body["table"]),
         lists=tuple(Listing(identifier(a), identifier(b), count(n, "a size")) for a, b, n in body["lists"]),
@@ -142,6 +142,6 @@ def _additions(body: dict[str, Any], basis: list[Any] | None) -> dict[str, Addit
     }
     paths = [path for addition in found.values() for path in addition.paths]
     distinct = len({path for path in paths if type(path) is str}) == len(paths)
-    expect(distinct and len(paths) <= names.MAX_FIELDS, "the fields are not a short list of different paths")
-    expect(all(path.count("/") < names.MAX_DEPTH for path in paths), "a path is too deep")
+    expect(distinct and len(paths) <= tree.MAX_FIELDS, "the fields are not a short list of different paths")
+    expect(all(path.count("/") < tree.MAX_DEPTH for path in paths), "a path is too deep")
     return found

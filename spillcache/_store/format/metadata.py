@@ -7,7 +7,7 @@ which takes longer to import than most caches take to open, and cannot be called
 from typing import Any
 
 from spillcache._base import dtypes
-from spillcache._store.format import names
+from spillcache._store.format import filenames, tree
 from spillcache._store.format.record import ColumnRecord, Commit, Role, Scope
 
 Document = dict[str, Any]
@@ -24,9 +24,9 @@ def documents(commit: Commit, whole: bool = False) -> dict[str, Document]:
     `whole`: the cache reads as the part's rows lie. Otherwise arrays at the root are guarded.
     """
     state = array("uint8", (0,), (1,), [BYTES]) | {"dimension_names": ["nothing"]}
-    found = {"": group(), names.HIDDEN: group(), names.STATE: state}
+    found = {"": group(), filenames.HIDDEN: group(), filenames.STATE: state}
     found[commit.prefix[:-1]] = group(commit.attrs)
-    kinds = {names.field_path(field.type.keys): field.type for field in commit.fields}
+    kinds = {tree.field_path(field.type.keys): field.type for field in commit.fields}
     # xarray needs a dimension's name to have one length in the whole tree.
     above = commit.nested_in and f"{commit.nested_in}/"
     for path, role, directory, _, column in commit.places():
@@ -51,11 +51,11 @@ def documents(commit: Commit, whole: bool = False) -> dict[str, Document]:
 
 def shared(commit: Commit) -> tuple[str, ...]:
     """The directories whose documents belong to the whole cache: any rank may write one that is missing."""
-    return (names.HIDDEN, names.STATE) if commit.at_root else ("", names.HIDDEN, names.STATE)
+    return (filenames.HIDDEN, filenames.STATE) if commit.at_root else ("", filenames.HIDDEN, filenames.STATE)
 
 
 def file_name(directory: str) -> str:
-    return f"{directory}/{names.METADATA}" if directory else names.METADATA
+    return f"{directory}/{filenames.METADATA}" if directory else filenames.METADATA
 
 
 def group(attributes: Document | None = None) -> Document:

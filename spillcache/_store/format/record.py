@@ -9,12 +9,11 @@ from typing import Any, NamedTuple
 
 from spillcache._base import dtypes
 from spillcache._base.selections import Shape
-from spillcache._store.format import names
+from spillcache._store.format import filenames, tree
 from spillcache._store.format.codec import Codec
 from spillcache._store.format.grid import Grid
-from spillcache._store.format.names import Keys
 from spillcache._store.format.parsing import VERSION
-from spillcache._store.format.tree import Tree
+from spillcache._store.format.tree import Keys, Tree
 
 
 class Scope(enum.StrEnum):
@@ -203,7 +202,7 @@ class Commit:
 
     @property
     def prefix(self) -> str:
-        return names.part_prefix(self.slot, self.at_root)
+        return filenames.part_prefix(self.slot, self.at_root)
 
     @property
     def is_blank(self) -> bool:
@@ -247,12 +246,12 @@ class Commit:
         for role, column in self.columns.items():
             directories = column_directories(prefix, role)
             yield Place(None, role, directories[0], directories, column)
-        homes = names.field_directories(field.type.keys for field in self.fields)
+        homes = filenames.field_directories(field.type.keys for field in self.fields)
         for number, (field, home) in enumerate(zip(self.fields, homes, strict=True)):
             for role, column in field.columns.items():
                 directories = column_directories(prefix, role, home, number)
                 directory = directories[-1 if field.type.row_shape is None else 0]
-                yield Place(names.field_path(field.type.keys), role, directory, directories, column)
+                yield Place(tree.field_path(field.type.keys), role, directory, directories, column)
 
 
 def column_directories(prefix: str, role: Role, home: str = "", number: int = 0) -> tuple[str, ...]:
@@ -261,8 +260,8 @@ def column_directories(prefix: str, role: Role, home: str = "", number: int = 0)
     A dense column is the field's directory itself, and moves one level down if the field turns ragged.
     """
     if role in PART_COLUMNS:
-        return (f"{prefix}{names.HIDDEN}/{role}",)
+        return (f"{prefix}{filenames.HIDDEN}/{role}",)
     if role == Role.ENDS:
-        return (f"{prefix}{names.HIDDEN}/ends-{number}",)
+        return (f"{prefix}{filenames.HIDDEN}/ends-{number}",)
     inside = f"{prefix}{home}/{role}"
     return (prefix + home, inside) if role == Role.DENSE else (inside,)

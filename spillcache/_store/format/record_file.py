@@ -8,8 +8,7 @@ from typing import Any
 from spillcache._base import dtypes
 from spillcache._base.index import INTEGERS, STRINGS
 from spillcache._base.selections import Shape
-from spillcache._store.format import codec, grid, names, topk, tree
-from spillcache._store.format.names import Keys
+from spillcache._store.format import codec, filenames, grid, topk, tree
 from spillcache._store.format.parsing import MAX_COUNT, among, count, expect, identifier, seal, typed, unseal
 from spillcache._store.format.record import (
     PART_COLUMNS,
@@ -24,6 +23,7 @@ from spillcache._store.format.record import (
     Role,
     Scope,
 )
+from spillcache._store.format.tree import Keys
 
 MAX_WORLD_SIZE = 1 << 20
 MAX_ROW_NDIM = 31
@@ -132,14 +132,14 @@ def mark(data: dict[str, Any]) -> Mark:
 
 def _commit(data: dict[str, Any]) -> Commit:
     fields = typed(data, "fields", list)
-    expect(len(fields) <= names.MAX_FIELDS, "there are too many fields")
+    expect(len(fields) <= tree.MAX_FIELDS, "there are too many fields")
     paths = {tuple(typed(field, "keys", list)) for field in fields}
     world_size = count(data["world_size"], "world_size", 1, MAX_WORLD_SIZE)
     expected, named, runs = data["expected_samples"], data.get("named"), data.get("runs")
     num_samples, num_batches = (count(data[key], key) for key in ("num_samples", "num_batches"))
     own = {role: data.get(role) for role in PART_COLUMNS}
     own[Role.INDEX] = data["unsorted_index" if "unsorted_index" in data else "index"]
-    added = names.addition(data["id"]) if typed(data, "added", bool, False) else ""  # as format 1 says it
+    added = filenames.addition(data["id"]) if typed(data, "added", bool, False) else ""  # as format 1 says it
     commit = Commit(
         version=data["format"],
         id=identifier(data["id"]),
@@ -207,7 +207,7 @@ def field_type(data: dict[str, Any], paths: Collection[Keys]) -> FieldType:
     """`paths` are the keys of the field's siblings."""
     keys = tuple(typed(data, "keys", list))
     expect(keys and all(type(key) in (str, int) for key in keys), "keys are not strings and integers")
-    expect(len(names.field_path(keys)) <= names.MAX_PATH_CHARS, "a path is too long")
+    expect(len(tree.field_path(keys)) <= tree.MAX_PATH_CHARS, "a path is too long")
     read_dtype = (
         data["read_dtype"] if "read_dtype" in data else _implied_read_dtype(keys, data["dtype"], paths)
     )
@@ -315,7 +315,7 @@ def _check_whole(commit: Commit) -> None:
 
 def _check_field(field: FieldRecord, commit: Commit) -> None:
     kind, columns = field.type, field.columns
-    problem = f"the columns of {names.field_path(kind.keys)!r} do not match its type"
+    problem = f"the columns of {tree.field_path(kind.keys)!r} do not match its type"
     dense, values, shapes = map(columns.get, (Role.DENSE, Role.VALUES, Role.SHAPES))
     text = kind.dtype in dtypes.TEXT
     roles = {Role.ENDS} if kind.scope == Scope.OWN else set()

@@ -4,18 +4,39 @@ A tree is a dict or a tuple of trees, the path of a field, or `None`.
 """
 
 import collections
-from collections.abc import Callable, Container, Iterator, Sequence
+import itertools
+from collections.abc import Callable, Container, Iterable, Iterator, Sequence
 from typing import Any
 
-from spillcache._store.format import names
-from spillcache._store.format.names import Key, Keys
-
+Key = str | int
+Keys = tuple[Key, ...]
 Tree = dict[Key, "Tree"] | tuple["Tree", ...] | str | None
 BARE: Keys = ("output",)
+
+MAX_DEPTH = 32
+MAX_FIELDS = 10_000
+MAX_PATH_CHARS = 1024
 
 
 class MismatchError(Exception):
     """Two trees have different kinds of node at one place. The arguments are its keys and the two nodes."""
+
+
+def field_path(keys: Keys) -> str:
+    return "/".join(map(str, keys))
+
+
+def overlap(paths: Iterable[str], others: Iterable[str]) -> tuple[str, str] | None:
+    """One of `paths`, and an earlier one or one of `others`, that are equal or lie one beneath the other."""
+    fields: set[str] = set()
+    beneath: dict[str, str] = {}
+    for new, path in (*((False, path) for path in others), *((True, path) for path in paths)):
+        lineage = list(itertools.accumulate(path.split("/"), "{}/{}".format))
+        if new and (other := next((p for p in lineage if p in fields), beneath.get(path))) is not None:
+            return path, other
+        fields.add(path)
+        beneath |= dict.fromkeys(lineage, path)
+    return None
 
 
 def children(tree: Tree) -> Iterator[tuple[Key, Tree]]:
@@ -85,11 +106,11 @@ def grafted(tree: Tree, *fields: Keys) -> Tree:
 
 def _grafted(node: Tree, fields: Sequence[Keys], depth: int) -> Tree:
     if here := [at for at, keys in enumerate(fields) if len(keys) == depth]:
-        node, fields = names.field_path(fields[here[-1]]), fields[here[-1] + 1 :]
+        node, fields = field_path(fields[here[-1]]), fields[here[-1] + 1 :]
     if not fields:
         return node
     if isinstance(node, str):
-        path = names.field_path(fields[0])
+        path = field_path(fields[0])
         raise ValueError(f"{path!r} would lie beneath the field {node!r}. Choose another name.")
     found, below = dict(children(node)), collections.defaultdict(list)
     spelling = {str(key): key for key in found}  # 1 and "1" are one path
@@ -109,14 +130,14 @@ def to_json(tree: Tree) -> Any:
 
 def from_json(data: Any, keys: Keys = ()) -> Tree:
     """Raises `ValueError` for anything that `to_json` could not have made."""
-    if len(keys) <= names.MAX_DEPTH:
+    if len(keys) <= MAX_DEPTH:
         match data:
             case None:
                 return None
             case "field":
-                return names.field_path(keys or BARE)
+                return field_path(keys or BARE)
             case {"tuple": list(nodes)}:
                 return tuple(from_json(node, (*keys, at)) for at, node in enumerate(nodes))
             case {"map": list(pairs)} if all(type(key) in (str, int) for key, _ in pairs):
                 return {key: from_json(node, (*keys, key)) for key, node in pairs}
-    raise ValueError(f"the tree is malformed or too deep at {names.field_path(keys)!r}")
+    raise ValueError(f"the tree is malformed or too deep at {field_path(keys)!r}")

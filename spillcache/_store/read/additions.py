@@ -11,7 +11,7 @@ from spillcache._base.errors import CorruptCacheError, IncompleteCacheError, Sta
 from spillcache._base.order import Order
 from spillcache._base.selections import as_array, as_key, compact, cuts, edges_of
 from spillcache._store.files.store import File, Store
-from spillcache._store.format import names
+from spillcache._store.format import filenames
 from spillcache._store.format.record import Mark
 from spillcache._store.read import catalog, ordering
 from spillcache._store.read.catalog import Catalog
@@ -24,7 +24,7 @@ class _Files:
 
     def __init__(self, store: Store, key: str, paths: tuple[str, ...]) -> None:
         self._outer, self._key, self._paths = store, key, paths
-        self._inner = store.within(names.addition(key))
+        self._inner = store.within(filenames.addition(key))
         self.root, self.remote = store.root, store.remote
 
     def locate(self, name: str) -> str:

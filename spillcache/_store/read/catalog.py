@@ -16,7 +16,7 @@ from spillcache._base.errors import (
     damaged,
 )
 from spillcache._store.files.store import Store, read_whole
-from spillcache._store.format import FormatError, ledger, names, record_file, tree
+from spillcache._store.format import FormatError, filenames, ledger, record_file, tree
 from spillcache._store.format.ledger import Ledger
 from spillcache._store.format.parsing import MAX_NBYTES, NewerFormatError
 from spillcache._store.format.record import Commit, Scope
@@ -60,10 +60,12 @@ def read(store: Store) -> Catalog:
 def completed(store: Store, commits: Sequence[Commit], book: Ledger) -> Catalog:
     """With the records of the lists and the additions that the ledger names."""
     if any(commit.table_size > book.table_size for commit in commits):
-        raise damaged(f"{store.locate(names.LEDGER)} is missing, or older than the names that it needs.", FIX)
+        raise damaged(
+            f"{store.locate(filenames.LEDGER)} is missing, or older than the names that it needs.", FIX
+        )
     stored = (path for commit in commits for _, path in tree.leaves(commit.tree))
-    if book.additions and (clash := names.overlap(book.added_paths, stored)):
-        raise damaged(f"{store.locate(names.LEDGER)} lists {clash[0]!r}, beside {clash[1]!r}.", FIX)
+    if book.additions and (clash := tree.overlap(book.added_paths, stored)):
+        raise damaged(f"{store.locate(filenames.LEDGER)} lists {clash[0]!r}, beside {clash[1]!r}.", FIX)
     keys = list_ids(book, commits)
     lists = dict(zip(keys, in_parallel(store, lambda key: read_list(store, key), keys), strict=True))
     additions = {key: read_addition(store, key, paths) for key, (paths, _) in book.additions.items() if paths}
@@ -89,21 +91,23 @@ def read_ledger(store: Store) -> Ledger:
     seen = None
     while True:
         number = max(ledger_numbers(store), default=0)
-        name = names.entry(number) if number else names.ADDED
+        name = filenames.entry(number) if number else filenames.ADDED
         with contextlib.suppress(FileNotFoundError):
             return parsed(store, name, ledger.parse if number else ledger.parse_added)
         # An addition is on record before it has a folder.
-        lost = number or sorted(entry for entry in store.names(names.HIDDEN) if entry.startswith("added-"))
+        lost = number or sorted(
+            entry for entry in store.names(filenames.HIDDEN) if entry.startswith("added-")
+        )
         if not lost:
             return Ledger()
-        if any(map(names.RETIRED.fullmatch, store.names(names.STATE))):
+        if any(map(filenames.RETIRED.fullmatch, store.names(filenames.STATE))):
             raise _being_removed(store)
         if seen == (seen := lost):
-            raise damaged(f"the record {store.locate(name if number else names.LEDGER)} is missing.", FIX)
+            raise damaged(f"the record {store.locate(name if number else filenames.LEDGER)} is missing.", FIX)
 
 
 def ledger_numbers(store: Store) -> set[int]:
-    return {int(match[1]) for match in map(names.ENTRY.fullmatch, store.names(names.LEDGER)) if match}
+    return {int(match[1]) for match in map(filenames.ENTRY.fullmatch, store.names(filenames.LEDGER)) if match}
 
 
 def list_ids(book: Ledger, commits: Sequence[Commit]) -> list[str]:
@@ -113,25 +117,25 @@ def list_ids(book: Ledger, commits: Sequence[Commit]) -> list[str]:
 
 
 def read_list(store: Store, key: str) -> Commit:
-    inner = store.within(names.listing(key))
+    inner = store.within(filenames.listing(key))
     with contextlib.suppress(FileNotFoundError):
         if (commit := read_commit(inner, "0")).id == key and commit.closed and commit.named:
             return commit
-    raise damaged(f"the record {inner.locate(names.record('0'))} is missing, or is another's.", FIX)
+    raise damaged(f"the record {inner.locate(filenames.record('0'))} is missing, or is another's.", FIX)
 
 
 def read_addition(store: Store, key: str, paths: Sequence[str]) -> list[Commit]:
-    inner = store.within(names.addition(key))
+    inner = store.within(filenames.addition(key))
     commits = [commit for commit in read_commits(inner) if commit.closed]
     held = {f.type.keys for commit in commits for f in commit.fields if f.type.scope == Scope.SAMPLE}
     if not held.issuperset((path,) for path in paths) or any(c.at_root and c.id != key for c in commits):
-        where = inner.locate(names.record("0"))
+        where = inner.locate(filenames.record("0"))
         raise damaged(f"the record {where} of {checks.listed(paths)} is missing, or is another's.", FIX)
     return commits
 
 
 def slots(store: Store) -> list[str]:
-    return [match[1] for match in map(names.RECORD.fullmatch, store.names(names.STATE)) if match]
+    return [match[1] for match in map(filenames.RECORD.fullmatch, store.names(filenames.STATE)) if match]
 
 
 def read_commit(store: Store, slot: str, data: bytes | None = None) -> Commit:
@@ -140,7 +144,7 @@ def read_commit(store: Store, slot: str, data: bytes | None = None) -> Commit:
             raise FormatError(f"it is the record of {commit.label}")
         return commit
 
-    return parsed(store, names.record(slot), parse, data)
+    return parsed(store, filenames.record(slot), parse, data)
 
 
 def read_commits(store: Store) -> list[Commit]:
@@ -170,13 +174,13 @@ def survey(store: Store) -> tuple[list[Commit], dict[str, CorruptCacheError]]:
     found = dict(zip(listed, in_parallel(store, attempt, listed), strict=True))
     if lost := with_data.difference(listed):
         # Look for an explanation first: it goes only once the data has gone, or a record has come.
-        state = {f"{names.STATE}/{entry}" for entry in store.names(names.STATE)}
-        if any(names.retired(slot) in state for slot in lost):
+        state = {f"{filenames.STATE}/{entry}" for entry in store.names(filenames.STATE)}
+        if any(filenames.retired(slot) in state for slot in lost):
             raise _being_removed(store)
         if not slots_with_data(store).difference(slots(store)).issuperset(lost):
             return survey(store)
-        for slot in () if names.UPLOADING in state else lost:
-            where = store.locate(names.record(slot))
+        for slot in () if filenames.UPLOADING in state else lost:
+            where = store.locate(filenames.record(slot))
             found[slot] = damaged(f"the commit record {where} is missing, and its part has data.", FIX)
     commits = sorted((c for c in found.values() if isinstance(c, Commit)), key=lambda c: c.precedence)
     return commits, {slot: e for slot, e in sorted(found.items()) if isinstance(e, CorruptCacheError)}
@@ -184,8 +188,8 @@ def survey(store: Store) -> tuple[list[Commit], dict[str, CorruptCacheError]]:
 
 def slots_with_data(store: Store) -> set[str]:
     """A part's first commit comes before any of its data, so each of these must have a record."""
-    hidden = store.names(names.HIDDEN)
-    return {match[1] for match in map(names.PART.fullmatch, hidden) if match} | (
+    hidden = store.names(filenames.HIDDEN)
+    return {match[1] for match in map(filenames.PART.fullmatch, hidden) if match} | (
         {"0"} if "batches" in hidden else set()
     )
 
@@ -198,7 +202,10 @@ def _being_removed(store: Store) -> IncompleteCacheError:
 
 def no_commit(store: Store) -> Exception:
     """What to raise for a place with no commit record."""
-    if any(not f"{names.STATE}/{entry}".startswith(names.DELETED) for entry in store.names(names.STATE)):
+    if any(
+        not f"{filenames.STATE}/{entry}".startswith(filenames.DELETED)
+        for entry in store.names(filenames.STATE)
+    ):
         return IncompleteCacheError(
             f"{store.root} has no commit: its writer is starting, or it was being removed."
         )
@@ -207,7 +214,7 @@ def no_commit(store: Store) -> Exception:
             f"there is no cache at {store.root}, but there are some within it: {checks.listed(inside)}. "
             f"Open one of them, such as {store.locate(inside[-1])}."
         )
-    found = "it holds other files" if set(store.names("")) - {names.HIDDEN} else "nothing is there"
+    found = "it holds other files" if set(store.names("")) - {filenames.HIDDEN} else "nothing is there"
     fix = "Check the path, and that the bucket exists." if store.remote else "Check the path."
     return CacheNotFoundError(f"there is no cache at {store.root}: {found}. {fix}")
 
@@ -218,7 +225,7 @@ def _caches_within(store: Store) -> Iterator[str]:
     for name in itertools.islice(queue, _MAX_LOOKS):
         with contextlib.suppress(OSError):
             entries = store.names(name)
-            if name and names.HIDDEN in entries:
+            if name and filenames.HIDDEN in entries:
                 yield name
             elif "/" not in name:
                 queue += (

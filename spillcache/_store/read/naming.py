@@ -11,7 +11,7 @@ from spillcache._base.index import STRINGS, Lookup
 from spillcache._base.lazily import lazily
 from spillcache._base.selections import Selection, as_array, as_key, by_part, cuts, edges_of, shifted
 from spillcache._store.columns.reader import ColumnReader, ReadContext
-from spillcache._store.format import names
+from spillcache._store.format import filenames
 from spillcache._store.format.ledger import Block
 from spillcache._store.format.record import Role
 from spillcache._store.read.catalog import FIX
@@ -39,7 +39,7 @@ class NameTable:
             if key and size:
                 counts[key] = counts.get(key, 0) + size
                 if key not in self._parts or counts[key] > self._parts[key].commit.num_names:
-                    where = parts[0].store.locate(names.LEDGER)
+                    where = parts[0].store.locate(filenames.LEDGER)
                     raise damaged(f"the record of part {key} is older than {where}.", FIX)
         rest = (Block(key, part.commit.num_names - counts[key]) for key, part in self._parts.items())
         self.blocks = [block for block in (*placed, *rest) if block.size]

@@ -15,7 +15,7 @@ from spillcache._store.columns.reader import ColumnReader, ReadContext
 from spillcache._store.columns.shard_reader import ColumnFiles, PartId, label
 from spillcache._store.columns.writer import ColumnWriter
 from spillcache._store.files.store import Readable
-from spillcache._store.format import field_types, names, tree
+from spillcache._store.format import field_types, tree
 from spillcache._store.format.record import Commit, FieldType, Forgotten, Role, Scope
 from spillcache._store.read.fields import FieldReader, segments_of
 
@@ -48,7 +48,7 @@ class Part(NamedTuple):
         return self._replace(commit=dataclasses.replace(self.commit, forgotten=Forgotten()))
 
     def types(self) -> dict[str, FieldType]:
-        kinds = {names.field_path(field.type.keys): field.type for field in self.commit.fields}
+        kinds = {tree.field_path(field.type.keys): field.type for field in self.commit.fields}
         return kinds if self.only is None else {path: kinds[path] for path in self.only if path in kinds}
 
 
@@ -145,7 +145,9 @@ class PartSet:
     def _batch_bounds(self) -> tuple[np.ndarray, np.ndarray]:
         stops = np.zeros(self.num_batches, np.int64)
         for number, own, places in by_part(self._kept_batches, self.batch_edges):
-            stops[as_key(places)] = self.own_column(number, Role.BATCHES).take(own) + self.sample_edges[number]
+            stops[as_key(places)] = (
+                self.own_column(number, Role.BATCHES).take(own) + self.sample_edges[number]
+            )
         return stops - self.batch_sizes(range(self.num_batches)), stops
 
     @lazily
@@ -210,7 +212,7 @@ def _joined_tree(parts: Sequence[Part], kinds: list[dict[str, FieldType]]) -> tr
             own = part.commit.tree if part.only is None else tree.prune(part.commit.tree, found)
             joined = tree.union(joined, own)
         except tree.MismatchError as error:
-            path = names.field_path(error.args[0] or tree.BARE)
+            path = tree.field_path(error.args[0] or tree.BARE)
             raise _disagreement(path, parts[0], "one structure", part, "another") from None
     return joined
 

@@ -12,7 +12,7 @@ from spillcache._base.lazily import lazily
 from spillcache._base.order import Order
 from spillcache._base.selections import Selection, compose
 from spillcache._store.files.store import Store
-from spillcache._store.format import names, tree
+from spillcache._store.format import filenames, tree
 from spillcache._store.format.record import Commit, Scope
 from spillcache._store.read import additions, catalog, finishing, ordering
 from spillcache._store.read.catalog import Catalog
@@ -122,7 +122,7 @@ class Snapshot(PartSet):
         return finishing.shortfall(self.commits, self.catalog.ledger, lambda: self.order, self.listed)
 
     def _list(self, commit: Commit) -> Part:
-        return Part(self.catalog.store.within(names.listing(commit.id)), commit)
+        return Part(self.catalog.store.within(filenames.listing(commit.id)), commit)
 
 
 class Subset:

@@ -14,7 +14,7 @@ from spillcache._base.errors import CorruptCacheError
 from spillcache._store.files.local import Folder
 from spillcache._store.files.lock import is_free
 from spillcache._store.files.store import LostError
-from spillcache._store.format import names
+from spillcache._store.format import filenames
 from spillcache._store.format.ledger import Addition, Ledger
 from spillcache._store.read import catalog
 from spillcache._store.write import deleting, sealing
@@ -52,7 +52,7 @@ def adding(
                 clerk.change(lambda now: _without_unfinished(now, [key]))
                 sweep(clerk)
             if lock:
-                store.delete(names.lock(key))
+                store.delete(filenames.lock(key))
         if lock:
             lock.release()
 
@@ -70,30 +70,30 @@ def sweep(clerk: Clerk) -> None:
     store = clerk.store
     folders = [
         entry[6:]
-        for entry in store.names(names.HIDDEN)
-        if entry.startswith("added-") and names.NESTED.fullmatch(entry)
+        for entry in store.names(filenames.HIDDEN)
+        if entry.startswith("added-") and filenames.NESTED.fullmatch(entry)
     ]
     clerk.refresh()
     if isinstance(store, Folder):
-        dead = [key for key in clerk.ledger.additions if is_free(store.locate(names.lock(key)))]
+        dead = [key for key in clerk.ledger.additions if is_free(store.locate(filenames.lock(key)))]
         if dead:
             clerk.change(lambda now: _without_unfinished(now, dead))
-            deleting.delete(store, map(names.lock, dead))
-        store.distrust(names.LEDGER)  # whoever changed it may have died before its sync
+            deleting.delete(store, map(filenames.lock, dead))
+        store.distrust(filenames.LEDGER)  # whoever changed it may have died before its sync
         store.sync()
     for key in folders:
         if key not in clerk.ledger.additions:
-            deleting.delete_folder(store, names.addition(key))
+            deleting.delete_folder(store, filenames.addition(key))
         elif paths := clerk.ledger.additions[key].paths:
-            inner = store.within(names.addition(key))
+            inner = store.within(filenames.addition(key))
             with contextlib.suppress(CorruptCacheError):
                 for commit in catalog.read_commits(inner):
                     fields = [field.type.keys for field in commit.fields]
-                    for keys, home in zip(fields, names.field_directories(fields), strict=True):
+                    for keys, home in zip(fields, filenames.field_directories(fields), strict=True):
                         if keys[0] not in paths:
                             deleting.delete_folder(inner, commit.prefix + home)
-    if clerk.ledger.number and "added.json" in store.names(names.STATE):
-        store.delete(names.ADDED)
+    if clerk.ledger.number and "added.json" in store.names(filenames.STATE):
+        store.delete(filenames.ADDED)
 
 
 def _change(clerk: Clerk, edit: Callable[[Ledger], Ledger]) -> None:

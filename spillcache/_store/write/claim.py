@@ -11,7 +11,7 @@ from spillcache._store.files.local import Folder
 from spillcache._store.files.lock import Lock
 from spillcache._store.files.outbox import Outbox
 from spillcache._store.files.remote import Bucket
-from spillcache._store.format import names, record_file
+from spillcache._store.format import filenames, record_file
 from spillcache._store.format.ledger import Ledger
 from spillcache._store.format.parsing import VERSION
 from spillcache._store.format.record import Commit
@@ -60,7 +60,7 @@ class Claim:
         if isinstance(self.store, Folder):
             return self.store
         return Outbox(
-            self.store, names.record(self.start.slot), names.working(self.start.slot), *self._sending
+            self.store, filenames.record(self.start.slot), filenames.working(self.start.slot), *self._sending
         )
 
     @property
@@ -82,7 +82,7 @@ class Claim:
         try:
             if mode == "w" or (mode == "x" and _only_failed_starts(store, wanted)):
                 with sealing.without_writers(store, self._lock):
-                    self.replacing = bool(set(store.names(names.STATE)) - {"lock-0"})
+                    self.replacing = bool(set(store.names(filenames.STATE)) - {"lock-0"})
                 self.is_new = not self.replacing
                 self._take_over(None)
             elif wanted.rank is None:
@@ -116,7 +116,7 @@ class Claim:
     def release(self) -> None:
         if lock := self._lock:
             if self.start.rank is None and not lock.is_lost():
-                self.store.delete(names.lock(self.start.slot))
+                self.store.delete(filenames.lock(self.start.slot))
             lock.release()
 
     def _seal(self, seen: Commit) -> Commit | None:

@@ -18,7 +18,7 @@ from spillcache._base.errors import CorruptCacheError
 from spillcache._store.columns.writer import ColumnWriter
 from spillcache._store.files.local import Folder
 from spillcache._store.files.store import Readable, Store, read_if_there
-from spillcache._store.format import metadata, names, record_file
+from spillcache._store.format import filenames, metadata, record_file
 from spillcache._store.format.parsing import MAX_NBYTES
 from spillcache._store.format.record import Commit
 from spillcache._store.read import catalog, ordering
@@ -47,7 +47,7 @@ def describe(store: Store, documents: dict[str, metadata.Document]) -> int:
         if is_described(store, directory, documents[directory], any_attributes=True):
             return False
         name, text = metadata.file_name(directory), _text(documents[directory])
-        while not store.swap(names.spare_working(), name, read_if_there(store, name, MAX_NBYTES), text):
+        while not store.swap(filenames.spare_working(), name, read_if_there(store, name, MAX_NBYTES), text):
             pass
         return True
 
@@ -113,7 +113,7 @@ class Committer:
     def _write_record(self, commit: Commit) -> None:
         data = record_file.pack(commit)
         if self.last is None or data != record_file.pack(self.last):
-            self._folder.put(names.working(commit.slot, "record"), names.record(commit.slot), data)
+            self._folder.put(filenames.working(commit.slot, "record"), filenames.record(commit.slot), data)
             self._folder.sync()
             self.last = commit
 
@@ -126,7 +126,7 @@ class Committer:
                 self._folder, directory, documents[directory], any_attributes=shared
             ):
                 self._described[directory] = documents[directory]
-                if directory != names.STATE:  # that one is synced with every record
+                if directory != filenames.STATE:  # that one is synced with every record
                     self._inherited.append(directory)
         self._write_documents(commit.slot, documents, "group")
         self._move_dense_prefixes(commit)
@@ -137,7 +137,7 @@ class Committer:
         for directory, document in documents.items():
             if document["node_type"] == node_type and self._described.get(directory) != document:
                 self._folder.put(
-                    names.working(slot, "metadata"), metadata.file_name(directory), _text(document)
+                    filenames.working(slot, "metadata"), metadata.file_name(directory), _text(document)
                 )
                 self._described[directory] = document
 
@@ -149,7 +149,7 @@ class Committer:
             for place in commit.places()
             if place.directory != place.directories[0]
             for entry in folder.names(place.directories[0])
-            if names.SHARD.fullmatch(entry)
+            if filenames.SHARD.fullmatch(entry)
             and not os.path.isdir(folder.locate(f"{place.directories[0]}/{entry}"))
         ]
         if moves:

@@ -6,7 +6,7 @@ from collections.abc import Collection, Iterable, Iterator, Sequence
 
 from spillcache._base.errors import CorruptCacheError
 from spillcache._store.files.store import Store, read_whole
-from spillcache._store.format import metadata, names, record_file, shard
+from spillcache._store.format import filenames, metadata, record_file, shard
 from spillcache._store.format.record import Commit
 from spillcache._store.read import catalog
 from spillcache._store.write import sealing
@@ -18,7 +18,7 @@ def delete(store: Store, files: Iterable[str], keep: Collection[str] = ()) -> No
     for _ in catalog.in_parallel(store, store.delete, files):
         pass
     for directory in sorted({parent for name in files for parent in _parents(name)}, reverse=True):
-        if directory not in ("", names.HIDDEN, names.STATE, *keep):
+        if directory not in ("", filenames.HIDDEN, filenames.STATE, *keep):
             store.prune(directory)
 
 
@@ -40,7 +40,7 @@ def uncounted(store: Store, commit: Commit) -> dict[str, int]:
     for name, nbytes in files.items():
         directory, _, entry = name.rpartition("/")
         column = places[directory].column if directory in places else None
-        match = names.SHARD.fullmatch(entry)
+        match = filenames.SHARD.fullmatch(entry)
         if not match or (column and int(match[1]) < column.grid().shards_for(column.rows)):
             continue
         # A shard of a committed column that lies elsewhere, or one in a foreign array, is the user's copy.
@@ -52,9 +52,11 @@ def uncounted(store: Store, commit: Commit) -> dict[str, int]:
 
 
 def working_files(store: Store, slot: str) -> dict[str, int]:
-    prefix = names.working(slot).removeprefix(f"{names.STATE}/")
+    prefix = filenames.working(slot).removeprefix(f"{filenames.STATE}/")
     found = {}
-    for name in (f"{names.STATE}/{entry}" for entry in store.names(names.STATE) if entry.startswith(prefix)):
+    for name in (
+        f"{filenames.STATE}/{entry}" for entry in store.names(filenames.STATE) if entry.startswith(prefix)
+    ):
         with contextlib.suppress(FileNotFoundError):
             found[name] = os.lstat(store.locate(name)).st_size
     return found
@@ -70,11 +72,11 @@ def delete_uncounted(store: Store, commit: Commit) -> int:
 def delete_part(store: Store, slot: str) -> None:
     """Its record goes first, so that a part that is cut short here never opens."""
     with contextlib.suppress(OSError):  # it may be missing
-        store.move(names.record(slot), names.retired(slot))
+        store.move(filenames.record(slot), filenames.retired(slot))
     store.sync()
     _delete_data(store, slot)
     store.sync()
-    delete(store, [names.record(slot), names.retired(slot)])
+    delete(store, [filenames.record(slot), filenames.retired(slot)])
     store.sync()
 
 
@@ -83,10 +85,10 @@ def remove(store: Store, *, mark: bool = True) -> None:
     if store.names(""):
         with sealing.without_writers(store):
             clear(store)
-        store.delete(names.lock("0"))
-    if mark and set(store.names("")) - {names.HIDDEN}:
-        store.swap(names.spare_working(), f"{names.DELETED}cache", None, b"")
-    for directory in (names.STATE, names.HIDDEN, ""):
+        store.delete(filenames.lock("0"))
+    if mark and set(store.names("")) - {filenames.HIDDEN}:
+        store.swap(filenames.spare_working(), f"{filenames.DELETED}cache", None, b"")
+    for directory in (filenames.STATE, filenames.HIDDEN, ""):
         store.prune(directory)
 
 
@@ -95,29 +97,31 @@ def clear(store: Store) -> None:
 
     def retire(slot: str) -> None:
         sealing.fence(store, slot)
-        store.move(names.record(slot), names.retired(slot))
+        store.move(filenames.record(slot), filenames.retired(slot))
 
     for _ in catalog.in_parallel(store, retire, catalog.slots(store)):
         pass
     store.sync()
-    state = [f"{names.STATE}/{entry}" for entry in store.names(names.STATE)]
-    retired = [match[1] for match in map(names.RETIRED.fullmatch, store.names(names.STATE)) if match]
+    state = [f"{filenames.STATE}/{entry}" for entry in store.names(filenames.STATE)]
+    retired = [match[1] for match in map(filenames.RETIRED.fullmatch, store.names(filenames.STATE)) if match]
     nested = [
-        f"{names.HIDDEN}/{entry}" for entry in store.names(names.HIDDEN) if names.NESTED.fullmatch(entry)
+        f"{filenames.HIDDEN}/{entry}"
+        for entry in store.names(filenames.HIDDEN)
+        if filenames.NESTED.fullmatch(entry)
     ]
-    for directory in (*nested, names.LEDGER):
+    for directory in (*nested, filenames.LEDGER):
         if store.names(directory):
             delete_folder(store, directory)
             store.sync()  # a new cache here must not find them
-    if names.ADDED in state:
-        store.delete(names.ADDED)
+    if filenames.ADDED in state:
+        store.delete(filenames.ADDED)
         store.sync()
     for slot in {*retired, *catalog.slots_with_data(store)}:
         _delete_data(store, slot)
-    if retired or names.UPLOADING in state:
-        store.delete(names.METADATA)
+    if retired or filenames.UPLOADING in state:
+        store.delete(filenames.METADATA)
     store.sync()
-    rest = [name for name in store.walk(names.HIDDEN) if name != names.lock("0")]
+    rest = [name for name in store.walk(filenames.HIDDEN) if name != filenames.lock("0")]
     delete(store, (name for name in rest if not name.endswith("-retired")))
     delete(store, (name for name in rest if name.endswith("-retired")))  # they say that this is no damage
 
@@ -126,16 +130,16 @@ def _delete_data(store: Store, slot: str) -> None:
     """Everything of a part whose record is retired, or lost."""
     commit = None
     with contextlib.suppress(FileNotFoundError, CorruptCacheError):
-        commit = catalog.parsed(store, names.retired(slot), record_file.parse)
-    folders = [names.part_prefix(slot, at_root=False)[:-1]]
+        commit = catalog.parsed(store, filenames.retired(slot), record_file.parse)
+    folders = [filenames.part_prefix(slot, at_root=False)[:-1]]
     if slot == "0" and (commit is None or commit.at_root):
         files = list(_at_root(store, commit) if commit else _stamped(store))
         delete(store, files)
         for directory in sorted({d for name in files for d in _parents(name)} - {""}, reverse=True):
             _set_aside(store, directory)
         # The batches are how data without a record is noticed, so they go last.
-        own = filter(_is_column, store.names(names.HIDDEN))
-        folders += [f"{names.HIDDEN}/{entry}" for entry in sorted(own, key="batches".__eq__)]
+        own = filter(_is_column, store.names(filenames.HIDDEN))
+        folders += [f"{filenames.HIDDEN}/{entry}" for entry in sorted(own, key="batches".__eq__)]
     for directory in folders:
         delete_folder(store, directory)
         _set_aside(store, directory)
@@ -145,28 +149,30 @@ def _set_aside(store: Store, directory: str) -> None:
     """NFS keeps a deleted file that a view has open, and its directory, which a new cache may need."""
     left = {} if store.remote else store.walk(directory)
     if left and all(name.rpartition("/")[2].startswith(".nfs") for name in left):
-        store.move(directory, names.DELETED + os.urandom(8).hex())
+        store.move(directory, filenames.DELETED + os.urandom(8).hex())
 
 
 def _at_root(store: Store, commit: Commit) -> Iterator[str]:
     """The files of a part's fields, which lie among the user's."""
     files, documents = _files(store, commit), metadata.documents(commit)
     places = {directory: place.column for place in commit.places() for directory in place.directories}
-    yield from (name for name in uncounted(store, commit) if not name.startswith(f"{names.HIDDEN}/"))
+    yield from (name for name in uncounted(store, commit) if not name.startswith(f"{filenames.HIDDEN}/"))
     for name in files:
         directory, _, entry = name.rpartition("/")
-        column, match = places.get(directory), names.SHARD.fullmatch(entry)
+        column, match = places.get(directory), filenames.SHARD.fullmatch(entry)
         counted = column and match and int(match[1]) < column.grid().shards_for(column.rows)
-        ours = counted or (entry == names.METADATA and directory in documents)
-        if ours and directory and not name.startswith(f"{names.HIDDEN}/"):
+        ours = counted or (entry == filenames.METADATA and directory in documents)
+        if ours and directory and not name.startswith(f"{filenames.HIDDEN}/"):
             yield name
 
 
 def _stamped(store: Store) -> Iterator[str]:
     """The same without a record to go by: shards of the part whose batches are there, and their metadata."""
-    batches = _stamp(store, f"{names.HIDDEN}/batches/{names.shard(0, 0)}")
+    batches = _stamp(store, f"{filenames.HIDDEN}/batches/{filenames.shard(0, 0)}")
     for name in _files(store, None):
-        is_shard = names.SHARD.fullmatch(name.rpartition("/")[2]) and not name.startswith(f"{names.HIDDEN}/")
+        is_shard = filenames.SHARD.fullmatch(name.rpartition("/")[2]) and not name.startswith(
+            f"{filenames.HIDDEN}/"
+        )
         if batches and is_shard and (stamp := _stamp(store, name)) and stamp.part == batches.part:
             yield name
             yield from (metadata.file_name(directory) for directory in _parents(name) if directory)
@@ -176,18 +182,20 @@ def _files(store: Store, commit: Commit | None) -> dict[str, int]:
     """Those beneath a part's prefix, without other parts, and without other caches that lie there."""
     if commit and not commit.at_root:
         return store.walk(commit.prefix[:-1])
-    tops = [entry for entry in store.names("") if entry not in (names.HIDDEN, names.METADATA)]
-    tops += [f"{names.HIDDEN}/{entry}" for entry in store.names(names.HIDDEN) if _is_column(entry)]
+    tops = [entry for entry in store.names("") if entry not in (filenames.HIDDEN, filenames.METADATA)]
+    tops += [f"{filenames.HIDDEN}/{entry}" for entry in store.names(filenames.HIDDEN) if _is_column(entry)]
     files = {name: nbytes for top in tops for name, nbytes in store.walk(top).items()}
     others = tuple(
-        {name.partition(f"/{names.STATE}/")[0] + "/" for name in files if f"/{names.STATE}/" in name}
+        {name.partition(f"/{filenames.STATE}/")[0] + "/" for name in files if f"/{filenames.STATE}/" in name}
     )
     return {name: nbytes for name, nbytes in files.items() if not name.startswith(others)}
 
 
 def _is_column(entry: str) -> bool:
     return not (
-        entry in ("state", names.METADATA) or names.PART.fullmatch(entry) or names.NESTED.fullmatch(entry)
+        entry in ("state", filenames.METADATA)
+        or filenames.PART.fullmatch(entry)
+        or filenames.NESTED.fullmatch(entry)
     )
 
 

@@ -14,7 +14,7 @@ from spillcache._store.columns.pool import BlockPool
 from spillcache._store.columns.shard_reader import ColumnFiles, PartId, label
 from spillcache._store.columns.writer import ColumnWriter
 from spillcache._store.files.local import Folder
-from spillcache._store.format import codec, grid, names
+from spillcache._store.format import codec, filenames, grid
 from spillcache._store.format.record import PART_COLUMNS, ColumnRecord, Commit, FieldRecord, Role
 from spillcache._store.format.record import column_directories as directories_of
 from spillcache._store.write import encoding
@@ -91,7 +91,7 @@ class Builder:
             if role not in by_field[None]
         ]
         leaves = {leaf.path: leaf for leaf in given}
-        homes = names.field_directories(kind.keys for kind in schema.fields.values())
+        homes = filenames.field_directories(kind.keys for kind in schema.fields.values())
         for number, ((path, kind), home) in enumerate(zip(schema.fields.items(), homes, strict=True)):
             columns, leaf = by_field[path], leaves.get(path) or Leaf(path, kind, 0)
             if (

@@ -10,7 +10,7 @@ from typing import Any
 from spillcache._base.errors import CorruptCacheError, SchemaError, problem_of
 from spillcache._base.index import POSITIONS
 from spillcache._store.files.store import LostError, Store
-from spillcache._store.format import field_types, ledger, names, tree
+from spillcache._store.format import field_types, filenames, ledger, tree
 from spillcache._store.format.ledger import NO_INDEX, Block, Ledger
 from spillcache._store.format.record import Commit, FieldType, Scope
 from spillcache._store.format.tree import Tree
@@ -82,7 +82,7 @@ def mended(store: Store) -> tuple[Ledger, str | None]:
     numbers, found = sorted(catalog.ledger_numbers(store)), Ledger()
     for number in reversed(numbers):
         with contextlib.suppress(FileNotFoundError, CorruptCacheError):
-            found = catalog.parsed(store, names.entry(number), ledger.parse)
+            found = catalog.parsed(store, filenames.entry(number), ledger.parse)
             break
     _publish(store, dataclasses.replace(found, number=max(numbers, default=0) + 1, id=os.urandom(16).hex()))
     return catalog.read_ledger(store), problem
@@ -90,11 +90,11 @@ def mended(store: Store) -> tuple[Ledger, str | None]:
 
 def _publish(store: Store, new: Ledger) -> bool:
     """Returns whether it was first with that number."""
-    name = names.entry(new.number)
-    if not store.swap(names.spare_working(), name, None, ledger.pack(new)):
+    name = filenames.entry(new.number)
+    if not store.swap(filenames.spare_working(), name, None, ledger.pack(new)):
         return False
     with contextlib.suppress(OSError):  # the change stands, and only its loss would go unnoticed
-        store.swap(names.spare_working(), name.removesuffix(".json"), None, b"")
+        store.swap(filenames.spare_working(), name.removesuffix(".json"), None, b"")
     return True
 
 
@@ -131,7 +131,7 @@ def _with_part(now: Ledger, commit: Commit, where: str) -> Ledger:
     index = commit.named or (POSITIONS if commit.indexed else NO_INDEX if commit.num_batches else None)
     fingerprint = commit.fingerprint if now.fingerprint is None and not commit.is_blank else now.fingerprint
     now = dataclasses.replace(now, fingerprint=fingerprint, index=now.index or index)
-    fields = {names.field_path(field.type.keys): field.type for field in commit.fields}
+    fields = {tree.field_path(field.type.keys): field.type for field in commit.fields}
     return _with_fields(now, commit.tree, fields, where) if commit.num_samples else now
 
 
@@ -150,7 +150,7 @@ def _with_fields(now: Ledger, structure: Tree, fields: Mapping[str, FieldType], 
         return dataclasses.replace(now, tree=tree.union(now.tree, structure), fields=joined)
     except tree.MismatchError as error:
         raise _disagreement(
-            names.field_path(error.args[0] or tree.BARE), "one structure", "another", where
+            tree.field_path(error.args[0] or tree.BARE), "one structure", "another", where
         ) from None
 
 

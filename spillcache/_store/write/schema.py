@@ -11,11 +11,10 @@ from spillcache._base.checks import listed
 from spillcache._base.errors import SchemaError, index_refusal
 from spillcache._base.index import Index
 from spillcache._base.selections import Shape
-from spillcache._store.format import names, tree
+from spillcache._store.format import tree
 from spillcache._store.format.field_types import compatible, describe, join
-from spillcache._store.format.names import Keys
 from spillcache._store.format.record import Commit, FieldType, Role, Scope
-from spillcache._store.format.tree import Tree
+from spillcache._store.format.tree import Keys, Tree
 
 
 @dataclass(slots=True)
@@ -43,7 +42,7 @@ class Schema:
 
     @classmethod
     def of(cls, commit: Commit) -> "Schema":
-        fields = {names.field_path(field.type.keys): field for field in commit.fields}
+        fields = {tree.field_path(field.type.keys): field for field in commit.fields}
         empty = [
             path
             for path, field in fields.items()
@@ -127,7 +126,7 @@ def admit(
         if not leaf.rows and (leaf.path in schema.empty or leaf.path not in schema.fields)
     )
     after = Schema(_joined_tree(schema.tree, found, number), schema.fields | kinds, empty, index is not None)
-    if len(after.fields) > names.MAX_FIELDS:
+    if len(after.fields) > tree.MAX_FIELDS:
         raise too_many_fields(number)
     total = before.num_samples + size
     return Batch(leaves, index, Tally(schema if after == schema else after, total, number + 1))
@@ -135,7 +134,7 @@ def admit(
 
 def too_many_fields(number: int) -> SchemaError:
     return SchemaError(
-        f"batch {number}: expected at most {names.MAX_FIELDS:,} fields, got more. Stack the tensors, "
+        f"batch {number}: expected at most {tree.MAX_FIELDS:,} fields, got more. Stack the tensors, "
         "wrap a list with one entry per sample in Rows(...), or select fields with keys=."
     )
 
@@ -173,12 +172,12 @@ def _joined_type(leaf: Leaf, before: Tally, found: Tree) -> FieldType:
 
 
 def _changed_keys(before: Tally, found: Tree, keys: Keys, expected: str, got: str) -> SchemaError:
-    old, new, path = before.schema.tree, found, names.field_path(keys)
+    old, new, path = before.schema.tree, found, tree.field_path(keys)
     for depth, key in enumerate(keys):
         if isinstance(old, tuple) and isinstance(new, tuple) and len(old) != len(new):
             return SchemaError(
                 f"batch {before.num_batches}, field {path!r}: expected "
-                f"{names.field_path(keys[:depth]) or 'the batch'} to be a tuple of {len(old)}, got one of "
+                f"{tree.field_path(keys[:depth]) or 'the batch'} to be a tuple of {len(old)}, got one of "
                 f"{len(new)}. Join its entries with torch.stack(entries, dim=1), which may be ragged."
             )
         old, new = tree.child(old, key), tree.child(new, key)
@@ -203,7 +202,7 @@ def _joined_tree(old: Tree, new: Tree, number: int) -> Tree:
         kinds: dict[type, str] = {dict: "a mapping", tuple: "a tuple", str: "a field"}
         expected, got = (kinds[type(node)] for node in nodes)
         fix = "Give every batch the same structure."
-        raise refusal(number, names.field_path(keys or tree.BARE), expected, got, fix) from None
+        raise refusal(number, tree.field_path(keys or tree.BARE), expected, got, fix) from None
     if joined is not old:
         seen: dict[str, Keys] = {}
         for keys, path in tree.leaves(joined):

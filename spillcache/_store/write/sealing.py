@@ -9,7 +9,7 @@ from spillcache._base.errors import CacheExistsError, CacheLockedError
 from spillcache._store.files.local import Folder
 from spillcache._store.files.lock import Lock
 from spillcache._store.files.store import Store, read_if_there
-from spillcache._store.format import names, record_file
+from spillcache._store.format import filenames, record_file
 from spillcache._store.format.parsing import MAX_NBYTES, VERSION
 from spillcache._store.format.record import Commit
 from spillcache._store.read import catalog
@@ -17,21 +17,21 @@ from spillcache._store.read import catalog
 
 def require_cache_or_nothing(store: Store, fix: str) -> None:
     if isinstance(store, Folder):
-        if os.path.isdir(store.locate(names.STATE)):
+        if os.path.isdir(store.locate(filenames.STATE)):
             return
         if os.path.lexists(store.root) and not os.path.isdir(store.root):
             raise CacheExistsError(f"{store.root} is a file, not a cache, and was left alone. {fix}")
     entries = set(store.names(""))
     # A bucket has no empty directories, and another writer may be making a folder's just now.
-    being_made = entries == {names.HIDDEN} and set(store.names(names.HIDDEN)) <= {"state"}
-    if entries and not being_made and "state" not in store.names(names.HIDDEN):
+    being_made = entries == {filenames.HIDDEN} and set(store.names(filenames.HIDDEN)) <= {"state"}
+    if entries and not being_made and "state" not in store.names(filenames.HIDDEN):
         raise CacheExistsError(f"{store.root} is not empty and is not a cache, and was left alone. {fix}")
 
 
 def lock(folder: Folder, slot: str, refusal: type[Exception] = CacheLockedError) -> Lock:
-    folder.make_directory(names.STATE)
+    folder.make_directory(filenames.STATE)
     with refusing(folder, slot, refusal):
-        return Lock(folder.locate(names.lock(slot)))
+        return Lock(folder.locate(filenames.lock(slot)))
 
 
 @contextlib.contextmanager
@@ -55,7 +55,7 @@ def without_writers(store: Store, own: Lock | None = None) -> Iterator[None]:
                 first = lock(store, "0")
                 with refusing(store, "0"):
                     held.callback(first.renewed().release)
-            for match in filter(None, map(names.RANK_LOCK.fullmatch, store.names(names.STATE))):
+            for match in filter(None, map(filenames.RANK_LOCK.fullmatch, store.names(filenames.STATE))):
                 if match[1] != "0":  # one at a time: there may be thousands
                     lock(store, match[1]).release()
         yield
@@ -64,15 +64,15 @@ def without_writers(store: Store, own: Lock | None = None) -> Iterator[None]:
 def fence(store: Store, slot: str) -> None:
     """Have a local writer's next change fail, also one for which it has just checked its lock."""
     if not store.remote:
-        if names.lock(slot) != names.lock("0"):  # which the caller holds, on a new file
-            store.delete(names.lock(slot))
-        store.delete(names.working(slot, "record"))
+        if filenames.lock(slot) != filenames.lock("0"):  # which the caller holds, on a new file
+            store.delete(filenames.lock(slot))
+        store.delete(filenames.working(slot, "record"))
 
 
 def seal(store: Store, slot: str, edit: Callable[[Commit], Commit] = lambda commit: commit) -> Commit | None:
     """End a part for good, and return its last commit, after an `edit`. Its writer's next one fails."""
     fence(store, slot)
-    name = names.record(slot)
+    name = filenames.record(slot)
     while (data := read_if_there(store, name, MAX_NBYTES)) is not None:
         found = catalog.read_commit(store, slot, data)
         commit = dataclasses.replace(edit(found), sealed=True)
@@ -80,7 +80,7 @@ def seal(store: Store, slot: str, edit: Callable[[Commit], Commit] = lambda comm
             return found
         # An earlier release would ignore what is forgotten.
         commit = dataclasses.replace(commit, version=VERSION) if commit.forgotten.samples else commit
-        if store.swap(names.spare_working(), name, data, record_file.pack(commit)):
+        if store.swap(filenames.spare_working(), name, data, record_file.pack(commit)):
             return commit
     return None
 

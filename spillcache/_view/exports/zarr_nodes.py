@@ -16,7 +16,7 @@ from spillcache._lazy.graph.source import Source
 from spillcache._lazy.nodes.expressions import Elementwise
 from spillcache._lazy.passes import tiling
 from spillcache._lazy.ragged.source import Ragged
-from spillcache._store.format import metadata, names
+from spillcache._store.format import filenames, metadata
 from spillcache._store.format.metadata import Document
 from spillcache._view.exports import columns
 from spillcache._view.fields.table import Table
@@ -89,7 +89,7 @@ Nodes = dict[str, Document | ArrayNode]  # by directory
 def nodes_of(table: Table) -> Nodes:
     nodes: Nodes = {"": metadata.group(table.subset.snapshot.attrs)}
     for path, kind in table.types.items():
-        (directory,) = names.field_directories([kind.keys])  # alone, since no file system folds its case
+        (directory,) = filenames.field_directories([kind.keys])  # alone, since no file system folds its case
         source, name = table.source(path), directory.replace("/", ".")
         dimensions = columns.dimensions(table, path, name)
         text = kind.dtype if kind.dtype in dtypes.TEXT else None
@@ -105,7 +105,7 @@ def nodes_of(table: Table) -> Nodes:
     if (index := table.index) is not None:
         named = index.kind == STRINGS
         values = _Computed((len(index),), lambda box: index.take(box[0]).values().copy(), named)
-        nodes[f"{names.HIDDEN}/index"] = ArrayNode(values, ["sample"], "str" if named else None)
+        nodes[f"{filenames.HIDDEN}/index"] = ArrayNode(values, ["sample"], "str" if named else None)
     for directory in list(nodes):
         while directory := directory.rpartition("/")[0]:
             nodes.setdefault(directory, metadata.group())

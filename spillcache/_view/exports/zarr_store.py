@@ -11,7 +11,7 @@ import zarr
 from zarr.abc.store import ByteRequest, OffsetByteRequest, RangeByteRequest, Store
 from zarr.core.buffer import Buffer, BufferPrototype
 
-from spillcache._store.format import names
+from spillcache._store.format import filenames
 from spillcache._view.exports.zarr_nodes import ArrayNode, Nodes, nodes_of
 from spillcache._view.fields.table import Table
 
@@ -62,7 +62,7 @@ class ViewStore(Store):
         directory, _, name = key.rpartition("/")
         node = self._nodes.get(directory)
         if not (isinstance(node, ArrayNode) and _CHUNK.fullmatch(name)):
-            return node is not None and name == names.METADATA
+            return node is not None and name == filenames.METADATA
         cell = _cell(name)
         return len(cell) == len(node.grid) and all(map(range.__contains__, node.grid, cell))
 
@@ -95,7 +95,7 @@ class ViewStore(Store):
         return nodes_of(self._table)
 
     def _files(self, directory: str) -> Iterable[str]:
-        yield names.METADATA
+        yield filenames.METADATA
         if isinstance(node := self._nodes[directory], ArrayNode):
             yield from (".".join(map(str, ("c", *cell))) for cell in itertools.product(*node.grid))
 
@@ -104,7 +104,7 @@ class ViewStore(Store):
         node = self._nodes[directory]
         if not isinstance(node, ArrayNode):
             return json.dumps(node).encode()
-        return json.dumps(node.document()).encode() if name == names.METADATA else node.chunk(_cell(name))
+        return json.dumps(node.document()).encode() if name == filenames.METADATA else node.chunk(_cell(name))
 
 
 def _cell(name: str) -> tuple[int, ...]:

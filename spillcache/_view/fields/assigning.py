@@ -13,8 +13,8 @@ from spillcache._lazy.graph.source import Source
 from spillcache._lazy.nodes.chunked import Chunked
 from spillcache._lazy.nodes.constants import Constant, plain
 from spillcache._lazy.ragged.rows import Listed
-from spillcache._store.format import names
-from spillcache._store.format.names import Keys
+from spillcache._store.format import tree
+from spillcache._store.format.tree import Keys
 from spillcache._view.fields.table import Given, Table
 from spillcache._view.fields.tables import with_origin
 from spillcache._view.fields.types import as_field
@@ -37,7 +37,7 @@ def fields(
         if not isinstance(name, str | int) or name == "":
             raise TypeError(f"a field's name must be a string that is not empty, got {name!r:.100}")
         own = (*keys, *(name.split("/") if isinstance(name, str) else [name]))
-        path = names.field_path(own)
+        path = tree.field_path(own)
         own = table.types[path].keys if path in table.types else own
         if isinstance(value, tuple) and value and all(map(operands.source_of, value)):  # as `topk` gives
             value = dict(enumerate(value))

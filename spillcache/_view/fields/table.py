@@ -15,7 +15,7 @@ from spillcache._lazy.graph.alignment import Origin
 from spillcache._lazy.graph.locality import Locality
 from spillcache._lazy.graph.source import Source, walk
 from spillcache._lazy.passes import epochs
-from spillcache._store.format import names, topk, tree
+from spillcache._store.format import topk, tree
 from spillcache._store.format.record import FieldType, Scope
 from spillcache._store.format.tree import Tree
 from spillcache._store.read.snapshot import Subset
@@ -142,7 +142,7 @@ class Table:
 
     def with_fields(self, fields: Iterable[Given]) -> "Table":
         """With these added at their keys, in place of whatever is there."""
-        new = {names.field_path(each.type.keys): each for each in fields}
+        new = {tree.field_path(each.type.keys): each for each in fields}
         shown, given = (
             tree.grafted(self.tree, *(each.type.keys for each in new.values())),
             {**self.given, **new},

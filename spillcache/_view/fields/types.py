@@ -14,8 +14,8 @@ from spillcache._lazy.graph.source import Request, Source, walk
 from spillcache._lazy.nodes.constants import Constant
 from spillcache._lazy.passes import tiling
 from spillcache._lazy.ragged.source import Ragged
-from spillcache._store.format.names import Keys
 from spillcache._store.format.record import FieldType, Scope
+from spillcache._store.format.tree import Keys
 from spillcache._view.fields.stored import FieldSource
 from spillcache._view.fields.table import Given
 

@@ -2,35 +2,29 @@
 
 import dataclasses
 import functools
-import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
 from spillcache._base import dtypes, text
-from spillcache._base.budget import Budget
 from spillcache._base.errors import SchemaError
 from spillcache._base.selections import Selection, tiles
-from spillcache._base.tensors import is_chunked
-from spillcache._batch import leaves
 from spillcache._batch.casts import Cast
-from spillcache._cache.errors import passing_through
 from spillcache._lazy import stored
-from spillcache._lazy.array.arrays import Array, LazyArray
 from spillcache._lazy.graph.evaluation import Memo
 from spillcache._lazy.graph.locality import Locality
 from spillcache._lazy.graph.source import Source
-from spillcache._lazy.nodes.chunked import Chunked
 from spillcache._lazy.passes import iteration, tiling
 from spillcache._lazy.ragged.objects import FromObjects, shapes_of
 from spillcache._lazy.ragged.source import Ragged
-from spillcache._store.format import names, topk, tree
-from spillcache._store.format.names import Keys
+from spillcache._store.format import topk, tree
 from spillcache._store.format.record import FieldType
 from spillcache._store.format.record_file import MAX_ROW_NDIM
+from spillcache._store.format.tree import Keys
+from spillcache._store.write.failures import passing_through
 from spillcache._store.write.schema import Leaf
-from spillcache._view.fields.types import EachRow, as_field, known_kinds
+from spillcache._view.fields.types import EachRow, known_kinds
 
 R = TypeVar("R")
 
@@ -72,31 +66,8 @@ class Computed(NamedTuple):
         if shapes is not None and self.cast.packed_topk:
             shapes = topk.stored_shapes(shapes)
         pieces = (piece for block in blocks for piece in self.cast.pieces(block))
-        path = names.field_path(self.type.keys)
+        path = tree.field_path(self.type.keys)
         return Leaf(path, self.type, rows, pieces=pieces, shapes=[] if shapes is None else [shapes])
-
-
-class BatchReader:
-    """Reads the lazy arrays in a batch, in `room` bytes beside the budgets of their own views."""
-
-    def __init__(self, room: int) -> None:
-        self._room = room
-
-    def adopted(self, value: Any) -> Any:
-        if not is_chunked(value) or math.prod(value.shape) * value.dtype.itemsize <= self._room // 4:
-            return value
-        return LazyArray(Chunked(value, Budget(self._room, 1)))
-
-    def stream(self, array: Array) -> leaves.LazyRows:
-        source, kind = as_field(tree.BARE, array._source, trial_rows=0)
-        field = Computed.of(source, kind, kind.keys)
-
-        def windows(cast: Cast) -> Iterator[Leaf]:
-            converted = field if kind.dtype in dtypes.TEXT else field._replace(cast=cast)
-            return (leaf for (leaf,) in Stream([converted], self._room // 4).leaves(range(len(array))))
-
-        size = self._room if source.dtype == object else math.prod(source.shape)
-        return leaves.LazyRows(topk.as_read(field.type), size, windows)
 
 
 class Stream:
@@ -174,16 +145,16 @@ def _as_bytes(source: Source, kind: FieldType) -> tuple[Source, str | None, bool
 
 def _check_limits(keys: Keys, row_ndim: int) -> None:
     """A view may hold what no record can."""
-    path = names.field_path(keys)
+    path = tree.field_path(keys)
     if (
-        len(path) > names.MAX_PATH_CHARS
-        or path.count("/") >= names.MAX_DEPTH
+        len(path) > tree.MAX_PATH_CHARS
+        or path.count("/") >= tree.MAX_DEPTH
         or row_ndim > MAX_ROW_NDIM
         or any(isinstance(key, bool) for key in keys)
     ):
         raise SchemaError(
             f"field {path!r:.100}: expected a path of strings and integers, of at most "
-            f"{names.MAX_PATH_CHARS:,} characters and {names.MAX_DEPTH} levels, and rows of at most "
+            f"{tree.MAX_PATH_CHARS:,} characters and {tree.MAX_DEPTH} levels, and rows of at most "
             f"{MAX_ROW_NDIM} axes. Rename or reshape it."
         )
 

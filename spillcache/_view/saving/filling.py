@@ -11,10 +11,8 @@ from spillcache._base.index import Index
 from spillcache._base.progress import Report
 from spillcache._base.scratch import disk_folder
 from spillcache._base.selections import Selection, as_array, as_key, compose, cuts, sorting
-from spillcache._cache import reorder
-from spillcache._cache.computed import Computed, Stream
 from spillcache._store.files.temporary import TemporaryFolder
-from spillcache._store.format import names
+from spillcache._store.format import filenames, tree
 from spillcache._store.format.record import Role, Scope
 from spillcache._store.format.tree import Tree
 from spillcache._store.read.fields import FieldReader
@@ -23,6 +21,8 @@ from spillcache._store.write.arguments import new_commit, writing_threads
 from spillcache._store.write.claim import Claim
 from spillcache._store.write.schema import Schema, Tally
 from spillcache._store.write.writer import PartWriter
+from spillcache._view.saving import reorder
+from spillcache._view.saving.computed import Computed, Stream
 
 _LEAST_WRITER_NBYTES = 16_000_000  # enough for 500 fields, and within what any budget may be exceeded by
 
@@ -45,7 +45,7 @@ def write(
     """Write a part and commit it. The writer takes a third of the budget, and each window a sixth."""
     with _writer(claim, mode, budget // 3, compression) as writer:
         # Scratch files lie beside the result, whose disk is known to be meant for this much data.
-        scratch = disk_folder() if claim.store.remote else claim.store.locate(names.STATE)
+        scratch = disk_folder() if claim.store.remote else claim.store.locate(filenames.STATE)
         _Filling(writer, budget // 6, scratch, report).fill(contents)
         writer.flush(close=True)
 
@@ -95,9 +95,9 @@ class _Filling:
     def _begin(self, contents: Contents, batches: int) -> None:
         blanks = [reorder.empty_leaf(field) for field, _ in contents.copied]
         blanks += map(Computed.leaf, contents.computed)
-        if len(blanks) > names.MAX_FIELDS:
+        if len(blanks) > tree.MAX_FIELDS:
             raise SchemaError(
-                f"expected at most {names.MAX_FIELDS:,} fields, got {len(blanks):,}. Stack some."
+                f"expected at most {tree.MAX_FIELDS:,} fields, got {len(blanks):,}. Stack some."
             )
         schema = Schema(
             contents.tree, {leaf.path: leaf.type for leaf in blanks}, indexed=contents.index is not None

@@ -1,10 +1,11 @@
 """Writing tables as a new cache of one part, in reading order."""
 
+import contextlib
 import dataclasses
 import functools
 import json
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -16,23 +17,24 @@ from spillcache._base.errors import SchemaError, StaleCacheError
 from spillcache._base.index import POSITIONS, Index
 from spillcache._base.progress import Report
 from spillcache._base.selections import Selection, as_array, compact, compose, shifted, sorting
-from spillcache._cache import filling
-from spillcache._cache.computed import Computed
-from spillcache._cache.destination import destination
-from spillcache._cache.filling import Contents
 from spillcache._lazy.graph.source import walk
 from spillcache._store.files.remote import store_at
 from spillcache._store.files.store import Location, is_url
-from spillcache._store.format import codec, names, tree
+from spillcache._store.format import codec, tree
 from spillcache._store.format.record import Commit, Scope
 from spillcache._store.read import catalog
 from spillcache._store.read.parts import Part, PartSet
 from spillcache._store.read.snapshot import Snapshot, Subset, read_snapshot
+from spillcache._store.write import deleting
 from spillcache._store.write.arguments import new_commit
 from spillcache._store.write.claim import Claim
+from spillcache._store.write.failures import failing_to
 from spillcache._view.fields.stored import FieldSource
 from spillcache._view.fields.table import Table
 from spillcache._view.fields.tables import concatenated
+from spillcache._view.saving import filling
+from spillcache._view.saving.computed import Computed
+from spillcache._view.saving.filling import Contents
 
 
 def save(
@@ -53,9 +55,26 @@ def save(
     sources = {each.root for table in tables for each in _snapshots(table)}
     if overwrite and any(os.path.realpath(root) == os.path.realpath(store.root) for root in sources):
         raise ValueError(f"cannot overwrite {store.root} with a view of itself. Save to another path.")
-    with destination(claim := Claim(store, wanted, budget // 3)):
+    with _destination(claim := Claim(store, wanted, budget // 3)):
         filling.write(claim, "w" if overwrite else "x", contents, budget, compression, report)
     return Table(Subset(read_snapshot(store, min(budget, VIEW_NBYTES))))
+
+
+@contextlib.contextmanager
+def _destination(claim: Claim) -> Iterator[None]:
+    """A failure leaves nothing of the new cache."""
+    store = claim.store
+    taken = (
+        f"{store.root} is in use. Choose a new path, or pass overwrite=True to replace a cache that is there."
+    )
+    with failing_to(f"merge to {store.root}", "The sources are as they were.", taken):
+        try:
+            yield
+        except BaseException:
+            with contextlib.suppress(OSError):
+                if [(c.id, c.sealed) for c in catalog.read_commits(store)] == [(claim.start.id, False)]:
+                    deleting.remove(store, mark=False)
+            raise
 
 
 def _contents(tables: Sequence[Table], budget: int) -> tuple[Contents, bool]:
@@ -112,7 +131,7 @@ def _joined_tree(trees: Sequence[tree.Tree]) -> tree.Tree:
     try:
         return functools.reduce(tree.union, trees)
     except tree.MismatchError as error:
-        path = names.field_path(error.args[0] or tree.BARE)
+        path = tree.field_path(error.args[0] or tree.BARE)
         raise SchemaError(f"the sources disagree on the structure at {path!r}.") from None
 
 

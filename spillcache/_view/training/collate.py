@@ -8,9 +8,8 @@ import numpy as np
 from spillcache._base import checks, globs
 from spillcache._lazy.array.output import Output
 from spillcache._lazy.ragged.objects import shapes_of
-from spillcache._store.format import names, tree
-from spillcache._store.format.names import Key, Keys
-from spillcache._store.format.tree import Tree
+from spillcache._store.format import tree
+from spillcache._store.format.tree import Key, Keys, Tree
 from spillcache._view.fields.table import Table
 from spillcache._view.training import padding
 from spillcache._view.training.padding import Column, Form
@@ -69,14 +68,14 @@ class Collate:
             if path not in forms or forms[path].dtype.kind == "O":
                 numbers = [path for path, form in forms.items() if form.dtype.kind != "O"]
                 raise KeyError(f"the mask {name!r} needs one of {checks.listed(numbers)}, got {path!r}")
-            if names.overlap([name], forms):
+            if tree.overlap([name], forms):
                 raise ValueError(f"the mask {name!r} has the name of a field. Choose another, or other keys.")
             shown, masks[name] = tree.grafted(shown, tuple(name.split("/"))), path
         return Assembly(shown, forms, fills, masks, self._output)
 
     def _split(self, nodes: Sequence[Any], keys: Keys, columns: dict[str, Column]) -> Tree:
         """The tree that the samples share. Each leaf's values go into `columns`."""
-        path = names.field_path(keys or tree.BARE)
+        path = tree.field_path(keys or tree.BARE)
         first = next((node for node in nodes if node is not None), None)
         if first is None and path not in self._forms:
             return None
@@ -144,7 +143,7 @@ def _with_masks(node: Tree, keys: Keys, padded: Container[str], masks: dict[str,
                     f"the ragged field {child!r} gets the mask {name!r}, and another field has that name. "
                     "Name the masks that you want, as in masks={'attention_mask': 'input_ids'}, or masks={}."
                 )
-            found[name] = path = names.field_path((*keys, name))
+            found[name] = path = tree.field_path((*keys, name))
             masks[path] = child
     return tuple(found.values()) if isinstance(node, tuple) and len(found) == len(node) else found
 
