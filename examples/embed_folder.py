@@ -2,8 +2,8 @@
 
     python examples/embed_folder.py notes/ notes.zarr --query "How do I sort a list?"
 
-Run it again after files were added, edited or deleted: only new and edited ones are embedded, once a few stored
-ones have come out the same again. Needs `transformers`.
+Run it again after files were added, edited or deleted: only new and edited ones are embedded, once a few
+stored ones have come out the same again. Needs `transformers`.
 """
 
 import argparse

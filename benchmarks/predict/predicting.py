@@ -95,8 +95,8 @@ def collate(run: Run) -> Table:
     batches = max(2, round(run.gb * 4))
     seconds = isolated(_collate_rounds, batches, 2 * run.repeats)
     note = (
-        f"all-MiniLM-L6-v2 on {batches} batches of {BATCH_SIZE} sentences, which the collate function tokenizes "
-        "in the model's own process. `check=False` trusts it to keep their order."
+        f"all-MiniLM-L6-v2 on {batches} batches of {BATCH_SIZE} sentences, which the collate function "
+        "tokenizes in the model's own process. `check=False` trusts it to keep their order."
     )
     table = Table("Checking a collate function", note, {name: {"seconds": s} for name, s in seconds.items()})
     ratios = sorted(np.divide(seconds["checked"], seconds["trusted"]))
@@ -167,8 +167,8 @@ def dask(run: Run) -> Table:
     count = 2 * BATCH_SIZE * max(1, round(isolated(_warm_up) * 30 * run.gb / BATCH_SIZE))
     jobs = {"two fixed ranks": partial(_on_ranks, count), "two Dask workers": partial(_on_dask, count)}
     note = (
-        f"all-MiniLM-L6-v2 on {count:,} sentences, with one core for each process. Dask's time includes sending "
-        "the model to the workers."
+        f"all-MiniLM-L6-v2 on {count:,} sentences, with one core for each process. Dask's time includes "
+        "sending the model to the workers."
     )
     table = Table("`predict` on a Dask cluster", note, run.alternate(jobs, repeats=1))
     table.target(

@@ -114,7 +114,8 @@ def predict_on(
             f"{path} already holds a cache. Pass mode='w' to replace it or mode='a' to continue it."
         )
 
-    plan, recorded = feed.plan, {}
+    plan = feed.plan
+    recorded: dict[str, Any] = {}
     unlisted = {name: value for name, value in options.items() if name != "index"}
     with cluster.holding(client, _Work(job, feed.following(Plan.of([])), path, unlisted, check)) as crew:
         if mode == "a":
