@@ -2,7 +2,7 @@
 
 import hashlib
 import os
-from collections.abc import Callable, Iterable, Sequence, Set
+from collections.abc import Callable, Iterable, Sequence
 from typing import Protocol
 
 import numpy as np
@@ -239,7 +239,9 @@ def as_index(value: object, what: str) -> Index:
 
 def as_list(value: object, what: str) -> Index:
     """The same, for the names of a whole data set."""
-    if isinstance(value, Set | str | bytes) or not (isinstance(value, Index | Iterable) or is_array(value)):
+    if isinstance(value, set | frozenset | str | bytes) or not (
+        isinstance(value, Index | Iterable) or is_array(value)
+    ):
         raise TypeError(f"{what}: expected a sequence with a name for each sample, got {value!r:.100}")
     index = as_index(value, what)
     if repeat := index.first_repeat():

@@ -35,8 +35,8 @@ _FIELD_ROLES = (Role.DENSE, Role.VALUES, Role.OFFSETS, Role.SHAPES, Role.ENDS)
 def pack(commit: Commit) -> bytes:
     """Every key is spelled out here, so that no rename in the code can change what is stored."""
     columns = {role.value: _column_json(column) for role, column in commit.columns.items()}
-    if commit.unsorted:  # under a key of its own, so that a reader that does not know of it cannot sort by it
-        columns["unsorted_index"] = columns.pop("index", None)
+    if commit.unsorted and commit.indexed:  # under its own key, so that no older reader sorts by it
+        columns["unsorted_index"] = columns.pop("index")
     body = {
         "format": commit.version,
         "id": commit.id,

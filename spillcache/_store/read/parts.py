@@ -64,7 +64,7 @@ class PartSet:
         self.commits = [part.commit for part in parts]
         self.num_stored = self.sample_edges[-1]  # samples, with repeats
         self.num_batches = sum(commit.num_kept_batches for commit in self.commits)
-        self.indexed = _agree_on_index(parts)
+        self.indexed = any(commit.indexed for commit in self.commits if commit.num_batches)
         self._readers = [part.readers(self.context) for part in parts]
         kinds = [part.types() for part in parts]
         self.tree = _joined_tree(parts, kinds)
@@ -195,14 +195,13 @@ def _run(ends: ColumnReader | None, number: int, first: int, last: int) -> range
     return range(first + start, first + stop)
 
 
-def _agree_on_index(parts: Sequence[Part]) -> bool:
+def require_one_kind_of_index(parts: Sequence[Part]) -> None:
     kinds = {p.commit.named or p.commit.indexed: p for p in parts if p.commit.num_batches}
     if len(kinds) > 1:
         (one, first), (other, second), *_ = kinds.items()
         said = {True: "an index of positions", False: "none"}
         has = [f"an index of {kind}" if isinstance(kind, str) else said[kind] for kind in (one, other)]
         raise _disagreement("index", first, has[0], second, has[1])
-    return any(kinds)
 
 
 def _joined_tree(parts: Sequence[Part], kinds: list[dict[str, FieldType]]) -> tree.Tree:

@@ -17,7 +17,7 @@ from spillcache._store.format.record import Commit, Scope
 from spillcache._store.read import additions, catalog, finishing, ordering
 from spillcache._store.read.catalog import Catalog
 from spillcache._store.read.naming import NameTable
-from spillcache._store.read.parts import Part, PartSet
+from spillcache._store.read.parts import Part, PartSet, require_one_kind_of_index
 
 # The last order that a pickled snapshot needed. A worker gets many tasks on one view, each with its own copy.
 _last_order: dict[Hashable, tuple[Selection | Bands, Selection]] = {}
@@ -54,6 +54,7 @@ class Snapshot(PartSet):
     ) -> None:
         """`parts` are those to show, if not all. `on_pickle` sees to it that their rows are on disk."""
         super().__init__([Part(found.store, c) for c in found.commits] if parts is None else parts, budget)
+        require_one_kind_of_index(self.parts)
         self.catalog, self.root, self._on_pickle = found, found.store.root, on_pickle
         self.additions = additions.added_to(self, found)
         self.added = {path: field for group in self.additions for path, field in group.fields.items()}

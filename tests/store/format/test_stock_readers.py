@@ -1,6 +1,4 @@
-"""A finished cache is plain Zarr: zarr, TensorStore and xarray read it with no plug-in and no warning."""
-
-import json
+"""zarr, TensorStore and xarray read the values that `open` gives, with no plug-in, or else refuse."""
 
 import ml_dtypes
 import numpy as np
@@ -9,6 +7,7 @@ import tensorstore
 import xarray
 import zarr
 
+import spillcache
 from spillcache import Field, Rows, SpillCache
 from tests.support import assert_same_bits, files_in, run_python
 
@@ -83,13 +82,73 @@ def test_every_dtype_and_compression(path, compression):
             assert_same_bits(stock, np.concatenate([values, values]))
 
 
+def assert_refused(read, path, name="x"):
+    with pytest.raises((ValueError, TypeError), match="read_with_spillcache"):
+        read(path, name)
+
+
+@pytest.mark.parametrize("name", ["bfloat16", "float8_e5m2", "float8_e4m3fn"])
+def test_narrow_floats_are_never_read_as_their_bits(path, name):
+    write(path, {"x": (values := X.astype(getattr(ml_dtypes, name)))})
+    assert_same_bits(with_tensorstore(path, "x").astype(np.float32), values.astype(np.float32))
+    with pytest.raises(ValueError, match=name):
+        with_zarr(path, "x")
+    assert_same_bits(spillcache.open(path).as_zarr()["x"][:], values.astype(np.float32))
+
+
 @every_reader
-def test_bfloat16_and_float8_are_raw_bits(path, read):
-    batch = {"bfloat16": X.astype(ml_dtypes.bfloat16), "float8_e5m2": X.astype(ml_dtypes.float8_e5m2)}
-    write(path, batch)
-    for name, values in batch.items():
-        assert_same_bits(read(path, name), values.view(f"u{values.itemsize}"))
-        assert name in json.dumps(dict(zarr.open_group(path, mode="r")[name].attrs))
+@pytest.mark.parametrize(
+    ("index", "options"),
+    [
+        ([2, 0, 1], {}),
+        ([0, 1, 1], {}),
+        ([0, 1, 2], {"num_samples": 8}),
+        (list("abc"), {"index": list("cab")}),
+    ],
+    ids=["out of order", "a repeat", "unfinished", "listed in another order"],
+)
+def test_rows_that_read_otherwise_are_refused(path, read, index, options):
+    with SpillCache(path, **options) as cache:
+        rows = [sorted(index).index(each) for each in index]
+        cache.append({"x": X[rows], "ragged": Rows(list(X[rows]))}, index=index)
+    assert_refused(read, path)
+    assert_refused(read, path, "ragged/values")
+    view = spillcache.open(path, partial=True)
+    assert_same_bits(view.as_zarr()["x"][:], view["x"])
+    view.save(path.with_name("saved"))
+    assert_same_bits(read(path.with_name("saved"), "x"), view["x"])
+
+
+@every_reader
+@pytest.mark.parametrize("options", [{}, {"rank": "any"}, {"rank": 1, "world_size": 2}])
+def test_a_cache_is_refused_while_it_grows_and_once_it_has_another_part(path, read, options):
+    with SpillCache(path, index=list("ab")) as cache:
+        cache.append({"x": X[:2]}, index=list("ab"))
+    assert_same_bits(read(path, "x"), X[:2])
+    with SpillCache(path, mode="a", index=list("abcd"), **options) as cache:
+        cache.append({"x": X[2:]}, index=list("cd"))
+        cache.flush()
+        assert_refused(read, path)
+    if options:
+        assert_refused(read, path)
+    else:
+        assert_same_bits(read(path, "x"), X)
+
+
+@every_reader
+def test_a_run_that_failed_is_refused_until_it_is_called_finished(path, read):
+    with pytest.raises(EOFError), SpillCache(path) as cache:  # noqa: PT012
+        cache.append({"x": X})
+        raise EOFError
+    assert_refused(read, path)
+    spillcache.finish(path)
+    assert_same_bits(read(path, "x"), X)
+
+
+@every_reader
+def test_packed_top_values_are_refused(path, read):
+    write(path, {"x": X}, fields={"x": Field(topk=2, dtype="float16")})
+    assert_refused(read, path, "x/values")
 
 
 @every_reader
@@ -165,7 +224,7 @@ def test_an_everyday_key_is_the_name_of_its_array(path, read, name):
     assert_same_bits(read(path, name), X[:, 0])
 
 
-def test_the_whole_tree_lists_and_loads_while_a_writer_runs_and_after(path):
+def test_the_whole_tree_lists_and_loads_once_it_is_finished(path):
     def load_everything():
         for name, array in arrays_in(path).items():
             assert_same_bits(with_tensorstore(path, name), array[:])
@@ -176,7 +235,7 @@ def test_the_whole_tree_lists_and_loads_while_a_writer_runs_and_after(path):
         cache.append(batch)
         cache.flush()
         cache.append(batch)
-        assert_same_bits(load_everything()["x"].values, X)
+        assert_refused(with_zarr, path)
     assert_same_bits(load_everything()["head/x"].values, np.concatenate([X, X])[:, 0])
 
 
