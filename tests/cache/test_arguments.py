@@ -149,7 +149,7 @@ class TestKeysAndExclude:
             ({"keys": ["hidden/[01]"]}, ["hidden/0", "hidden/1"]),
             ({"keys": (key for key in ["logits"])}, ["logits"]),
             ({"exclude": ["h*"]}, ["logits", "logits_aux"]),
-            ({"exclude": ["hidden", "head/b", "logits", "absent"]}, ["logits_aux", "head/a"]),
+            ({"exclude": ["hidden", "head/b", "logits", "absent*"]}, ["logits_aux", "head/a"]),
             ({"keys": ["hidden"], "exclude": "hidden/1"}, ["hidden/0", "hidden/2"]),
         ],
     )

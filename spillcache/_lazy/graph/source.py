@@ -8,6 +8,7 @@ from typing import Any, NamedTuple, Self
 import numpy as np
 
 from spillcache._base.budget import VIEW_NBYTES, Budget
+from spillcache._base.errors import SpillCacheError
 from spillcache._base.order import Order
 from spillcache._base.selections import Box, Shape, shape_of
 from spillcache._lazy.graph.alignment import Origin
@@ -136,7 +137,7 @@ class Source:
     def facts(self) -> Facts:
         try:
             shape = self.full_shape
-        except OSError:  # to tell which axes vary takes reading the rows' shapes, and `repr` must not fail
+        except (OSError, SpillCacheError):  # telling which axes vary reads shapes, and `repr` must not fail
             shape = (self.shape[0], *[None] * self.row_ndim)
         nbytes = None if self.dtype == object else math.prod(self.shape) * self.dtype.itemsize
         return Facts("", self.row_dtype.name, shape, nbytes)

@@ -60,15 +60,11 @@ class RaggedSource(NumberSource, Ragged):
         """Where the rows start in the flat sequence, and their shapes. A pass looks up a page at once."""
         stored = self.order.stored(rows)
         wanted, part = stored, slice(None)
-        if unbroken(stored) and 1 < len(stored) < _PAGE_ROWS:
-            first, last = (
-                stored[0] // _PAGE_ROWS * _PAGE_ROWS,
-                -(-(stored[-1] + 1) // _PAGE_ROWS) * _PAGE_ROWS,
-            )
-            wanted, part = (
-                range(first, min(last, self.field.rows)),
-                slice(stored[0] - first, stored[-1] + 1 - first),
-            )
+        # A row past the field's last stands for one that it lacks, and no page has that.
+        if unbroken(stored) and 1 < len(stored) < _PAGE_ROWS and stored[-1] < self.field.rows:
+            first, stop = stored[0] - stored[0] % _PAGE_ROWS, stored[-1] + 1
+            wanted = range(first, min(stop + -stop % _PAGE_ROWS, self.field.rows))
+            part = slice(stored[0] - first, stop - first)
         if (found := self._located.get(key := hashable(wanted))) is None:
             self._located.put(key, found := self.field.locate(wanted), max(len(wanted), _PAGE_ROWS))
         return found[0][part], found[1][part]
