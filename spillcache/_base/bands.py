@@ -67,21 +67,23 @@ class Bands:
         return Bands(np.ones_like(turns), turns[order], firsts[order], steps[order])
 
 
-class Run(NamedTuple):
+class Stride(NamedTuple):
     """Consecutive rows from `row` on, which have these evenly spaced values."""
 
     row: int
     values: range
 
 
-def by_value(runs: Sequence[Run]) -> "tuple[range | Bands, Selection] | None":
+def by_value(runs: Sequence[Stride]) -> "tuple[range | Bands, Selection] | None":
     """For each distinct value, ascending: the row of the first run that has it, and the value.
 
     `None` if the strides have no short period in common.
     """
     # Any two values are evenly spaced, and that says nothing of a stride.
     pairs = (
-        (Run(row + at, values[at : at + 1]) for at in (0, 1)) if len(values) == 2 else [Run(row, values)]
+        (Stride(row + at, values[at : at + 1]) for at in (0, 1))
+        if len(values) == 2
+        else [Stride(row, values)]
         for row, values in runs
     )
     runs = list(itertools.chain.from_iterable(pairs))

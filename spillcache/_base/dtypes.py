@@ -39,8 +39,8 @@ def stored(name: str) -> np.dtype:
 
 
 @functools.cache
-def as_read(name: str) -> np.dtype:
-    """The dtype that a reader is given."""
+def in_numpy(name: str) -> np.dtype:
+    """NumPy's dtype of this name. Text is objects."""
     if name in AS_BITS:
         import ml_dtypes  # slow to import, and most caches never need it
 

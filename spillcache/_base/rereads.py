@@ -10,10 +10,10 @@ MAX_QUIET_PASSES = 4
 _ADVICE = "Raise budget_gb, or first store the data in the order that you read it, with merge or view.save."
 
 
-class Meter:
+class ReadMeter:
     """The bytes that one call has read, against the size of the columns that it read them from."""
 
-    current: contextvars.ContextVar["Meter | None"] = contextvars.ContextVar("meter", default=None)
+    current: contextvars.ContextVar["ReadMeter | None"] = contextvars.ContextVar("meter", default=None)
 
     def __init__(self) -> None:
         self._lock, self._warn = threading.Lock(), warner()

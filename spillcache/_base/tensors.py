@@ -39,7 +39,7 @@ def as_numpy(value: Any) -> np.ndarray:
     if not is_tensor(value):
         return np.asarray(value)
     name = dtypes.name_of(value.dtype)
-    return bits_of(value, name).view(dtypes.as_read(name))
+    return bits_of(value, name).view(dtypes.in_numpy(name))
 
 
 def bits_of(tensor: "torch.Tensor", dtype: str) -> np.ndarray:

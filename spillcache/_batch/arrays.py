@@ -18,7 +18,7 @@ from spillcache._lazy.array.arrays import LazyArray, RaggedArray
 if TYPE_CHECKING:
     import torch
 
-Array = Any  # an ndarray, a lazy array, or a tensor on any device
+AnyArray = Any  # an ndarray, a lazy array, or a tensor on any device
 # Elements in a piece that has to be made, by a cast, a mask or a copy from a device.
 PIECE_SIZE = 1 << 19
 GPU_PIECE_SIZE = 1 << 24  # these take none of the host's memory, and each costs it several launches
@@ -33,15 +33,15 @@ def is_lazy_block(value: object) -> TypeGuard[LazyArray]:
     return isinstance(value, LazyArray) and value.dtype.kind not in "USOT"
 
 
-def on_gpu(array: Array) -> bool:
+def on_gpu(array: AnyArray) -> bool:
     return is_tensor(array) and cuda.driver.owns(array)
 
 
-def piece_size(array: Array) -> int:
+def piece_size(array: AnyArray) -> int:
     return GPU_PIECE_SIZE if on_gpu(array) else PIECE_SIZE
 
 
-def checked(value: object) -> Array:
+def checked(value: object) -> AnyArray:
     """A tensor or ndarray for anything with `__array__`, unless that would lose some of it."""
     if is_tensor(value):
         torch = sys.modules["torch"]
@@ -90,7 +90,7 @@ def dtype_name(dtype: object) -> str:
     return name
 
 
-def pieces(array: Array, dtype: str) -> Iterable[Array]:
+def pieces(array: AnyArray, dtype: str) -> Iterable[AnyArray]:
     """An array of `dtype`, in C order. A tensor on a GPU stays there; all else comes as NumPy bits."""
     if isinstance(array, np.ndarray):
         return (exported(array, dtype),)
@@ -100,20 +100,20 @@ def pieces(array: Array, dtype: str) -> Iterable[Array]:
     return (exported(part, dtype) for part in parts(array))
 
 
-def parts(array: Array) -> Iterable[Array]:
+def parts(array: AnyArray) -> Iterable[AnyArray]:
     """Views of the array that follow each other in C order, each small enough to copy."""
     if math.prod(array.shape) <= (most := piece_size(array)):
         return (array,)
     return (array[key] for key in tiles(tuple(array.shape), most))
 
 
-def exported(array: Array, dtype: str) -> Array:
+def exported(array: AnyArray, dtype: str) -> AnyArray:
     if isinstance(array, np.ndarray):
         return array.view(dtypes.stored(dtype)) if dtype in dtypes.AS_BITS else array
     return array.resolve_conj().resolve_neg() if cuda.driver.owns(array) else bits_of(array, dtype)
 
 
-def bits(tensor: Array) -> np.ndarray:
+def bits(tensor: AnyArray) -> np.ndarray:
     """A tensor on the host, in the dtype that it is stored as. This waits for its device."""
     return bits_of(cuda.driver.fetch(tensor) if on_gpu(tensor) else tensor, dtype_name(tensor.dtype))
 
@@ -123,10 +123,10 @@ def on_host(value: object) -> np.ndarray:
     array = checked(value)
     if isinstance(array, np.ndarray):
         return array
-    return bits(array).view(dtypes.as_read(dtype_name(array.dtype)))
+    return bits(array).view(dtypes.in_numpy(dtype_name(array.dtype)))
 
 
-def batch_first(array: Array, axis: int) -> Array:
+def batch_first(array: AnyArray, axis: int) -> AnyArray:
     if axis >= array.ndim:
         raise UnsuitableError(
             f"an axis {axis}, its batch_dim", f"shape {tuple(array.shape)}", "Correct batch_dim"
@@ -138,7 +138,7 @@ def batch_first(array: Array, axis: int) -> Array:
     return np.moveaxis(array, axis, 0) if isinstance(array, np.ndarray) else array.movedim(axis, 0)
 
 
-def gathered(array: Array, positions: np.ndarray, step: int) -> Iterator[Array]:
+def gathered(array: AnyArray, positions: np.ndarray, step: int) -> Iterator[AnyArray]:
     """`array[*positions]`, `step` at a time, on the array's device and without waiting for it."""
     starts = range(0, positions.shape[1], step)
     if isinstance(array, np.ndarray):

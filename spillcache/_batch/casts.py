@@ -11,7 +11,7 @@ from spillcache._base import dtypes
 from spillcache._base.errors import UnsuitableError
 from spillcache._base.tensors import bits_of
 from spillcache._batch import arrays, cuda
-from spillcache._batch.arrays import Array
+from spillcache._batch.arrays import AnyArray
 from spillcache._store.format import topk
 
 if TYPE_CHECKING:
@@ -28,7 +28,7 @@ class Cast:
         self._overflows: dict[torch.device, torch.Tensor] = {}  # whether any value on that GPU overflowed
         self._landing: list[torch.Tensor] = []  # the same, on their way to the host
 
-    def pieces(self, array: Array) -> Iterable[Array]:
+    def pieces(self, array: AnyArray) -> Iterable[AnyArray]:
         """The array as it is stored, in C order. A tensor on a GPU stays there; the rest is NumPy bits."""
         if k := self.packed_topk:
             runs = array.reshape(math.prod(array.shape) // k, k)
@@ -40,7 +40,7 @@ class Cast:
             converted = (self._converted(part, self.dtype) for part in arrays.parts(array))
         return (arrays.exported(part, self.dtype) for part in converted)
 
-    def reporting(self, pieces: Iterable[Array]) -> Iterator[Array]:
+    def reporting(self, pieces: Iterable[AnyArray]) -> Iterator[AnyArray]:
         """These pieces, after which each GPU's verdict is queued behind their copies."""
         yield from pieces
         while self._overflows:
@@ -53,7 +53,7 @@ class Cast:
         if any(flag.numpy()[0] for flag in self._landing):
             raise _overflow(self.dtype, "a larger one")
 
-    def _converted(self, array: Array, dtype: str) -> Array:
+    def _converted(self, array: AnyArray, dtype: str) -> AnyArray:
         found = arrays.dtype_name(array.dtype)
         if found == dtype:
             return array
@@ -80,7 +80,7 @@ class Cast:
             )
         return rounded
 
-    def _packed(self, runs: Array) -> Array:
+    def _packed(self, runs: AnyArray) -> AnyArray:
         """See `format.topk`."""
         library = np if isinstance(runs, np.ndarray) else sys.modules["torch"]
         wide = self._converted(runs, "float32")
@@ -101,27 +101,27 @@ def _overflow(dtype: str, got: str) -> UnsuitableError:
     return UnsuitableError(f"finite values that {dtype} can hold", got, fix)
 
 
-def _as(array: Array, dtype: str) -> Array:
+def _as(array: AnyArray, dtype: str) -> AnyArray:
     if not isinstance(array, np.ndarray):
         return array.to(getattr(sys.modules["torch"], dtype))
     with np.errstate(over="ignore", invalid="ignore"):
-        return array.astype(dtypes.as_read(dtype))
+        return array.astype(dtypes.in_numpy(dtype))
 
 
-def _view(array: Array, dtype: str) -> Array:
+def _view(array: AnyArray, dtype: str) -> AnyArray:
     if isinstance(array, np.ndarray):
         return array.view(dtype)
     return array.resolve_neg().view(getattr(sys.modules["torch"], dtype))
 
 
-def _is_infinite(array: Array) -> Array:
+def _is_infinite(array: AnyArray) -> AnyArray:
     if isinstance(array, np.ndarray):
         with np.errstate(invalid="ignore"):
             return np.isinf(array)
     return (array.float() if array.element_size() == 1 else array).isinf()  # float8 has no kernels
 
 
-def _all_finite(array: Array, dtype: str) -> bool:
+def _all_finite(array: AnyArray, dtype: str) -> bool:
     """By comparing bits, which is many times as fast as comparing 16-bit floats."""
     bits = array if isinstance(array, np.ndarray) else bits_of(array, dtype)
     infinity, sign = _INFINITY_BITS[dtype], 1 << 8 * bits.itemsize - 1
@@ -129,7 +129,7 @@ def _all_finite(array: Array, dtype: str) -> bool:
     return bool(positive < infinity and negative < sign + infinity)
 
 
-def _check_range(array: Array, dtype: str) -> None:
+def _check_range(array: AnyArray, dtype: str) -> None:
     """This waits for the array's device."""
     if not math.prod(array.shape):
         return

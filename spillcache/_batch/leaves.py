@@ -12,7 +12,7 @@ from spillcache._base.errors import UnsuitableError
 from spillcache._base.selections import Shape
 from spillcache._base.tensors import is_array
 from spillcache._batch import arrays, containers, lists, runs
-from spillcache._batch.arrays import Array
+from spillcache._batch.arrays import AnyArray
 from spillcache._batch.casts import Cast
 from spillcache._batch.options import Rows, Rule
 from spillcache._lazy.array.arrays import LazyArray, RaggedArray
@@ -92,7 +92,7 @@ class LeafMaker:
             array = arrays.batch_first(array, self._rule.field.batch_dim)
         return self._dense(array)
 
-    def _dense(self, array: Array) -> Leaf:
+    def _dense(self, array: AnyArray) -> Leaf:
         cast, shape = self._cast_for(array), tuple(array.shape)
         pieces = self._pieces(array, cast)
         return self._leaf(cast.dtype, shape[0], math.prod(shape), pieces, row_shape=shape[1:])
@@ -106,7 +106,7 @@ class LeafMaker:
         leaf.windows = windows(cast)
         return leaf
 
-    def _pieces(self, array: Array, cast: Cast) -> Iterable[Array]:
+    def _pieces(self, array: AnyArray, cast: Cast) -> Iterable[AnyArray]:
         if not arrays.is_lazy(array):
             return cast.pieces(array)
         return (piece for leaf in self._context.reader.stream(array).windows(cast) for piece in leaf.pieces)
@@ -181,7 +181,7 @@ class LeafMaker:
             return self._dense(runs.grouped(array, int(rows.lengths)))
         return self._runs(array, rows.lengths, 1, [array])
 
-    def _runs(self, array: Array, lengths: np.ndarray, axes: int, blocks: Iterable[Array]) -> Leaf:
+    def _runs(self, array: AnyArray, lengths: np.ndarray, axes: int, blocks: Iterable[AnyArray]) -> Leaf:
         """Ragged rows that were cut from the first `axes` axes of the array."""
         cast, rest = self._cast_for(array), tuple(array.shape[axes:])
         if cast.packed_topk and not rest:  # the cut goes through the runs of a top-k field
@@ -216,7 +216,7 @@ class LeafMaker:
         shapes = _shapes(found, rest)
         return self._leaf(dtype, len(found), int(abs(shapes.prod(axis=1)).sum()), pieces, ndim, [shapes])
 
-    def _shapeless(self, rows: Sequence[Array | None], dtype: str) -> Leaf:
+    def _shapeless(self, rows: Sequence[AnyArray | None], dtype: str) -> Leaf:
         """Rows like `torch.Tensor([])`. Their dtype stands only until a row with a shape comes."""
         if self._may_stay_unsettled():
             wanted = self._rule.field.dtype if self._rule.named else None
@@ -268,7 +268,7 @@ class LeafMaker:
             return self._leaf("bytes" if array.dtype.kind == "S" else "str", 0, 0, (), 1)
         return self._items(array) if array.ndim else self._lone(array.item())  # type: ignore[arg-type]
 
-    def _array(self, value: object) -> Array:
+    def _array(self, value: object) -> AnyArray:
         if arrays.is_lazy_block(value):
             self.lazy = True
             return value
@@ -296,7 +296,7 @@ class LeafMaker:
         self.squeezed = known.row_shape is None and bool(shape)
         return known.row_shape in (None, shape)
 
-    def _cast_for(self, array: Array) -> Cast:
+    def _cast_for(self, array: AnyArray) -> Cast:
         if not arrays.is_lazy(array):
             return self._cast_of(arrays.dtype_name(array.dtype))
         kind = self._context.reader.stream(array).type
@@ -337,7 +337,7 @@ class LeafMaker:
         dtype: str | None,
         rows: int,
         size: int,
-        pieces: Iterable[Array],
+        pieces: Iterable[AnyArray],
         row_ndim: int | None = None,
         shapes: Iterable[np.ndarray] = (),
         *,
@@ -381,11 +381,11 @@ class LeafMaker:
         return leaf
 
 
-def _is_text(array: Array) -> bool:
+def _is_text(array: AnyArray) -> bool:
     return isinstance(array, np.ndarray) and array.dtype.kind in "USOT"
 
 
-def _shapes(rows: Sequence[Array | None], rest: Shape) -> np.ndarray:
+def _shapes(rows: Sequence[AnyArray | None], rest: Shape) -> np.ndarray:
     """Each row's shape. A shapeless one gets `rest` as its other axes."""
     width = 1 + len(rest)
     stand_ins: dict[Shape | None, Shape] = {None: (-1,) * width, (): (1,), (0,): (0, *rest)}

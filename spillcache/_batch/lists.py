@@ -64,7 +64,7 @@ def number_pieces(numbers: Iterable[object], found: str) -> Iterator[np.ndarray]
     for group in _groups(numbers):
         try:
             with np.errstate(over="ignore"):
-                piece = np.array(group, dtypes.as_read(found))
+                piece = np.array(group, dtypes.in_numpy(found))
         except (OverflowError, TypeError):
             piece = None
         if piece is None or (piece.dtype.kind not in "biu" and _rounded(group, piece)):

@@ -46,7 +46,7 @@ class Field:
             object.__setattr__(
                 self, "dtype", checks.one_of("Field's dtype", dtypes.name_of(self.dtype), _CASTS)
             )
-            dtypes.as_read(self.dtype)  # it may import, which Ctrl-C in an append must not cut short
+            dtypes.in_numpy(self.dtype)  # it may import, which Ctrl-C in an append must not cut short
         if self.topk is not None:
             object.__setattr__(self, "topk", checks.integer("Field's topk", self.topk, least=1))
             if self.dtype in dtypes.INTEGERS:

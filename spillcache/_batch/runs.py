@@ -9,14 +9,14 @@ import numpy as np
 from spillcache._base.errors import UnsuitableError
 from spillcache._base.selections import Shape, cuts, edges_of, tiles
 from spillcache._batch import arrays
-from spillcache._batch.arrays import Array
+from spillcache._batch.arrays import AnyArray
 
 # From this many elements in the average run, a copy for each run beats gathering them all first.
 _LONG_RUN, _LONG_RUN_ON_GPU = 1 << 11, 1 << 18
 _FEW_RUNS = 4
 
 
-def masked(array: Array, mask: np.ndarray, batch_dim: int) -> tuple[Array, np.ndarray]:
+def masked(array: AnyArray, mask: np.ndarray, batch_dim: int) -> tuple[AnyArray, np.ndarray]:
     """The array and its mask, checked, with the samples first."""
     if mask.ndim != 2 or tuple(array.shape[:2]) != mask.shape:
         got = f"a mask of shape {mask.shape} for data of shape {tuple(array.shape)}"
@@ -29,7 +29,7 @@ def masked(array: Array, mask: np.ndarray, batch_dim: int) -> tuple[Array, np.nd
     return array, mask
 
 
-def kept(array: Array, mask: np.ndarray) -> Iterator[Array]:
+def kept(array: AnyArray, mask: np.ndarray) -> Iterator[AnyArray]:
     """`array[mask]`, cut along its first axis into views of long runs, or gathered copies of short ones."""
     if arrays.is_lazy_block(array):
         yield array.reshape(mask.size, *array.shape[2:]).lazy[mask.ravel() != 0]
@@ -71,12 +71,12 @@ def check_lengths(lengths: np.ndarray, shape: Shape) -> None:
         )
 
 
-def grouped(array: Array, length: int) -> Array:
+def grouped(array: AnyArray, length: int) -> AnyArray:
     """Each `length` rows as one. Splitting an axis never copies."""
     return array.reshape(len(array) // length, length, *array.shape[1:])
 
 
-def split(array: Array, lengths: np.ndarray) -> Iterator[Array]:
+def split(array: AnyArray, lengths: np.ndarray) -> Iterator[AnyArray]:
     edges = edges_of(lengths).tolist() if lengths.ndim else range(0, len(array) + 1, int(lengths))
     return (array[start:stop] for start, stop in itertools.pairwise(edges))
 

@@ -29,7 +29,7 @@ _ALIGNMENT = 16
 _MAX_QUEUED_LEAVES = 8192  # bounds the Python objects that tiny batches could pile up
 
 
-class _Buffer(NamedTuple):
+class _Landing(NamedTuple):
     tensor: "torch.Tensor"
     array: np.ndarray
 
@@ -45,7 +45,7 @@ class Staging:
         self.wait_s = 0.0
         self._writer = writer
         self._queue: deque[_Staged] = deque()
-        self._buffers: list[_Buffer] = []
+        self._buffers: list[_Landing] = []
         self._buffer_nbytes = cuda.buffer_nbytes(writer.pool.budget)
         self._most_buffers = 0
         self._ring_nbytes = 0  # what is set aside for the buffers
@@ -151,7 +151,7 @@ class Staging:
             self._ring_nbytes = nbytes
             while len(self._buffers) < count:
                 tensor = cuda.pinned(self._buffer_nbytes)
-                self._buffers.append(_Buffer(tensor, tensor.numpy()))
+                self._buffers.append(_Landing(tensor, tensor.numpy()))
 
     def _free_buffers(self) -> list[int]:
         used = {number for staged in self._queue for number in staged.buffers}
@@ -163,16 +163,16 @@ class Staging:
     def _stage(self, batch: Batch) -> None:
         free = self._free_buffers()
         first, offset = (self._queue[-1].buffers[-1], self._offset) if self._queue else (free.pop(), 0)
-        cursor = _Cursor(first, offset, set())
+        filling = _Filling(first, offset, set())
         try:
             for leaf in batch.leaves:
                 leaf.shapes = list(leaf.shapes)
-                leaf.pieces = list(self._place(leaf.type, leaf.pieces, cursor, free))
-            staged = _Staged(batch, cursor.buffers, list(map(cuda.driver.record, cursor.devices)))
-            self._offset = cursor.offset
+                leaf.pieces = list(self._place(leaf.type, leaf.pieces, filling, free))
+            staged = _Staged(batch, filling.buffers, list(map(cuda.driver.record, filling.devices)))
+            self._offset = filling.offset
             self._queue.append(staged)
         except BaseException:
-            self._wait(map(cuda.driver.record, cursor.devices))  # before the buffers go to another batch
+            self._wait(map(cuda.driver.record, filling.devices))  # before the buffers go to another batch
             raise
 
     def _compute(self, batch: Batch, on_gpu: Collection[str], lazy: Collection[str]) -> None:
@@ -202,11 +202,11 @@ class Staging:
             raise
 
     def _landed(
-        self, kind: FieldType, pieces: Iterable[arrays.Array], devices: "set[torch.device]"
+        self, kind: FieldType, pieces: Iterable[arrays.AnyArray], devices: "set[torch.device]"
     ) -> Iterator[np.ndarray]:
         """The pieces on the host, a buffer at a time, while the device fills the other buffers."""
         free = list(range(len(self._buffers)))
-        cursor = _Cursor(free.pop(), 0, devices)
+        filling = _Filling(free.pop(), 0, devices)
         flying: deque[tuple[np.ndarray, int, list[cuda.Event]]] = deque()
 
         def land() -> Iterator[np.ndarray]:
@@ -215,36 +215,36 @@ class Staging:
             yield placed
             free.append(number)
 
-        for placed in self._place(kind, pieces, cursor, free):
-            flying.append((placed, cursor.buffers[-1], list(map(cuda.driver.record, devices))))
+        for placed in self._place(kind, pieces, filling, free):
+            flying.append((placed, filling.buffers[-1], list(map(cuda.driver.record, devices))))
             if not free:
                 yield from land()
         while flying:
             yield from land()
 
     def _place(
-        self, kind: FieldType, pieces: Iterable[arrays.Array], cursor: "_Cursor", free: list[int]
+        self, kind: FieldType, pieces: Iterable[arrays.AnyArray], filling: "_Filling", free: list[int]
     ) -> Iterator[np.ndarray]:
         """Start copying a leaf into the ring, and yield where it will be, before taking each next buffer."""
         dtype = dtypes.stored(kind.dtype or "uint8")
-        cursor.offset += -cursor.offset % _ALIGNMENT
-        start = cursor.offset
+        filling.offset += -filling.offset % _ALIGNMENT
+        start = filling.offset
         for rest in _flat(pieces):
             while len(rest):
-                if cursor.offset == self._buffer_nbytes:
-                    yield self._buffers[cursor.buffers[-1]].array[start:].view(dtype)
-                    cursor.buffers.append(free.pop())
-                    start = cursor.offset = 0
-                count = min(len(rest), (self._buffer_nbytes - cursor.offset) // dtype.itemsize)
-                span = slice(cursor.offset, cursor.offset + count * dtype.itemsize)
-                buffer = self._buffers[cursor.buffers[-1]]
+                if filling.offset == self._buffer_nbytes:
+                    yield self._buffers[filling.buffers[-1]].array[start:].view(dtype)
+                    filling.buffers.append(free.pop())
+                    start = filling.offset = 0
+                count = min(len(rest), (self._buffer_nbytes - filling.offset) // dtype.itemsize)
+                span = slice(filling.offset, filling.offset + count * dtype.itemsize)
+                buffer = self._buffers[filling.buffers[-1]]
                 if isinstance(rest, np.ndarray):
                     buffer.array[span].view(dtype)[:] = rest[:count]
                 else:
-                    cursor.devices.add(rest.device)
+                    filling.devices.add(rest.device)
                     cuda.driver.copy(buffer.tensor[span].view(rest.dtype), rest[:count])
-                cursor.offset, rest = span.stop, rest[count:]
-        yield self._buffers[cursor.buffers[-1]].array[start : cursor.offset].view(dtype)
+                filling.offset, rest = span.stop, rest[count:]
+        yield self._buffers[filling.buffers[-1]].array[start : filling.offset].view(dtype)
 
     def _wait(self, events: Iterable[cuda.Event]) -> None:
         for event in events:
@@ -259,7 +259,7 @@ def reading_nbytes(writer: PartWriter) -> int:
     return writer.pool.budget // 4
 
 
-def _flat(pieces: Iterable[arrays.Array]) -> Iterator[arrays.Array]:
+def _flat(pieces: Iterable[arrays.AnyArray]) -> Iterator[arrays.AnyArray]:
     """Flattening copies strided data, so that is done a little at a time."""
     for piece in pieces:
         if isinstance(piece, np.ndarray) and not piece.flags.c_contiguous:
@@ -268,7 +268,7 @@ def _flat(pieces: Iterable[arrays.Array]) -> Iterator[arrays.Array]:
             yield piece.reshape(-1)
 
 
-class _Cursor:
+class _Filling:
     """How far a batch that is being staged has got."""
 
     def __init__(self, buffer: int, offset: int, devices: "set[torch.device]") -> None:

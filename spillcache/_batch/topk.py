@@ -14,7 +14,7 @@ from spillcache._base.errors import UnsuitableError
 from spillcache._base.selections import tiles
 from spillcache._base.tensors import is_array
 from spillcache._batch import arrays, runs
-from spillcache._batch.arrays import Array
+from spillcache._batch.arrays import AnyArray
 from spillcache._batch.options import Rows, Rule
 from spillcache._store.format.record import FieldType
 from spillcache._store.format.topk import PARTS
@@ -26,7 +26,7 @@ class _NoScoresError(UnsuitableError):
     """Not the kind of value that `topk` is for, so a glob or a parent passes it by."""
 
 
-class _Top(NamedTuple):
+class _Choice(NamedTuple):
     k: int
     index_dtype: np.dtype | None  # once it is settled
 
@@ -37,7 +37,7 @@ def parts(value: object, rule: Rule, values: FieldType | None, indices: FieldTyp
     `values` and `indices` are the types that the earlier batches gave those parts.
     """
     k, axis, known = rule.field.topk or 0, rule.field.batch_dim, values or indices
-    top = _Top(k, np.dtype(indices.dtype) if indices and indices.dtype else None)
+    top = _Choice(k, np.dtype(indices.dtype) if indices and indices.dtype else None)
     try:
         if isinstance(value, list | tuple):
             return _of_rows(value, top, shapeless=True)
@@ -61,7 +61,7 @@ def parts(value: object, rule: Rule, values: FieldType | None, indices: FieldTyp
         return None
 
 
-def _scores(value: object) -> Array:
+def _scores(value: object) -> AnyArray:
     if series.is_column(value) and isinstance(value := series.read(value), series.Uneven):
         raise _NoScoresError("an array of floats", "a column with nulls, or with lists of several lengths")
     array = value if arrays.is_lazy(value) else arrays.checked(value)
@@ -73,7 +73,7 @@ def _scores(value: object) -> Array:
     return array
 
 
-def _of_rows(rows: Iterable[Any], top: _Top, *, shapeless: bool = False) -> Parts:
+def _of_rows(rows: Iterable[Any], top: _Choice, *, shapeless: bool = False) -> Parts:
     """`shapeless`: a row like `torch.Tensor([])` has no last axis to fall short on, and stays empty."""
     rows = list(rows)
     given = [
@@ -81,7 +81,7 @@ def _of_rows(rows: Iterable[Any], top: _Top, *, shapeless: bool = False) -> Part
     ]
     if top.index_dtype is None:  # a row with one axis varies along it, so later batches may be far wider
         widths = (row.shape[-1] if row.ndim > 1 else 1 << 32 for row in given if row is not None)
-        top = _Top(top.k, np.min_scalar_type(max(widths, default=1) - 1))
+        top = _Choice(top.k, np.min_scalar_type(max(widths, default=1) - 1))
     found = [
         (row,) * len(PARTS) if array is None else _of_array(array, top)
         for row, array in zip(rows, given, strict=True)
@@ -89,7 +89,7 @@ def _of_rows(rows: Iterable[Any], top: _Top, *, shapeless: bool = False) -> Part
     return tuple([row[at] for row in found] for at in range(len(PARTS)))
 
 
-def _of_masked(array: Array, mask: np.ndarray, top: _Top) -> Parts:
+def _of_masked(array: AnyArray, mask: np.ndarray, top: _Choice) -> Parts:
     if array.ndim == 2:  # the mask lies along the last axis itself
         return _of_rows(
             (_join([array[0, :0], *runs.kept(x[None], m[None])]) for x, m in zip(array, mask, strict=True)),
@@ -102,7 +102,7 @@ def _of_masked(array: Array, mask: np.ndarray, top: _Top) -> Parts:
     return tuple(Rows(part.reshape(*shape, *part.shape[1:]), lengths=lengths) for part in found)
 
 
-def _of_runs(array: Array, lengths: np.ndarray, top: _Top) -> Parts:
+def _of_runs(array: AnyArray, lengths: np.ndarray, top: _Choice) -> Parts:
     runs.check_lengths(lengths, tuple(array.shape))
     if not lengths.ndim:
         return _of_array(runs.grouped(array, int(lengths)), top)
@@ -111,14 +111,14 @@ def _of_runs(array: Array, lengths: np.ndarray, top: _Top) -> Parts:
     return tuple(Rows(part, lengths=lengths) for part in _of_array(array, top))
 
 
-def _of_array(array: Array, top: _Top) -> Parts:
+def _of_array(array: AnyArray, top: _Choice) -> Parts:
     if arrays.is_lazy(array):
         return _of_lazy(array, top)
     found = _of_blocks([array], array[None][:0], top)
     return tuple(part.reshape((*array.shape[:-1], *part.shape[1:])) for part in found)
 
 
-def _of_lazy(array: Array, top: _Top) -> Parts:
+def _of_lazy(array: AnyArray, top: _Choice) -> Parts:
     """The parts are lazy too, so each takes a pass."""
     if arrays.is_lazy_block(array):
         index = _index_dtype(array.shape[-1], top)
@@ -131,7 +131,7 @@ def _of_lazy(array: Array, top: _Top) -> Parts:
     return values, indices.astype(index), array.logsumexp(-1).astype(np.float32)
 
 
-def _of_blocks(blocks: Iterable[Array], nothing: Array, top: _Top) -> Parts:
+def _of_blocks(blocks: Iterable[AnyArray], nothing: AnyArray, top: _Choice) -> Parts:
     """The parts of all the blocks, with one leading axis. `nothing` is a block of no rows."""
     k, width = top.k, nothing.shape[-1]
     index = _index_dtype(width, top)
@@ -145,7 +145,7 @@ def _of_blocks(blocks: Iterable[Array], nothing: Array, top: _Top) -> Parts:
     return tuple(map(_join, zip(*found or [reduce(nothing.reshape(0, width), k, index)], strict=True)))
 
 
-def _index_dtype(width: int, top: _Top) -> np.dtype:
+def _index_dtype(width: int, top: _Choice) -> np.dtype:
     """For a last axis of this length, which must suit `top`."""
     k = top.k
     if k > width:
@@ -171,7 +171,7 @@ def _top_of_ndarray(slab: np.ndarray, k: int, index: np.dtype) -> Parts:
     return np.take_along_axis(slab, indices, 1), indices.astype(index), total
 
 
-def _top_of_tensor(slab: Array, k: int, index: np.dtype) -> Parts:
+def _top_of_tensor(slab: AnyArray, k: int, index: np.dtype) -> Parts:
     torch = sys.modules["torch"]
     scores = slab.float() if slab.element_size() == 1 else slab  # float8 has no kernels
     values, indices = scores.topk(k)
@@ -185,7 +185,7 @@ def _top_of_tensor(slab: Array, k: int, index: np.dtype) -> Parts:
     )
 
 
-def _join(blocks: Sequence[Array]) -> Array:
+def _join(blocks: Sequence[AnyArray]) -> AnyArray:
     first = blocks[0]
     if len(blocks) == 1:
         return first

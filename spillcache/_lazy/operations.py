@@ -71,7 +71,7 @@ def _beside(ragged: Ragged, source: Source) -> Ragged | np.ndarray:
 def converted(source: Source, dtype: DTypeLike) -> Source:
     # NumPy knows no dtype of torch's, and bfloat16 by name only once ml_dtypes is imported.
     if not isinstance(dtype, np.dtype) and (name := dtypes.name_of(dtype)) in dtypes.NUMBERS:
-        dtype = dtypes.as_read(name)
+        dtype = dtypes.in_numpy(name)
     if isinstance(source, Ragged):
         return elementwise(functools.partial(expressions.as_type, dtype), [source])
     return expressions.cast(source, dtype)

@@ -28,7 +28,7 @@ def chunked_array(source: Source) -> pa.ChunkedArray:
     kind: str | None = source.facts().dtype
     if source.dtype == object and kind not in dtypes.NUMBERS + dtypes.TEXT:  # only its values can say
         kind = next((text.kind_of(row) for (row,) in iteration.rows([source]) if row is not None), "str")
-    column = Column(source.name, source, kind)
+    column = ArrowColumn(source.name, source, kind)
     return pa.chunked_array([array for (array,) in batches([column])], column.type)
 
 
@@ -39,7 +39,7 @@ def nested(flat: pa.Array, shape: Shape) -> pa.Array:
     return flat
 
 
-class Column:
+class ArrowColumn:
     """Converts blocks of rows of one source, which errors call `name`."""
 
     def __init__(self, name: str, source: Source, dtype_name: str | None) -> None:
@@ -101,7 +101,7 @@ def _lists(array: pa.Array, lengths: np.ndarray, missing: pa.Array | None = None
     return pa.LargeListArray.from_arrays(edges_of(lengths), array, mask=missing)
 
 
-def batches(columns: Sequence[Column]) -> Iterator[list[pa.Array]]:
+def batches(columns: Sequence[ArrowColumn]) -> Iterator[list[pa.Array]]:
     """A window may be much of the budget, so it is converted a little at a time."""
     windows = iteration.Windows([column.source for column in columns])
     most = min(max(budget_of(windows.sources).nbytes // 16, _LEAST_BATCH_NBYTES), _MOST_BATCH_NBYTES)

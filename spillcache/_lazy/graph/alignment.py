@@ -23,7 +23,7 @@ class Origin:
         return Origin(self.cache, self.index.take(positions)) if count == len(self.index) else self
 
 
-class _Rows(Protocol):
+class _OfSamples(Protocol):
     shape: Shape
     origin: Origin | None
 
@@ -31,7 +31,7 @@ class _Rows(Protocol):
     def row_axis(self) -> int: ...
 
 
-S = TypeVar("S", bound=_Rows)
+S = TypeVar("S", bound=_OfSamples)
 
 
 def concatenated(origins: Sequence[Origin | None]) -> Origin | None:

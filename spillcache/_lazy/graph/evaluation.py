@@ -12,7 +12,7 @@ import numpy as np
 
 from spillcache._base import threads
 from spillcache._base.ragged import RaggedBlock
-from spillcache._base.rereads import Meter
+from spillcache._base.rereads import ReadMeter
 from spillcache._base.selections import Box, hashable
 from spillcache._lazy.graph.source import Request, Source
 
@@ -110,7 +110,7 @@ class Memo:
     _current: contextvars.ContextVar["Memo"] = contextvars.ContextVar("memo")
 
     def __init__(self) -> None:
-        self._lock, self.meter = threading.Lock(), Meter()
+        self._lock, self.meter = threading.Lock(), ReadMeter()
         self._entries: weakref.WeakKeyDictionary[Source, OrderedDict[Hashable, tuple[Future[Any], float]]]
         self._entries = weakref.WeakKeyDictionary()
 
@@ -121,12 +121,12 @@ class Memo:
 
     def run(self, function: Callable[..., T], *args: Any) -> T:
         """Call `function` as part of this memo's pass."""
-        token, meter = self._current.set(self), Meter.current.set(self.meter)
+        token, meter = self._current.set(self), ReadMeter.current.set(self.meter)
         try:
             return function(*args)
         finally:
             self._current.reset(token)
-            Meter.current.reset(meter)
+            ReadMeter.current.reset(meter)
 
     def get(self, owner: Source, box: Box, nbytes: float, make: Callable[[], T]) -> T:
         """`owner`'s value for `box`. The last for each of two threads is kept, and older ones if small."""

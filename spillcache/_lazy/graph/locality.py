@@ -74,7 +74,7 @@ def end_to_end(parts: Sequence[Locality]) -> Locality:
     )
 
 
-class Plan(NamedTuple):
+class Pace(NamedTuple):
     step: int  # rows at a time
     passes: float  # over the stored data
 
@@ -85,16 +85,16 @@ def least_window(
     count: int,
     step: int,
     most: int,
-) -> Plan:
+) -> Pace:
     """The fewest of `count` rows to read at a time so that each chunk is read about once, or else `most`.
 
     `samples` gives a few of the windows that a pass with some step would read.
     """
     while step < count and any(locality.scattered for locality in localities):
         if (passes := _passes_over(localities, samples(step), count / step)) <= 1.3 or step >= most:
-            return Plan(step, passes)
+            return Pace(step, passes)
         step = min(2 * step, most)
-    return Plan(step, 1)
+    return Pace(step, 1)
 
 
 def _passes_over(localities: Sequence[Locality], windows: Sequence[Selection], count: float) -> float:

@@ -15,10 +15,10 @@ from spillcache._lazy.graph.source import Request, Source
 from spillcache._lazy.passes import tiling
 
 # Blocks of rows in, and one or more blocks of as many rows out.
-Function = Callable[..., list[np.ndarray]]
+BlockFunction = Callable[..., list[np.ndarray]]
 
 
-def mapped(function: Function, sources: Sequence[Source], block_rows: int | None = None) -> list[Source]:
+def mapped(function: BlockFunction, sources: Sequence[Source], block_rows: int | None = None) -> list[Source]:
     """A source for each of the function's results. It is called on the first row, to learn what they are."""
     count = sources[0].shape[0]
     if others := [source.shape for source in sources if source.shape[:1] != (count,)]:
@@ -45,7 +45,11 @@ class _Calls(Source):
     """All results of the function, as a list."""
 
     def __init__(
-        self, function: Function, sources: Sequence[Source], kinds: Sequence[_Kind], block_rows: int | None
+        self,
+        function: BlockFunction,
+        sources: Sequence[Source],
+        kinds: Sequence[_Kind],
+        block_rows: int | None,
     ) -> None:
         self.shape, self.dtype, self.kinds = sources[0].shape[:1], np.dtype(object), kinds
         self._function, self._block_rows = function, block_rows
@@ -122,7 +126,7 @@ def _writable(block: np.ndarray) -> np.ndarray:
     return np.frompyfunc(copy.copy, 1, 1)(block) if block.dtype == object else block.copy()
 
 
-def _checked_call(function: Function, blocks: list[np.ndarray]) -> list[np.ndarray]:
+def _checked_call(function: BlockFunction, blocks: list[np.ndarray]) -> list[np.ndarray]:
     count = len(blocks[0])
     results = function(*blocks)
     if others := [result.shape for result in results if result.shape[:1] != (count,)]:

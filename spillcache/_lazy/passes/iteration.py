@@ -11,7 +11,7 @@ import numpy as np
 from spillcache._base import threads
 from spillcache._base.selections import Selection, compose, cuts, everything, expand_runs, fitted
 from spillcache._lazy.graph.evaluation import Memo
-from spillcache._lazy.graph.locality import Plan, least_window
+from spillcache._lazy.graph.locality import Pace, least_window
 from spillcache._lazy.graph.source import Source, budget_of, localities_of
 from spillcache._lazy.passes import tiling
 
@@ -57,7 +57,7 @@ class Windows:
         """Above 1 if these rows are too large for a window."""
         return self.loaded_nbytes(rows) / (1.2 * self.nbytes)
 
-    def plan(self, rows: Selection, unit: int = 1) -> Plan:
+    def plan(self, rows: Selection, unit: int = 1) -> Pace:
         """How many of these rows a window has, if they are of the usual size. It is a multiple of `unit`."""
         most = max(1, int(self.nbytes / self.row_nbytes) // unit) * unit
         least = min(_STREAMING_NBYTES / self.row_nbytes, _MOST_STORED_NBYTES / self.work_nbytes)

@@ -29,7 +29,7 @@ from spillcache._lazy.graph.source import Request, RowShape, Source
 from spillcache._lazy.nodes.expressions import cast
 from spillcache._lazy.nodes.selecting import taken
 from spillcache._lazy.nodes.shaping import reshaped
-from spillcache._lazy.ragged.source import Layout, Ragged, RowObjects
+from spillcache._lazy.ragged.source import Ragged, RowLayout, RowObjects
 
 _TRIAL_ROWS = 256
 _POSITION_NBYTES = 8
@@ -47,8 +47,8 @@ class Uniform(Ragged):
     def needs(self, box: Box) -> Sequence[Request]:
         return [Request(self._source, box + everything(self._source.shape[1:]))]
 
-    def layout_from(self, rows: Selection, layouts: list[Layout]) -> Layout:
-        return Layout(self._shapes(rows), np.full(len(rows), self._row_nbytes))
+    def layout_from(self, rows: Selection, layouts: list[RowLayout]) -> RowLayout:
+        return RowLayout(self._shapes(rows), np.full(len(rows), self._row_nbytes))
 
     def compute(self, box: Box, inputs: list[np.ndarray]) -> RaggedBlock:
         return block_of(inputs[0], self._shapes(box[0]))
@@ -75,7 +75,7 @@ def row_footprint(source: Source) -> float:
 class Forwarded(Ragged):
     """The rows that it asks of its one operand."""
 
-    def layout_from(self, rows: Selection, layouts: list[Layout]) -> Layout:
+    def layout_from(self, rows: Selection, layouts: list[RowLayout]) -> RowLayout:
         return layouts[0]
 
     def compute(self, box: Box, inputs: list[RaggedBlock]) -> RaggedBlock:
@@ -123,9 +123,9 @@ class RepeatedRows(TakenRows):
     def operands(self, rows: Selection) -> Sequence[Request]:
         return [Request(self.ragged, (compact(self._unique(rows)[0]),))]
 
-    def layout_from(self, rows: Selection, layouts: list[Layout]) -> Layout:
+    def layout_from(self, rows: Selection, layouts: list[RowLayout]) -> RowLayout:
         places = self._unique(rows)[1]
-        return Layout(layouts[0].shapes[places], layouts[0].nbytes[places])
+        return RowLayout(layouts[0].shapes[places], layouts[0].nbytes[places])
 
     def compute(self, box: Box, inputs: list[RaggedBlock]) -> RaggedBlock:
         return inputs[0].take(self._unique(box[0])[1])
@@ -149,8 +149,8 @@ class ConcatenatedRows(Ragged):
     def operands(self, rows: Selection) -> Sequence[Request]:
         return [Request(self._parts[number], (own,)) for number, own, _ in by_part(rows, self._edges)]
 
-    def layout_from(self, rows: Selection, layouts: list[Layout]) -> Layout:
-        return Layout(*(np.concatenate(each)[self._order(rows)] for each in zip(*layouts, strict=True)))
+    def layout_from(self, rows: Selection, layouts: list[RowLayout]) -> RowLayout:
+        return RowLayout(*(np.concatenate(each)[self._order(rows)] for each in zip(*layouts, strict=True)))
 
     def compute(self, box: Box, inputs: list[RaggedBlock]) -> RaggedBlock:
         values = np.concatenate([block.values for block in inputs], dtype=self.row_dtype)
@@ -179,8 +179,8 @@ class _Cut(Ragged):
         box = (tokens, *everything(self._values.shape[1:]))
         return [Request(self._values, box)] if all(shape_of(box)) else []
 
-    def layout_from(self, rows: Selection, layouts: list[Layout]) -> Layout:
-        return Layout(
+    def layout_from(self, rows: Selection, layouts: list[RowLayout]) -> RowLayout:
+        return RowLayout(
             self.shapes_of(rows), self._offsets.spans(rows)[1] * (self._token_nbytes + _POSITION_NBYTES)
         )
 

@@ -20,7 +20,7 @@ from spillcache._lazy.nodes.constants import Constant
 from spillcache._lazy.nodes.expressions import Elementwise
 from spillcache._lazy.nodes.selecting import Concatenated, indexed
 from spillcache._lazy.nodes.shaping import moved, reshaped, squeezed
-from spillcache._lazy.ragged.source import Layout, Ragged
+from spillcache._lazy.ragged.source import Ragged, RowLayout
 from spillcache._lazy.reduce.reducers import Reducer
 from spillcache._lazy.reduce.reductions import Reduced, mask_for
 
@@ -58,12 +58,12 @@ class RowWise(Ragged):
     def operands(self, rows: Selection) -> Sequence[Request]:
         return [Request(operand, (rows,)) for operand in self._operands]
 
-    def layout_from(self, rows: Selection, layouts: list[Layout]) -> Layout:
+    def layout_from(self, rows: Selection, layouts: list[RowLayout]) -> RowLayout:
         given, shapes = self._shapes([layout.shapes for layout in layouts])
         nbytes = 2.0 * row_sizes(shapes) * self.row_dtype.itemsize
         for operand, each in zip(self._operands, given, strict=True):
             nbytes += row_sizes(each) * (operand.row_dtype.itemsize + self._work_nbytes)
-        return Layout(shapes, functools.reduce(np.maximum, (layout.nbytes for layout in layouts), nbytes))
+        return RowLayout(shapes, functools.reduce(np.maximum, (layout.nbytes for layout in layouts), nbytes))
 
     def compute(self, box: Box, inputs: list[RaggedBlock]) -> RaggedBlock:
         given, shapes = self._shapes([block.shapes for block in inputs])
@@ -310,7 +310,7 @@ class Emptied(Ragged):
     def operands(self, rows: Selection) -> Sequence[Request]:
         return [Request(self._ragged, (rows,))]
 
-    def layout_from(self, rows: Selection, layouts: list[Layout]) -> Layout:
+    def layout_from(self, rows: Selection, layouts: list[RowLayout]) -> RowLayout:
         return layouts[0]._replace(shapes=self._filled(layouts[0].shapes))
 
     def compute(self, box: Box, inputs: list[RaggedBlock]) -> RaggedBlock:

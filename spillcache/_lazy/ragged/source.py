@@ -33,7 +33,7 @@ _OBJECT_NBYTES = 160
 _MAX_SHARED_ROWS = 2
 
 
-class Layout(NamedTuple):
+class RowLayout(NamedTuple):
     """What is known of some rows before they are computed."""
 
     shapes: np.ndarray  # as in a `RaggedBlock`
@@ -70,7 +70,7 @@ class Ragged(Source):
         """The rows of other ragged sources that these are made from."""
         return ()
 
-    def layout_from(self, rows: Selection, layouts: list[Layout]) -> Layout:
+    def layout_from(self, rows: Selection, layouts: list[RowLayout]) -> RowLayout:
         raise NotImplementedError
 
     def row_from(self, rows: Selection, operands: list[Source | None]) -> Source | None:
@@ -124,7 +124,7 @@ class Ragged(Source):
     def nbytes(self, box: Box, given: float) -> float:
         return 0  # `Reading` counts the whole of a layout
 
-    def layout(self, rows: Selection) -> Layout:
+    def layout(self, rows: Selection) -> RowLayout:
         if (layout := self._layouts.get(key := hashable(rows))) is None:
             (layout,) = evaluate([Request(_Aspect(self, "layout_from"), (rows,))])
             self._layouts.put(key, layout, max(len(rows), PAGE_ROWS // _RECENT_LAYOUTS))
@@ -150,7 +150,7 @@ class Ragged(Source):
         return np.where((shapes[:, :1] == 0) & (fixed >= 0), fixed, shapes)
 
     @functools.cached_property
-    def _layouts(self) -> Recent[Hashable, Layout]:
+    def _layouts(self) -> Recent[Hashable, RowLayout]:
         return Recent(2 * PAGE_ROWS)
 
 

@@ -11,7 +11,7 @@ import numpy as np
 
 from spillcache._base import kernel
 from spillcache._base.budget import Budget
-from spillcache._base.rereads import Meter
+from spillcache._base.rereads import ReadMeter
 from spillcache._base.selections import as_slice, cuts, expand_runs
 from spillcache._store.columns import widening
 from spillcache._store.columns.shard_reader import OpenShard
@@ -111,7 +111,7 @@ class Decoder:
 
     def _count(self, pieces: Pieces) -> None:
         """Tell the meter of the pass that these were read. A chunk is always read whole."""
-        if (meter := Meter.current.get()) and len(pieces):
+        if (meter := ReadMeter.current.get()) and len(pieces):
             chunks = 1 + np.count_nonzero(pieces[1:, CHUNK] != pieces[:-1, CHUNK])
             meter.add(self, self._nbytes, int(chunks) * self._grid.chunk_nbytes, self._budget.nbytes)
 

@@ -32,4 +32,4 @@ def _every_value(stored: str) -> np.ndarray:
 
 
 def _as_floats(bits: np.ndarray, stored: str) -> np.ndarray:
-    return bits.view(dtypes.as_read(stored))
+    return bits.view(dtypes.in_numpy(stored))

@@ -19,7 +19,7 @@ UNITS = {"float16": 2, "bfloat16": 1}
 def unpacked(bits: np.ndarray, dtype: str) -> np.ndarray:
     """The float32 values of runs that lie along the last axis."""
     largest = np.ascontiguousarray(bits[..., :2]).view(np.float32)
-    values: np.ndarray = bits[..., 1:].view(dtypes.as_read(dtype)).astype(np.float32)
+    values: np.ndarray = bits[..., 1:].view(dtypes.in_numpy(dtype)).astype(np.float32)
     values[..., 0] = 0
     values *= UNITS[dtype]
     values += np.nan_to_num(largest, posinf=0, neginf=0)

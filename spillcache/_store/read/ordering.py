@@ -62,9 +62,9 @@ def order_of(stored: PartSet, table: NameTable | None) -> Order:
     return Order(found[0], Index(found[1], table))
 
 
-def _runs(runs: tuple[range, ...], row: int) -> Iterator[bands.Run]:
+def _runs(runs: tuple[range, ...], row: int) -> Iterator[bands.Stride]:
     for run in runs:
-        yield bands.Run(row, run)
+        yield bands.Stride(row, run)
         row += len(run)
 
 
@@ -83,7 +83,7 @@ def _from_runs(stored: PartSet, table: NameTable | None) -> tuple[range | bands.
             for span in kept(commit.num_samples, commit.forgotten.samples):
                 start = max(span.start, row)
                 if values := run[start - row : max(span.stop - row, 0)]:
-                    runs.append(bands.Run(first + start, values))
+                    runs.append(bands.Stride(first + start, values))
     return bands.by_value(runs) if runs else None
 
 

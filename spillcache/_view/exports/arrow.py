@@ -9,9 +9,9 @@ from spillcache._view.fields.table import Table
 
 def reader(table: Table, paths: Sequence[str]) -> Any:
     pa = require("pyarrow", "arrow")
-    from spillcache._lazy.array.arrow import Column, batches
+    from spillcache._lazy.array.arrow import ArrowColumn, batches
 
-    columns = [Column(f"field {path!r}", table.source(path), table.types[path].dtype) for path in paths]
+    columns = [ArrowColumn(f"field {path!r}", table.source(path), table.types[path].dtype) for path in paths]
     schema = pa.schema([(path, column.type) for path, column in zip(paths, columns, strict=True)])
     return pa.RecordBatchReader.from_batches(
         schema, (pa.record_batch(arrays, schema=schema) for arrays in batches(columns))

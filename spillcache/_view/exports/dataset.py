@@ -26,7 +26,7 @@ def dataset(table: Table, dropped: Collection[str] = ()) -> xarray.Dataset:
         while name in reserved or (name != path and name in table.types):  # or it would be a coordinate
             name += "_"
         encoding = {"preferred_chunks": dict(zip(dimensions[path], columns.chunk_shape(source), strict=True))}
-        values = indexing.LazilyIndexedArray(_Array(source))
+        values = indexing.LazilyIndexedArray(_Values(source))
         variables[name] = _Variable(dimensions[path], values, encoding=encoding)
     coordinates = (
         {} if table.index is None or "sample" in dropped else {"sample": table.index.values().copy()}
@@ -45,13 +45,13 @@ class _Variable(xarray.Variable):
         return super().chunk(*arguments, **options)
 
 
-class _Array(BackendArray):
+class _Values(BackendArray):
     """Ragged rows and strings are objects, one for each sample."""
 
     def __init__(self, source: Source) -> None:
         self.shape, self.dtype, self._source = source.shape, source.dtype, source
 
-    def __deepcopy__(self, memo: Any) -> "_Array":
+    def __deepcopy__(self, memo: Any) -> "_Values":
         return self
 
     def __getitem__(self, key: Any) -> Any:

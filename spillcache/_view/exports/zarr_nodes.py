@@ -104,7 +104,7 @@ def nodes_of(table: Table) -> Nodes:
             nodes[directory] = ArrayNode(source, dimensions, text)
     if (index := table.index) is not None:
         named = index.kind == STRINGS
-        values = _Computed((len(index),), lambda box: index.take(box[0]).values().copy(), named)
+        values = _Generated((len(index),), lambda box: index.take(box[0]).values().copy(), named)
         nodes[f"{filenames.HIDDEN}/index"] = ArrayNode(values, ["sample"], "str" if named else None)
     for directory in list(nodes):
         while directory := directory.rpartition("/")[0]:
@@ -132,13 +132,13 @@ def _ragged(source: Ragged, rows: str, name: str) -> dict[str, ArrayNode]:
     return {
         "values": ArrayNode(values, axes),
         "offsets": ArrayNode(
-            _Computed((count + 1,), lambda box: offsets()[as_key(box[0])].copy()), [f"{name}_offsets"]
+            _Generated((count + 1,), lambda box: offsets()[as_key(box[0])].copy()), [f"{name}_offsets"]
         ),
-        "shapes": ArrayNode(_Computed((count, width), shapes), [rows, f"{name}_axes"]),
+        "shapes": ArrayNode(_Generated((count, width), shapes), [rows, f"{name}_axes"]),
     }
 
 
-class _Computed(Source):
+class _Generated(Source):
     """Integers, or strings, that a function gives for any box."""
 
     def __init__(

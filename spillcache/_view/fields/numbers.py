@@ -18,7 +18,7 @@ class NumberSource(FieldSource, Widening):
         """With `widen` it gives the field's read type, and otherwise its stored type."""
         super().__init__(subset, path, as_written)
         kind, stored = self.field.type, self.field.dtype_name
-        self.row_dtype = dtypes.as_read(kind.read_as if widen else stored)
+        self.row_dtype = dtypes.in_numpy(kind.read_as if widen else stored)
         self._widens = widen and kind.read_as != stored and not kind.packed_topk
         self.decoded = (
             self.row_dtype if self._widens else self.field.stored_dtype
@@ -38,7 +38,7 @@ class NumberSource(FieldSource, Widening):
 
     @property
     def stored_dtype(self) -> np.dtype:
-        return dtypes.as_read(self.field.dtype_name)
+        return dtypes.in_numpy(self.field.dtype_name)
 
     @functools.cached_property
     def _narrow(self) -> Source:

@@ -25,7 +25,7 @@ from spillcache._base.selections import (
 from spillcache._lazy.graph.boxes import RUN_OVERHEAD_NBYTES, box_runs, planning_nbytes
 from spillcache._lazy.graph.source import Request, RowShape, Source
 from spillcache._lazy.ragged.rectangular import Joined
-from spillcache._lazy.ragged.source import Layout, Ragged
+from spillcache._lazy.ragged.source import Ragged, RowLayout
 from spillcache._store.format import topk
 from spillcache._store.read.fields import FieldReader
 from spillcache._store.read.snapshot import Subset
@@ -54,7 +54,7 @@ class RaggedSource(NumberSource, Ragged):
 
     @property
     def joined(self) -> Source:
-        return _Joined(self)
+        return _JoinedField(self)
 
     def locate(self, rows: Selection) -> tuple[np.ndarray, np.ndarray]:
         """Where the rows start in the flat sequence, and their shapes. A pass looks up a page at once."""
@@ -81,9 +81,9 @@ class RaggedSource(NumberSource, Ragged):
         machine.require_memory(sizes[0] * self.row_dtype.itemsize, "loading this row")
         return self.runs(starts, sizes).reshape(shapes[0, : self.row_ndim])[()]
 
-    def layout_from(self, rows: Selection, layouts: list[Layout]) -> Layout:
+    def layout_from(self, rows: Selection, layouts: list[RowLayout]) -> RowLayout:
         shapes = self.locate(rows)[1]
-        return Layout(shapes, row_sizes(shapes) * self.row_dtype.itemsize)
+        return RowLayout(shapes, row_sizes(shapes) * self.row_dtype.itemsize)
 
     def compute(self, box: Box, inputs: list[RaggedBlock]) -> RaggedBlock:
         starts, shapes = self.locate(box[0])
@@ -91,7 +91,7 @@ class RaggedSource(NumberSource, Ragged):
 
     def row_from(self, rows: Selection, operands: list[Source | None]) -> Source | None:
         (start,), (shape,) = (array.tolist() for array in self.locate(rows))
-        return None if shape[0] < 0 else _Row(self, start, (1, *shape[: self.row_ndim]))
+        return None if shape[0] < 0 else _StoredRow(self, start, (1, *shape[: self.row_ndim]))
 
 
 class RaggedTopK(RaggedSource):
@@ -112,7 +112,7 @@ class RaggedTopK(RaggedSource):
         return take_runs(values, edges_of(counts)[:-1] * k + starts % k, lengths)
 
 
-class _Row(Source):
+class _StoredRow(Source):
     direct = True
 
     def __init__(self, rows: RaggedSource, start: int, shape: Shape) -> None:
@@ -126,7 +126,7 @@ class _Row(Source):
         return _read_boxes(self._rows, np.array([self._start]), self.shape, box)[0, ...]
 
 
-class _Joined(Joined):
+class _JoinedField(Joined):
     direct = True
     _ragged: RaggedSource
 

@@ -33,7 +33,7 @@ class Given(NamedTuple):
 
 
 @dataclass(frozen=True, eq=False)
-class Samples:
+class OwnSamples:
     count: int
     index: Index | None
 
@@ -50,7 +50,7 @@ class Table:
         subset: Subset,
         shown: Tree = None,
         given: Mapping[str, Given] | None = None,
-        samples: Samples | None = None,
+        samples: OwnSamples | None = None,
     ) -> None:
         self.subset, self.given, self._samples = subset, given or {}, samples
         self.tree = subset.tree if shown is None else shown
@@ -138,7 +138,7 @@ class Table:
         if not self._samples:
             return Table(self.subset.take(rows), None if self.plain else self.sample_tree or {}, given)
         index = None if self.index is None else self.index.take(rows)
-        return Table(self.subset, self.tree, given, Samples(len(rows), index))
+        return Table(self.subset, self.tree, given, OwnSamples(len(rows), index))
 
     def with_fields(self, fields: Iterable[Given]) -> "Table":
         """With these added at their keys, in place of whatever is there."""

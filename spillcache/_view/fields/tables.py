@@ -22,7 +22,7 @@ from spillcache._lazy.ragged.rows import RepeatedRows, TakenRows, as_ragged
 from spillcache._lazy.ragged.rowwise import Emptied
 from spillcache._lazy.ragged.source import Ragged
 from spillcache._store.format import field_types
-from spillcache._view.fields.table import Given, Samples, Table
+from spillcache._view.fields.table import Given, OwnSamples, Table
 from spillcache._view.fields.types import as_field, widest
 
 SAMPLE, POSITION = "_sample", "_position"
@@ -71,7 +71,7 @@ def exploded(table: Table, paths: Sequence[str]) -> Table:
                 RepeatedRows(source, samples) if isinstance(source, Ragged) else Repeated(source, samples),
                 kind,
             )
-    return Table(table.subset, table.sample_tree, repeated, Samples(samples.shape[0], None)).with_fields(
+    return Table(table.subset, table.sample_tree, repeated, OwnSamples(samples.shape[0], None)).with_fields(
         found.values()
     )
 
@@ -103,7 +103,7 @@ def concatenated(tables: Sequence[Table]) -> Table:
         )
     index = indices.concatenated([table.index for table in tables])
     count = sum(table.num_samples for table in tables)
-    return Table(first.subset, first.sample_tree or {}, fields, Samples(count, index))
+    return Table(first.subset, first.sample_tree or {}, fields, OwnSamples(count, index))
 
 
 def without_index(table: Table) -> Table:
@@ -111,7 +111,7 @@ def without_index(table: Table) -> Table:
     fields = {
         path: Given(with_origin(table.source(path), None), kind) for path, kind in table.per_sample.items()
     }
-    return Table(table.subset, table.sample_tree or {}, fields, Samples(table.num_samples, None))
+    return Table(table.subset, table.sample_tree or {}, fields, OwnSamples(table.num_samples, None))
 
 
 def with_origin(source: Source, origin: Origin | None) -> Source:

@@ -35,11 +35,11 @@ _ROW_NBYTES = 24  # a row's position and offsets
 Pieces = Iterator[Sequence[np.ndarray]]
 
 
-class Tally(Protocol):
+class Summable(Protocol):
     def __add__(self, other: Self, /) -> Self: ...
 
 
-T = TypeVar("T", bound=Tally)
+T = TypeVar("T", bound=Summable)
 
 
 class Scan(Source, Generic[T]):
