@@ -12,7 +12,7 @@ import pyarrow.parquet as pq
 import pytest
 
 import spillcache
-from tests.store.ranks.s3 import Server
+from tests.store.anywhere.s3 import Server
 from tests.support import assert_same_bits, files_in
 
 OK, DAMAGED, MISTAKE, UNFINISHED, DIFFERENT = 0, 1, 2, 3, 4
@@ -255,12 +255,9 @@ def test_a_terminal_gets_a_progress_bar_that_fills_and_is_wiped(finished, tmp_pa
 
 def test_storage_options_reach_an_object_store(finished):
     with Server().running() as server:
-        server.client.create_bucket(Bucket="bucket")
-        options = [
-            f"--storage-option={key}={value if isinstance(value, str) else json.dumps(value)}"
-            for key, value in server.options.items()
-        ]
-        url = "s3://bucket/preds.zarr"
+        options = [f"--storage-option={key}={value}" for key, value in server.options.items()]
+        options += ["-o", 'client_options={"allow_http": true}']
+        url = "s3://lab/command.zarr"
         assert run("merge", finished, url, *options) == run("info", url, *options)
         assert_same_bits(spillcache.open(url, storage_options=server.options)["logits"], LOGITS)
 

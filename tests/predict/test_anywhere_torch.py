@@ -6,7 +6,7 @@ from torch.utils.data import DataLoader
 
 import spillcache
 from spillcache import StaleCacheError
-from tests.store.ranks.s3 import Server
+from tests.store.anywhere.s3 import Server
 from tests.support import assert_same_bits
 
 X = torch.arange(40.0)[:, None].repeat(1, 3)

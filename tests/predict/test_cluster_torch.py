@@ -15,7 +15,7 @@ from torch.utils.data import DataLoader, DistributedSampler
 
 import spillcache
 from spillcache import CacheExistsError, IncompleteCacheError, SchemaError, StaleCacheError
-from tests.store.ranks.s3 import Server
+from tests.store.anywhere.s3 import Server
 from tests.support import assert_same_bits
 
 X = torch.arange(60.0)[:, None]

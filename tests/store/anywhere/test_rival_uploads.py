@@ -8,35 +8,28 @@ import pytest
 
 import spillcache
 from spillcache import CacheExistsError, SpillCache, WriteError
-from tests.store.ranks.s3 import Server
-
-
-@pytest.fixture(scope="module")
-def server():
-    with Server().running() as server:
-        server.client.create_bucket(Bucket="rivals")
-        yield server
 
 
 class Rivals:
-    """Each signs with its own name, and uploads a field of that name and a field `x`."""
+    """Each gives its name as its user agent, and uploads a field of that name and a field `x`."""
 
-    def __init__(self, server, folder, pool):
-        self.server, self.folder, self.pool = server, folder, pool
-        self.url = f"s3://rivals/{folder.name}"
+    def __init__(self, server, bucket, folder, pool):
+        self.server, self.bucket, self.folder, self.pool = server, bucket, folder, pool
 
     def start(self, name, **options):
         with SpillCache(self.folder / name) as cache:
             cache.append({name: np.arange(3), "x": [name] * 3})
-        options |= self.server.options | {"access_key_id": name}
-        return self.pool.submit(spillcache.merge, self.folder / name, self.url, storage_options=options)
+        options |= self.server.options | {"client_options": {"user_agent": name}}
+        return self.pool.submit(
+            spillcache.merge, self.folder / name, self.bucket.path, storage_options=options
+        )
 
     def stall_first(self, suffix):
         """Start `first`, and hold up its put of this object. Returns the merge, and what lets it go on."""
         reached, go = threading.Event(), threading.Event()
 
         def intercept(request):
-            of_first = request.method == "PUT" and "=first/" in request.headers["Authorization"]
+            of_first = request.method == "PUT" and request.headers["User-Agent"] == "first"
             if of_first and request.path.endswith(suffix):
                 reached.set()
                 go.wait(100)
@@ -46,20 +39,15 @@ class Rivals:
         assert reached.wait(100)
         return merge, go
 
-    def objects(self):
-        found = self.server.client.list_objects_v2(Bucket="rivals", Prefix=f"{self.folder.name}/")
-        return {entry["Key"].partition("/")[2] for entry in found["Contents"]}
-
     def assert_won_by(self, name):
-        assert spillcache.verify(self.url, storage_options=self.server.options) == []
-        assert list(spillcache.open(self.url, storage_options=self.server.options)["x"][:]) == [name] * 3
+        assert self.bucket.verify() == []
+        assert list(self.bucket.open()["x"][:]) == [name] * 3
 
 
 @pytest.fixture
-def rivals(server, tmp_path):
-    server.intercept = lambda request: None
+def rivals(s3, bucket, tmp_path):
     with concurrent.futures.ThreadPoolExecutor(2) as pool:
-        yield Rivals(server, tmp_path, pool)
+        yield Rivals(s3, bucket, tmp_path, pool)
 
 
 def test_of_two_that_both_found_the_place_empty_one_succeeds(rivals):
@@ -87,19 +75,28 @@ def test_an_upload_that_was_taken_for_dead_fails_and_harms_nothing(rivals, stall
     rivals.assert_won_by("second")
 
 
-def test_a_failed_upload_is_cleared_at_once_but_for_the_users_objects(rivals):
-    def refuse_the_commit(request):
-        return 403 if "If-Match" in request.headers and request.method == "PUT" else None
+def test_a_failed_upload_is_cleared_by_the_next_but_for_the_users_objects(rivals):
+    def refuse_the_commit_and_clearing_up(request):
+        replaces = "If-Match" in request.headers or "X-Amz-Copy-Source" in request.headers
+        return 403 * (request.method in ("DELETE", "POST") or (request.method == "PUT" and replaces))
 
-    rivals.server.intercept = lambda request: refuse_the_commit(request) or 403 * (request.method == "DELETE")
+    rivals.server.intercept = refuse_the_commit_and_clearing_up
     assert isinstance(rivals.start("first").exception(), WriteError)
+    assert "first/c.0" in rivals.bucket.names()
     rivals.server.intercept = lambda request: None
     mine = {"notes.txt", "backup/c.0", "backup/zarr.json"}
-    for key in mine:
-        rivals.server.client.put_object(Bucket="rivals", Key=f"{rivals.folder.name}/{key}", Body=b"mine" * 9)
+    rivals.bucket.change(dict.fromkeys(mine, b"mine" * 9))
     rivals.start("second").result()
     rivals.assert_won_by("second")
-    assert {key for key in rivals.objects() if key in mine or key.startswith("first")} == mine
+    assert {name for name in rivals.bucket.names() if name in mine or name.startswith("first")} == mine
+
+
+def test_a_failed_upload_that_can_clear_up_leaves_nothing(rivals):
+    rivals.server.intercept = lambda request: (
+        403 * (request.method == "PUT" and "If-Match" in request.headers)
+    )
+    assert isinstance(rivals.start("first").exception(), WriteError)
+    assert rivals.bucket.names() == set()
 
 
 def test_a_store_without_conditional_puts_can_be_told_so(rivals):

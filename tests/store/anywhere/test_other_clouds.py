@@ -7,7 +7,7 @@ import pytest
 from werkzeug.wrappers import Request, Response
 
 import spillcache
-from tests.store.ranks.loopback import serving
+from tests.store.anywhere.loopback import serving
 from tests.store.ranks.samples import assert_holds, write
 
 MODIFIED = "Mon, 01 Jan 2024 00:00:00 GMT"

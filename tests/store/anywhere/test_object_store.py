@@ -1,5 +1,6 @@
 """Caches are published to S3 by `merge`, and read from it by ranges."""
 
+import functools
 import itertools
 import pickle
 import sys
@@ -15,48 +16,38 @@ from obstore.auth.boto3 import Boto3CredentialProvider
 
 import spillcache
 from spillcache import CacheNotFoundError, IncompleteCacheError, SpillCache
-from tests.store.ranks.s3 import Server
+from tests.store.anywhere.s3 import REAL
 from tests.store.ranks.samples import assert_holds, dense, write
 from tests.support import assert_same_bits, files_in, run_python
 
 X = np.random.default_rng(0).random((6000, 512), np.float32)
 CHUNK_NBYTES = 256 * 1024
-PUBLISHED = "s3://bucket/runs/published.zarr"
+PUBLISHED = "s3://lab/runs/published.zarr"
 
 
-@pytest.fixture(scope="module")
-def server(tmp_path_factory):
-    with Server().running() as server:
-        server.client.create_bucket(Bucket="bucket")
-        path = tmp_path_factory.mktemp("source") / "preds.zarr"
-        with SpillCache(path, attrs={"split": "test"}) as cache:
-            cache.append({"x": X[::-1]}, index=np.arange(len(X))[::-1])
-        spillcache.merge(path, PUBLISHED, storage_options=server.options)
-        yield server
-
-
-@pytest.fixture
-def s3(server):
-    server.intercept = lambda request: None
-    server.exchanges.clear()
-    return server
+@pytest.fixture(scope="module", autouse=True)
+def published(server, tmp_path_factory):
+    path = tmp_path_factory.mktemp("source") / "preds.zarr"
+    with SpillCache(path, attrs={"split": "test"}) as cache:
+        cache.append({"x": X[::-1]}, index=np.arange(len(X))[::-1])
+    spillcache.merge(path, PUBLISHED, storage_options=server.options)
 
 
 @pytest.fixture
 def url(tmp_path):
-    return f"s3://bucket/{tmp_path.name}/preds.zarr"
+    return f"s3://lab/{tmp_path.name}/preds.zarr"
 
 
 def objects_under(s3, url):
-    listing = s3.client.list_objects_v2(Bucket="bucket", Prefix=url.removeprefix("s3://bucket/"))
+    listing = s3.client.list_objects_v2(Bucket="lab", Prefix=url.removeprefix("s3://lab/"))
     return {entry["Key"]: entry["Size"] for entry in listing.get("Contents", [])}
 
 
 def copy_up(s3, path, url):
     """As `aws s3 sync` would."""
     for file in files_in(path):
-        key = f"{url.removeprefix('s3://bucket/')}/{file.relative_to(path).as_posix()}"
-        s3.client.put_object(Bucket="bucket", Key=key, Body=file.read_bytes())
+        key = f"{url.removeprefix('s3://lab/')}/{file.relative_to(path).as_posix()}"
+        s3.client.put_object(Bucket="lab", Key=key, Body=file.read_bytes())
 
 
 def test_a_published_cache_reads_back_exactly(s3):
@@ -70,7 +61,8 @@ def test_a_published_cache_reads_back_exactly(s3):
 
 
 def test_stock_zarr_reads_it_too(s3):
-    store = zarr.storage.ObjectStore(obstore.store.from_url(PUBLISHED, **s3.options), read_only=True)
+    objects = obstore.store.from_url(PUBLISHED, **s3.options, client_options={"allow_http": True})
+    store = zarr.storage.ObjectStore(objects, read_only=True)
     group = zarr.open_group(store, mode="r")
     assert "x" in list(group.keys())
     assert_same_bits(group["x"][:], X)
@@ -184,7 +176,7 @@ def test_a_remote_view_read_in_the_parent_works_after_a_fork(s3):
     assert int(run_python(code, payload.hex())) == X[4000].argmax()
 
 
-@pytest.mark.parametrize("missing", ["s3://no-such-bucket/preds.zarr", "s3://bucket/runs/published"])
+@pytest.mark.parametrize("missing", ["s3://no-such-bucket/preds.zarr", "s3://lab/runs/published"])
 def test_a_missing_bucket_or_prefix_is_named(s3, missing):
     for read in [spillcache.open, spillcache.verify]:
         with pytest.raises(CacheNotFoundError, match=missing):
@@ -192,6 +184,7 @@ def test_a_missing_bucket_or_prefix_is_named(s3, missing):
 
 
 def test_merging_to_a_missing_bucket_names_it(s3, path):
+    s3.intercept = lambda request: 404 * REAL  # SeaweedFS would make the bucket
     write(path, [0])
     with pytest.raises(spillcache.SpillCacheError, match="no-such-bucket"):
         spillcache.merge(path, "s3://no-such-bucket/preds.zarr", storage_options=s3.options)
@@ -199,9 +192,9 @@ def test_merging_to_a_missing_bucket_names_it(s3, path):
 
 def test_merging_never_writes_over_a_cache_or_other_objects(s3, path):
     write(path, [0])
-    s3.client.put_object(Bucket="bucket", Key="notes/todo.txt", Body=b"keep")
+    s3.client.put_object(Bucket="lab", Key="notes/todo.txt", Body=b"keep")
     s3.exchanges.clear()
-    for taken in [PUBLISHED, "s3://bucket/notes"]:
+    for taken in [PUBLISHED, "s3://lab/notes"]:
         with pytest.raises(spillcache.CacheExistsError):
             spillcache.merge(path, taken, storage_options=s3.options)
     assert {exchange.method for exchange in s3.exchanges} <= {"GET", "HEAD"}
@@ -212,23 +205,25 @@ def refuse_writes_after(allowed):
     return lambda request: 403 if request.method not in ("GET", "HEAD") and next(count) >= allowed else None
 
 
-def test_an_upload_cut_off_at_any_point_never_opens_and_can_be_repeated(s3, path, url):
+def test_an_upload_cut_off_at_any_point_never_opens_and_can_be_repeated(s3, path, bucket):
     with SpillCache(path) as cache:
         cache.append(X[:3])
-    spillcache.merge(path, url, storage_options=s3.options)
+    spillcache.merge(path, bucket.path, storage_options=s3.options)
     uploads = sum(exchange.method == "PUT" for exchange in s3.exchanges)
     assert uploads >= 3
 
     for allowed in range(uploads):
-        s3.intercept = refuse_writes_after(allowed)
-        with pytest.raises(spillcache.WriteError, match="bucket"):
-            spillcache.merge(path, f"{url}.{allowed}", storage_options=s3.options)
-        with pytest.raises((CacheNotFoundError, IncompleteCacheError)):
-            spillcache.open(f"{url}.{allowed}", storage_options=s3.options)
-
-    s3.intercept = lambda request: None
-    assert_same_bits(spillcache.merge(path, f"{url}.{allowed}", storage_options=s3.options)["output"], X[:3])
-    assert_same_bits(spillcache.open(path)["output"], X[:3])
+        place, s3.intercept = bucket.another(), refuse_writes_after(allowed)
+        merge = functools.partial(spillcache.merge, path, place.path, storage_options=s3.options)
+        with pytest.raises(spillcache.WriteError, match="s3://lab"):
+            merge()
+        with pytest.raises((CacheNotFoundError, IncompleteCacheError)) as caught:
+            place.open()
+        s3.intercept = lambda request: None
+        if committed := "It has 3 samples" in str(caught.value):  # as in a folder, rows are not lightly lost
+            with pytest.raises(spillcache.CacheExistsError, match="overwrite=True"):
+                merge()
+        assert_same_bits(merge(overwrite=committed)["output"], X[:3])
 
 
 @pytest.mark.parametrize("damage", ["deleted", "overwritten"])
@@ -239,9 +234,9 @@ def test_a_damaged_object_is_an_error_and_verify_names_it(s3, path, url, damage)
     sizes = objects_under(s3, url)
     shard = max(sizes, key=sizes.get)
     if damage == "deleted":
-        s3.client.delete_object(Bucket="bucket", Key=shard)
+        s3.client.delete_object(Bucket="lab", Key=shard)
     else:
-        s3.client.put_object(Bucket="bucket", Key=shard, Body=b"short")
+        s3.client.put_object(Bucket="lab", Key=shard, Body=b"short")
     with pytest.raises(spillcache.CorruptCacheError):
         spillcache.open(url, storage_options=s3.options)["output"][0]
     assert "output" in str(spillcache.verify(url, storage_options=s3.options))
@@ -254,7 +249,7 @@ def test_a_missing_client_names_the_extra_to_install(s3, monkeypatch):
         spillcache.open(PUBLISHED, storage_options=s3.options)
 
 
-@pytest.mark.parametrize("url", ["s3://bucket/run#1", "s3://bucket/run?1", Path("s3://bucket/run")])
+@pytest.mark.parametrize("url", ["s3://lab/run#1", "s3://lab/run?1", Path("s3://lab/run")])
 def test_a_url_that_would_mean_another_place_is_refused(s3, url):
     with pytest.raises(ValueError, match="URL"):
         spillcache.merge(
@@ -264,7 +259,7 @@ def test_a_url_that_would_mean_another_place_is_refused(s3, url):
 
 @pytest.mark.parametrize("name", ["endpoint", "endpoint_url", "aws_endpoint", "config", "AWS_ENDPOINT_URL"])
 def test_an_http_endpoint_needs_no_further_option(s3, name, monkeypatch):
-    options = {key: value for key, value in s3.options.items() if key != "client_options"}
+    options = dict(s3.options)
     endpoint = options.pop("endpoint")
     if name.isupper():
         monkeypatch.setenv(name, endpoint)
@@ -278,16 +273,17 @@ def test_an_http_endpoint_needs_no_further_option(s3, name, monkeypatch):
 def test_a_status_in_a_name_is_not_taken_for_the_servers(s3):
     s3.intercept = lambda request: 400
     with pytest.raises(OSError, match="Injected400") as caught:
-        spillcache.open("s3://bucket/404 Not Found", storage_options=s3.options)
+        spillcache.open("s3://lab/404 Not Found", storage_options=s3.options)
     assert type(caught.value) is OSError
 
 
 def test_a_profile_is_used_through_a_credential_provider(s3, tmp_path, monkeypatch):
-    (tmp_path / "keys").write_text("[lab]\naws_access_key_id = fromprofile\naws_secret_access_key = test\n")
+    (tmp_path / "keys").write_text("[lab]\naws_access_key_id = made-up\naws_secret_access_key = made-up\n")
+    monkeypatch.setenv("AWS_ACCESS_KEY_ID", "another")
     monkeypatch.setenv("AWS_SHARED_CREDENTIALS_FILE", str(tmp_path / "keys"))
     monkeypatch.setenv("AWS_EC2_METADATA_DISABLED", "true")
     provider = Boto3CredentialProvider(boto3.Session(profile_name="lab", region_name="us-east-1"))
-    s3.intercept = lambda request: None if "fromprofile" in request.headers["Authorization"] else 403
+    s3.intercept = lambda request: None if "=made-up/" in request.headers["Authorization"] else 403
     options = {"endpoint": s3.options["endpoint"], "credential_provider": provider}
     assert_same_bits(spillcache.open(PUBLISHED, storage_options=options)["x"][0], X[0])
 
