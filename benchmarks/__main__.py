@@ -33,6 +33,7 @@ SUITES = [
     "lazy.functions",
     "store.ranks",
     "cache.keeping",
+    "cache.names",
     "view.looking",
     "view.reading",
     "view.training",
