@@ -48,13 +48,17 @@ def growth(run: Run) -> Table:
     grown, alone = "listing all, and adding the new", "the new in a cache of their own"
     with run.scratch() as folder:
         _update(folder / "cache", sorted(_names(np.arange(count))), 384)
-        samples = run.alternate({grown: partial(_grow, folder / "cache", count), alone: partial(_grow, None, count)})
+        samples = run.alternate(
+            {grown: partial(_grow, folder / "cache", count), alone: partial(_grow, None, count)}
+        )
     note = (
         f"Adding 1% to {count:,} named embeddings of 384 floats, with no model: the time covers the list, "
         "`pending`, appending and closing."
     )
     table = Table("Adding samples", note, samples)
-    table.target("seconds beyond the new samples' own", table[grown, "seconds"] - table[alone, "seconds"], "≤", 2)
+    table.target(
+        "seconds beyond the new samples' own", table[grown, "seconds"] - table[alone, "seconds"], "≤", 2
+    )
     return table
 
 
@@ -74,8 +78,12 @@ def lookup(run: Run) -> Table:
         for name, count in counts.items():
             _update(folder / name, _names(np.arange(count)), 4)
         warm(folder)
-        samples = run.alternate({name: partial(_find, folder / name, count) for name, count in counts.items()})
-    table = Table("Finding samples by name", "`open`, and `loc` of 1,000 names with their rows, warm.", samples)
+        samples = run.alternate(
+            {name: partial(_find, folder / name, count) for name, count in counts.items()}
+        )
+    table = Table(
+        "Finding samples by name", "`open`, and `loc` of 1,000 names with their rows, warm.", samples
+    )
     few, many = counts
     table.target("seconds", table[many, "seconds"], "<", 2)
     table.target(PER_SAMPLE, table[many, PER_SAMPLE], "≤", 32)

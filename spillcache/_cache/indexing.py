@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import operator
 import weakref
 from collections.abc import Callable, Iterator
 
@@ -83,6 +84,8 @@ class Indexer(Warden):
 
     def checked(self, value: object, what: str) -> Index:
         """Positions or names that a caller gave, which must be of the cache's kind."""
+        if self._listed and _same_objects(value, self._listed):  # this saves hashing them again
+            return self._listed
         index, kind = as_index(value, what), self.kind
         if not len(index):
             return as_index([""], what).take(range(0)) if kind == STRINGS else index
@@ -189,3 +192,11 @@ class Indexer(Warden):
                         f"field {top!r}: expected its folder to be free, and {store.locate(top)} holds Zarr "
                         "data that is not this cache's. Move that, or rename the field."
                     )
+
+
+def _same_objects(value: object, listed: Index) -> bool:
+    return (
+        isinstance(value, list)
+        and len(value) == len(listed)
+        and all(map(operator.is_, value, listed.values()))
+    )
