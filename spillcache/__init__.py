@@ -28,7 +28,7 @@ from spillcache._cache.merge import merge
 from spillcache._cache.repair import repair
 from spillcache._cache.verify import verify
 from spillcache._lazy.array.arrays import LazyArray, RaggedArray
-from spillcache._predict.capture import capture
+from spillcache._predict.model.capture import capture
 from spillcache._predict.predict import predict
 from spillcache._view.cache_view import CacheView
 from spillcache._view.combine import concatenate, stack

@@ -2,15 +2,17 @@
 
 from __future__ import annotations
 
+import concurrent.futures
 import contextlib
 import functools
 import itertools
 import math
+import operator
 import pickle
 import threading
 import uuid
 from collections.abc import Callable, Iterator, Sequence
-from typing import TYPE_CHECKING, Any, Generic, TypeVar
+from typing import TYPE_CHECKING, Generic, TypeVar
 
 from spillcache._base.extras import require
 
@@ -56,9 +58,10 @@ class Crew(Generic[S]):
         from distributed import as_completed
         from tqdm.auto import tqdm
 
-        call = functools.partial(_call, self._name, function)
+        # As an argument of its own, a task would be searched for Dask's keys and futures.
+        calls = [functools.partial(_call, self._name, function, task) for task in tasks]
         keys = [f"spillcache-{uuid.uuid4().hex}" for _ in tasks]
-        futures = self._client.map(call, [_Opaque(task) for task in tasks], key=keys)
+        futures = self._client.map(operator.call, calls, key=keys)
         results: dict[str, R] = {}
         size_of = dict(zip(keys, sizes or itertools.repeat(0), strict=False))
         try:
@@ -92,23 +95,17 @@ def holding(client: Client, value: S) -> Iterator[Crew[S]]:
         client.unregister_worker_plugin(name)
 
 
-def is_cancelled() -> bool:
-    """Within a task: whether no one waits for it any more. Dask cannot interrupt a task that is running."""
+def stop_if_cancelled() -> None:
+    """Within a task, which Dask cannot interrupt: raise if no one waits for it any more."""
     from distributed import get_worker
 
     worker = get_worker()
     task = worker.state.tasks.get(worker.get_current_task())
-    return task is None or task.state == "cancelled"
+    if task is None or task.state == "cancelled":
+        raise concurrent.futures.CancelledError
 
 
-class _Opaque(Generic[T]):
-    """Dask would search a list or a tuple for keys and futures."""
-
-    def __init__(self, task: T) -> None:
-        self.task = task
-
-
-def _call(name: str, function: Callable[[Any, T], R], opaque: _Opaque[T]) -> R:
+def _call(name: str, function: Callable[[S, T], R], task: T) -> R:
     """The tasks of one worker take turns with its value, so that it need not be safe across threads."""
     from distributed import get_worker
 
@@ -117,4 +114,4 @@ def _call(name: str, function: Callable[[Any, T], R], opaque: _Opaque[T]) -> R:
         if "value" not in held:
             held["value"] = pickle.loads(held["pickled"])
             del held["pickled"]
-        return function(held["value"], opaque.task)
+        return function(held["value"], task)

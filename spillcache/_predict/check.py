@@ -1,21 +1,19 @@
 """The check on resuming: a few stored batches are computed again, and compared."""
 
-import contextlib
 import glob
 import logging
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from spillcache._base.errors import StaleCacheError
 from spillcache._cache import likeness
-from spillcache._cache.cache import SpillCache
-from spillcache._predict import randomness
-from spillcache._predict.inputs import copied
-from spillcache._predict.job import Job
+from spillcache._predict.loading import randomness
+from spillcache._predict.loading.batches import copied
+from spillcache._predict.model.job import Job
 from spillcache._predict.provenance import Provenance
-from spillcache._predict.store import START_AGAIN, Stored
+from spillcache._predict.store import START_AGAIN, Options, Run, Stored
 from spillcache._view.cache_view import CacheView
 
 PROBES = 2  # batches, each of which may run twice
@@ -27,12 +25,12 @@ _log = logging.getLogger("spillcache")
 class Probe(NamedTuple):
     """A batch of the loader that holds stored samples."""
 
-    batch: Any
+    batch: object
     positions: np.ndarray  # of each row's sample in the stored view, or -1
     number: int | None = None  # of the stored batch that it repeats exactly, if there is one
 
 
-class _Rows(Sequence[Any]):
+class _Picked(Sequence[Any]):
     """Some rows of a field, each read when it is asked for. A field that is absent has only missing rows."""
 
     def __init__(self, field: Any, positions: Sequence[int]) -> None:
@@ -55,7 +53,7 @@ class _Fresh(NamedTuple):
 
 class Check:
     def __init__(
-        self, job: Job, stored: Stored, provenance: Provenance, options: Mapping[str, Any], enabled: bool
+        self, job: Job, stored: Stored, provenance: Provenance, options: Options, enabled: bool
     ) -> None:
         self.enabled = enabled
         self._job, self._stored, self._provenance, self._options = job, stored, provenance, options
@@ -66,7 +64,7 @@ class Check:
         self._calls = 0
 
     def compare(
-        self, probes: Sequence[Probe], again: Callable[[], Sequence[Probe]], spare: Sequence[Any] = ()
+        self, probes: Sequence[Probe], again: Callable[[], Sequence[Probe]], spare: Sequence[object] = ()
     ) -> bool:
         """Refuse outputs that are not the stored ones. Returns whether other samples would have shown.
 
@@ -77,7 +75,7 @@ class Check:
         if not self.enabled:
             _log.info("%s: resuming unchecked, on its fingerprint", self._stored.root)
             return False
-        with self._undisturbed():
+        with randomness.kept(), self._job.modules.buffers_kept():
             verdict = self._verdict(probes, again) if probes else None
             batches = [probe.batch for probe in probes] or spare
             while batches and self._world_size > 1 and self._calls < 2 * PROBES:  # it may be a collective
@@ -95,11 +93,6 @@ class Check:
                 "%s: %d batches were computed again, and gave the stored rows", self._stored.root, len(probes)
             )
         return bool(verdict.telling)
-
-    @contextlib.contextmanager
-    def _undisturbed(self) -> Iterator[None]:
-        with randomness.kept(), self._job.modules.buffers_kept():
-            yield
 
     def _verdict(self, probes: Sequence[Probe], again: Callable[[], Sequence[Probe]]) -> likeness.Verdict:
         fresh = self._run(probes)
@@ -125,9 +118,9 @@ class Check:
         paths = [*dict.fromkeys([*stored.per_sample, *per_batch, *fresh.view.fields])]
 
         def fields(view: CacheView, rows: list[int], numbers: list[int]) -> likeness.Fields:
-            def rows_of(path: str) -> Sequence[Any]:
+            def rows_of(path: str) -> Sequence[object]:
                 if path not in per_batch:
-                    return _Rows(view.fields.get(path), rows)
+                    return _Picked(view.fields.get(path), rows)
                 return [_value(view, path, number) for number in numbers]
 
             return {path: rows_of(path) for path in paths}
@@ -147,14 +140,14 @@ class Check:
         return likeness.compare(old, of(fresh), lambda: of(second) if second else {}, kept, per_batch)
 
     def _per_batch(self, fresh: _Fresh) -> list[str]:
-        return [*self._stored.per_batch, *Stored(fresh.view, 0).per_batch]
+        return [*self._stored.per_batch, *Stored(fresh.view).per_batch]
 
     def _run(self, probes: Sequence[Probe]) -> _Fresh:
         """The outputs go through a temporary cache, to be cut, cast and chosen as the stored ones were."""
-        given = {name: self._options[name] for name in ("budget_gb", "tmp_dir") if name in self._options}
         rows: dict[int, int] = {}
         batches: dict[int, int] = {}
-        with SpillCache(None, compression="none", **given, **self._job.selection()) as cache:
+        with Run.trial(self._options) as run:
+            cache = run.cache
             for probe in probes:
                 first, count = cache.num_samples, len(probe.positions)
                 if probe.number is not None and self._stored.has_batches:
@@ -169,7 +162,7 @@ class Check:
                 rows |= {at: first + row for row, at in enumerate(probe.positions.tolist()) if at >= 0}
         return _Fresh(cache.view(), rows, batches)
 
-    def _call(self, batch: Any) -> Any:
+    def _call(self, batch: object) -> object:
         outputs = self._job(copied(batch))
         self._calls += 1
         self._provenance.settle()
@@ -195,7 +188,7 @@ class Check:
         _log.info("%s: resuming unchecked, since %s", self._stored.root, why)
 
 
-def _value(view: CacheView, path: str, number: int) -> Any:
+def _value(view: CacheView, path: str, number: int) -> object:
     """What one batch brought to a field that has no row for each sample. Ragged rows count by the first."""
     if path not in view.fields:
         return None

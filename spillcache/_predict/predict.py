@@ -15,6 +15,8 @@ from spillcache._view.cache_view import CacheView
 if TYPE_CHECKING:
     from distributed import Client
 
+    from spillcache._predict.model.devices import Device
+
 
 def predict(
     model: Any,
@@ -23,9 +25,9 @@ def predict(
     *,
     step: Callable[[Any, Any], Any] | None = None,
     inputs: Iterable[str] | None = None,
-    keep: Iterable[str] | Mapping[str, Any] = (),
-    index: Any = "auto",
-    device: Any = None,
+    keep: Iterable[str] | Mapping[str, str | int] = (),
+    index: str | int | Iterable[str] | Iterable[int] | None = "auto",
+    device: Device | None = None,
     max_batches: int | None = None,
     model_mode: str = "eval",
     progress: bool = True,
@@ -59,8 +61,11 @@ def predict(
         client: A Dask `Client`, whose workers then run the model and write to `path`.
         **cache_options: Passed to `SpillCache`.
     """
-    from spillcache._predict import running, tasks  # these import torch
-    from spillcache._predict.job import Job
+    from spillcache._predict import (
+        running,
+        tasks,  # these import torch
+    )
+    from spillcache._predict.model.job import Job
 
     if max_batches is not None:
         checks.integer("max_batches", max_batches, least=0)
@@ -76,7 +81,9 @@ def predict(
     job = Job(model, step, inputs, keep, device, model_mode, rules)
     options = cache_options | job.selection()
     if client is not None:
-        return tasks.predict_on(client, job, loader, path, index, options, check, max_batches, progress)
+        return tasks.predict_on(
+            client, job, loader, path, index, options, check=check, max_batches=max_batches, progress=progress
+        )
 
     options |= (ranks := running.ranks_of(loader, options))
     if ranks and path is None:
@@ -89,6 +96,8 @@ def predict(
     with job.modules.running():
         provenance = running.resume(job, feed, stored, options, check)
         shown = progress and options.get("rank", 0) in (0, "any")
-        with Run(path, feed.with_options(options), stored) as run, Progress(run.cache, shown) as bar:
+        with Run(path, feed.with_options(options)) as run, Progress(run.cache, shown) as bar:
+            if resuming:
+                run.require_unchanged(stored)
             running.fill(run, job, feed, provenance, max_batches, lambda: bar.update(feed.num_samples))
     return None if is_shared(options) else feed.result(run.cache.view())

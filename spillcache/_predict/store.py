@@ -7,30 +7,27 @@ from typing import Any, Self
 
 import numpy as np
 
-from spillcache._base.errors import CacheNotFoundError, IncompleteCacheError, StaleCacheError
-from spillcache._base.index import Index
+from spillcache._base.errors import CacheNotFoundError, IncompleteCacheError, SchemaError, StaleCacheError
+from spillcache._base.index import STRINGS, Index
 from spillcache._base.selections import as_array, compose, edges_of
 from spillcache._cache.cache import SpillCache, session_of
-from spillcache._store.files.remote import store_at
 from spillcache._store.files.store import Location
 from spillcache._store.format.record import Scope
-from spillcache._store.write.index import Placed as Placed
 from spillcache._view.cache_view import CacheView, table_of
 from spillcache._view.open import open as open_cache
+
+Options = Mapping[str, Any]  # the arguments of SpillCache
+Facts = dict[str, Any]  # as JSON
 
 START_AGAIN = "Use another path, or start again with mode='w' or spillcache.remove(path)."
 
 
-def is_shared(options: Mapping[str, Any]) -> bool:
+def is_shared(options: Options) -> bool:
     """Whether a cache with these options has other writers."""
     return options.get("rank") == "any" or options.get("world_size", 1) != 1
 
 
-def absolute(path: Location, storage_options: Mapping[str, Any] | None) -> str:
-    return store_at(path, storage_options).root
-
-
-def note(cache: SpillCache, notes: dict[str, Any]) -> None:
+def note(cache: SpillCache, notes: Facts) -> None:
     """Have the next commit of a new cache say this of its part."""
     session_of(cache).writer.amend(provenance=notes)
 
@@ -38,7 +35,7 @@ def note(cache: SpillCache, notes: dict[str, Any]) -> None:
 class Stored:
     """The batches that a cache held before this run, which has not opened it for writing yet."""
 
-    def __init__(self, view: CacheView, rank: int | str) -> None:
+    def __init__(self, view: CacheView, rank: int | str = 0) -> None:
         self.view = view
         self._snapshot = table_of(view).subset.snapshot
         self._index = table_of(view).index
@@ -57,7 +54,7 @@ class Stored:
         self.has_batches = table_of(view).has_batches
 
     @classmethod
-    def at(cls, path: Location, options: Mapping[str, Any]) -> Self | None:
+    def at(cls, path: Location, options: Options) -> Self | None:
         storage_options = options.get("storage_options")
         try:
             view = open_cache(path, budget_gb=0.03, partial=True, storage_options=storage_options)
@@ -73,6 +70,11 @@ class Stored:
         """Where the view has each of these samples, or -1."""
         if self._index is None:
             raise self.stale("has no index, and this run has one")
+        if len(wanted) and (wanted.kind == STRINGS) != (strings := self._index.kind == STRINGS):
+            raise SchemaError(
+                f"index: expected {'a string' if strings else 'an integer'} for each sample, as {self.root} "
+                f"has, got {wanted.value(0)!r:.200}. Give the same kind, or use another path."
+            )
         return self._index.find(wanted)
 
     def batches_of(self, positions: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
@@ -94,18 +96,26 @@ class Stored:
 class Run:
     """An open cache, which ends with the `with` block whatever happens."""
 
-    def __init__(
-        self, path: Location | None, options: Mapping[str, Any], stored: Stored | None = None
-    ) -> None:
+    def __init__(self, path: Location | None, options: Options) -> None:
         self.cache = SpillCache(path, **options)
-        self.shared = is_shared(options)
-        self.temporary = path is None
-        self.resumable = options.get("mode") == "a" or options.get("fingerprint") is not None
         self._session = session_of(self.cache)
         self._writer = self._session.writer
-        self.provenance: dict[str, Any] = dict(self._writer.start.provenance or {})
-        if options.get("mode") == "a" and options.get("rank") != "any":
-            self._require_unchanged(stored, options.get("rank", 0))
+        self._listed: Index | None = options.get("index")
+        self.root = self._writer.claim.store.root
+        self.shared = is_shared(options)
+        self.temporary = path is None
+        self.replaces = self._writer.claim.replacing  # an old cache, which goes at the first batch or flush
+        self.resumable = options.get("mode") == "a" or options.get("fingerprint") is not None
+        self.knows_its_end = self._listed is not None or self._writer.start.expected_samples is not None
+        self.provenance: Facts = dict(self._writer.start.provenance or {})
+
+    @classmethod
+    def trial(cls, options: Options) -> Self:
+        """A temporary cache that cuts, casts and chooses fields as one with these options does."""
+        shaping = ("keys", "exclude", "fields", "budget_gb", "tmp_dir")
+        return cls(
+            None, {name: options[name] for name in shaping if name in options} | {"compression": "none"}
+        )
 
     def __enter__(self) -> Self:
         return self
@@ -119,35 +129,37 @@ class Run:
             self._session.abandon_for(failure)
             raise
 
-    def record(self, provenance: dict[str, Any]) -> None:
+    def record(self, provenance: Facts) -> None:
         """Have the next commit say this of the part. Keys that start with `_` are notes, and not compared."""
         self.provenance = self.provenance | provenance
         self._writer.amend(provenance=self.provenance)
 
-    def record_with_batch(self, notes: dict[str, Any]) -> None:
+    def record_with_batch(self, notes: Facts) -> None:
         """Have a commit that ends with the next batch say this too."""
         self._writer.annotate(self._session.staging.tally.num_batches + 1, notes)
 
-    def agree(self, name: str, facts: dict[str, Any]) -> dict[str, Any]:
+    def agree(self, name: str, facts: Facts) -> Facts:
         """The facts of this name that the first writer published, which may be these."""
         return self._session.agree(name, facts)
 
-    def listed(self, numbers: np.ndarray) -> np.ndarray:
-        """The cache's positions for these entries of the list of names that it was given."""
-        assert self._session.listed is not None
-        return as_array(compose(self._session.listed, numbers))
+    def places(self, names: Index) -> np.ndarray | None:
+        """The cache's positions for some of its listed names, if it has a list. A flush must come first."""
+        if self._listed is None or self._session.listed is None:
+            return None
+        return as_array(compose(self._session.listed, self._listed.find(names)))
 
     def leave_unfinished(self) -> None:
         self._session.close(finished=False)
 
-    def _require_unchanged(self, stored: Stored | None, rank: int) -> None:
-        found = self._session.as_found()
-        now = {commit.id: commit for commit in found.commits if commit.num_batches} if found else {}
+    def require_unchanged(self, stored: Stored | None) -> None:
+        """Refuse a cache that is no longer what was checked before it was opened."""
+        rank = self._writer.start.rank
+        if rank is None:  # it adds a part of its own, whatever the others hold
+            return
+        now = {commit.id: commit for commit in self._writer.claim.found.commits if commit.num_batches}
         own = sum(commit.num_kept_batches for commit in now.values() if commit.rank == rank)
         checked = {commit.id for commit in stored.commits if commit.num_batches} if stored else set()
         if own != len(stored.own_batches if stored else ()) or not checked <= now.keys():
-            error = StaleCacheError(
+            raise StaleCacheError(
                 "another writer changed the cache while it was checked. Call predict again."
             )
-            self._session.abandon_for(error)
-            raise error

@@ -1,23 +1,30 @@
-"""`predict` on a Dask cluster: the pending batches are cut into tasks, and each writes a part of its own."""
+"""`predict` on a Dask cluster.
+
+The caller's process holds the cache open as its rank 0, which applies the mode and lists the names, but
+stores no batch. One worker checks what is stored. The rest is cut into tasks, and each writes a part of its
+own. Dask runs a lost worker's tasks again, and a sample that is stored twice reads once.
+"""
 
 from __future__ import annotations
 
-import concurrent.futures
 import multiprocessing
-from typing import TYPE_CHECKING, Any, NamedTuple
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
 import numpy as np
 
-from spillcache._base import checks, cluster
-from spillcache._base.errors import CacheExistsError
-from spillcache._cache.finishing import finish, remove
-from spillcache._predict import loaders, running, store
-from spillcache._predict.by_sampler import SamplerFeed
-from spillcache._predict.job import Job
-from spillcache._predict.plans import Plan
-from spillcache._predict.provenance import Provenance
-from spillcache._predict.store import Run, Stored
+from spillcache._base import cluster
+from spillcache._base.index import Index
+from spillcache._cache.finishing import finish
+from spillcache._predict import running
+from spillcache._predict.feeds.by_sampler import SamplerFeed
+from spillcache._predict.loading import loaders
+from spillcache._predict.loading.plans import Plan
+from spillcache._predict.model.job import Job
+from spillcache._predict.provenance import Provenance, Recorded
+from spillcache._predict.store import Options, Run, Stored
 from spillcache._store.files.store import Location
+from spillcache._store.write.index import Placed
 from spillcache._view.cache_view import CacheView
 from spillcache._view.open import open as open_cache
 
@@ -27,65 +34,14 @@ if TYPE_CHECKING:
 _MAX_BATCHES = 2000  # in a task, all of which run again if its worker is lost
 
 
-class _Task(NamedTuple):
-    plan: Plan
-    places: np.ndarray | None  # of the plan's names, in the cache
-    recorded: dict[str, Any]  # the provenance that the cache had
-
-
-class _Work:
-    """What each worker holds. It lasts from one task to the next, so the weights are read only once."""
-
-    def __init__(
-        self, job: Job, feed: SamplerFeed, path: Location, options: dict[str, Any], check: bool
-    ) -> None:
-        self._job, self._feed, self._path, self._options, self._check = job, feed, path, options, check
-
-    def pending(self, plan: Plan) -> tuple[Plan, dict[str, Any]]:
-        """Check what is stored, here where the model has its device."""
-        feed, stored = self._following(plan), Stored.at(self._path, self._options)
-        with self._job.modules.running():
-            running.resume(self._job, feed, stored, self._options, self._check)
-        return feed.plan, {
-            key: value for key, value in (stored.provenance if stored else {}).items() if key[0] != "_"
-        }
-
-    def rehearse(self, plan: Plan) -> None:
-        """An old cache should go only once the new one's first batch is known to work."""
-        options = {name: self._options[name] for name in ("keys", "exclude", "fields")}
-        feed = self._following(plan)
-        with self._job.modules.running(), Run(None, options) as run:
-            running.fill(
-                run, self._job, feed, Provenance(self._job, feed.indexed_by, None), None, lambda: None
-            )
-
-    def write(self, task: _Task) -> None:
-        def stop_if_cancelled() -> None:
-            if cluster.is_cancelled():
-                raise concurrent.futures.CancelledError
-
-        stop_if_cancelled()
-        feed = self._following(task.plan)
-        feed.place(task.places)
-        provenance = Provenance(self._job, feed.indexed_by, None)
-        provenance.expect(task.recorded)
-        with self._job.modules.running(), Run(self._path, self._options) as run:
-            running.fill(run, self._job, feed, provenance, None, stop_if_cancelled)
-        self._feed.agreed = feed.agreed
-
-    def _following(self, plan: Plan) -> SamplerFeed:
-        if multiprocessing.current_process().daemon:  # it may not start processes
-            return self._feed.following(plan, num_workers=0, timeout=0)
-        return self._feed.following(plan)
-
-
 def predict_on(
     client: Client,
     job: Job,
     loader: loaders.Loader,
     path: Location | None,
     index: object,
-    options: dict[str, Any],
+    options: Options,
+    *,
     check: bool,
     max_batches: int | None,
     progress: bool,
@@ -93,6 +49,35 @@ def predict_on(
     cluster.require_client(client)
     if path is None:
         raise ValueError("client= needs a path or a URL that all workers can reach, got path=None")
+    feed = _feed_for(loader, index, options, check)
+    options = feed.with_options(options)
+    plan, recorded = feed.plan, None
+
+    with Run(path, options) as run:
+        joining = {**options, "index": None, "mode": "a", "rank": "any"}
+        worker = _Worker(job, feed.following(Plan.of([])), run.root, joining, check)
+        with cluster.holding(client, worker) as crew:
+            if options.get("mode") == "a":
+                [(plan, recorded)] = crew.run(_Worker.resume, [plan])
+            elif run.replaces:
+                crew.run(_Worker.rehearse, [plan.batches(range(min(len(plan), 1)))])
+            run.cache.flush()  # any old cache goes now, and the names get their places
+
+            count = len(plan) if max_batches is None else min(max_batches, len(plan))
+            shares = list(map(plan.batches, cluster.cut(client, count, _MAX_BATCHES)))
+            tasks = [_Task(share, run.places(feed.index_of(share.positions)), recorded) for share in shares]
+            crew.run(_Worker.write, tasks, [len(share.positions) for share in shares] if progress else None)
+        if stopped := count < len(plan):
+            run.leave_unfinished()
+
+    access = options.get("storage_options")
+    view = open_cache(run.root, partial=True, storage_options=access)
+    if not (view.complete or stopped or run.knows_its_end):
+        view = finish(run.root, storage_options=access)
+    return feed.result(view)
+
+
+def _feed_for(loader: loaders.Loader, index: object, options: Options, check: bool) -> SamplerFeed:
     if "rank" in options or "world_size" in options or loaders.share_of(loader):
         raise ValueError(
             "client= deals the samples itself. Leave out rank=, world_size= and any DistributedSampler."
@@ -103,33 +88,60 @@ def predict_on(
             "client= needs a DataLoader with a batch size, over a map-style data set, and index='auto' or a "
             "list of names. For a stream, have each of your own tasks call predict with rank='any'."
         )
-    mode = checks.one_of("mode", options.get("mode", "x"), ("x", "w", "a"))
-    access = {"storage_options": options.get("storage_options")}
-    path = store.absolute(path, **access)  # the workers may have another working directory
     feed = SamplerFeed(loader, names, options, check)
-    options = feed.with_options(options | {"mode": "a", "rank": "any"})
-    exists = mode != "a" and Stored.at(path, options) is not None
-    if exists and mode == "x":
-        raise CacheExistsError(
-            f"{path} already holds a cache. Pass mode='w' to replace it or mode='a' to continue it."
+    if len(feed.repeated):  # no task would see that another's draw of the sample has other values
+        raise ValueError(
+            f"client= needs a sampler that draws each sample once, got sample {feed.repeated[0]} again. "
+            "To keep several draws, give each a position of its own in the data set."
         )
+    return feed
 
-    plan = feed.plan
-    recorded: dict[str, Any] = {}
-    unlisted = {name: value for name, value in options.items() if name != "index"}
-    with cluster.holding(client, _Work(job, feed.following(Plan.of([])), path, unlisted, check)) as crew:
-        if mode == "a":
-            ((plan, recorded),) = crew.run(_Work.pending, [plan])
-        else:
-            crew.run(_Work.rehearse, [plan.batches(range(1))] if exists else [])
-            remove(path, **access)
-        with Run(path, options) as run:  # this records the list of names, or the count
-            pass
-        count = len(plan) if max_batches is None else min(max_batches, len(plan))
-        plans = map(plan.batches, cluster.cut(client, count, _MAX_BATCHES))
-        tasks = [_Task(each, feed.places_of(each, run), recorded) for each in plans]
-        crew.run(_Work.write, tasks, [len(task.plan.positions) for task in tasks] if progress else None)
-    view = open_cache(path, partial=True, **access)
-    return feed.result(
-        finish(path, **access) if count == len(plan) and not (view.complete or feed.covers_all) else view
-    )
+
+class _Task:
+    """Some batches. Their names are in the cache's list, so a task stores only their `places` in that."""
+
+    def __init__(self, plan: Plan, places: np.ndarray | None, recorded: Recorded | None) -> None:
+        self.plan, self.recorded = plan, recorded
+        self._positions, self._places = Index(plan.positions), places
+
+    def index_of(self, positions: np.ndarray) -> Index | Placed:
+        index = Index(positions)
+        return index if self._places is None else Placed(self._places[self._positions.find(index)])
+
+
+@dataclass
+class _Worker:
+    """What each worker holds from one task to the next, so that the model is sent and weighed only once."""
+
+    job: Job
+    feed: SamplerFeed
+    root: str
+    options: Options
+    check: bool
+
+    def resume(self, plan: Plan) -> tuple[Plan, Recorded | None]:
+        """Check what is stored, here where the model has its device, and leave that out of the plan."""
+        feed, stored = self._following(plan), Stored.at(self.root, self.options)
+        with self.job.modules.running():
+            provenance = running.resume(self.job, feed, stored, self.options, self.check)
+        return feed.plan, provenance.recorded
+
+    def rehearse(self, plan: Plan) -> None:
+        """An old cache may go only once the new one's first batch is known to work."""
+        self._fill(self._following(plan), Run.trial(self.options), None)
+
+    def write(self, task: _Task) -> None:
+        cluster.stop_if_cancelled()
+        feed = self._following(task.plan)
+        feed.stored_as = task.index_of
+        self._fill(feed, Run(self.root, self.options), task.recorded)
+
+    def _fill(self, feed: SamplerFeed, run: Run, recorded: Recorded | None) -> None:
+        with run, self.job.modules.running():
+            provenance = Provenance(self.job, feed.indexed_by, recorded)
+            running.fill(run, self.job, feed, provenance, None, cluster.stop_if_cancelled)
+
+    def _following(self, plan: Plan) -> SamplerFeed:
+        if multiprocessing.current_process().daemon:  # as Dask's are by default, and may start no others
+            return self.feed.following(plan, num_workers=0, timeout=0)
+        return self.feed.following(plan)

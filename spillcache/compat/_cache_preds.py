@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 import time
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
@@ -16,7 +15,8 @@ from tqdm.auto import tqdm
 from spillcache import Field, Rows, SpillCache
 from spillcache._batch import structure
 from spillcache._batch.options import Rules
-from spillcache._predict.devices import device_of, to_device
+from spillcache._predict.model.devices import device_of, to_device
+from spillcache._store.files.store import Location
 
 
 def cache_preds(
@@ -29,7 +29,7 @@ def cache_preds(
     eval_mode: bool = True,
     strict_mode: bool = False,
     *,
-    path: str | os.PathLike[str] | None = None,
+    path: Location | None = None,
     **cache_options: Any,
 ) -> Any:
     """Call `model(**batch)` on each batch, and return the outputs and inputs as lazy fields.

@@ -65,7 +65,7 @@ class History:
             fields[name] = replace(given.at((name,)).field, per_sample=False, optional=False)
         fields |= {f"{OWN}/batch_id": Field(), f"{OWN}/epoch_end": Field(per_sample=False)}
         session_of(self._cache).close(finished=False)
-        options: dict[str, Any] = {**self._options, "fields": fields, "mode": "a"}
+        options: dict[str, Any] = {**self._options, "fields": fields}
         self._cache = SpillCache(self._path, **options)
 
     def hold(self, values: Mapping[str, float | torch.Tensor]) -> None:

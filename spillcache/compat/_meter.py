@@ -7,7 +7,6 @@ meter logs, when the logger has to wait anyway, and go to the cache together.
 from __future__ import annotations
 
 import logging
-import os
 import time
 import weakref
 from collections.abc import Iterable, Iterator, Mapping
@@ -17,6 +16,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from spillcache._store.files.store import Location
 from spillcache.compat._history import OWN, History
 
 _log = logging.getLogger("spillcache.compat")
@@ -46,7 +46,7 @@ class Meter:
         silent: bool = False,
         logger: Any = None,
         *,
-        path: str | os.PathLike[str] | None = None,
+        path: Location | None = None,
         **cache_options: Any,
     ) -> None:
         if log_interval < 1:

@@ -3,18 +3,20 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
 from spillcache import CacheExistsError, SpillCache, SpillCacheError, remove
-from spillcache._store.files.remote import store_at
-from spillcache._store.files.store import Location, Store
+from spillcache._predict.store import Options
+from spillcache._store.files.local import Folder
+from spillcache._store.files.remote import Bucket, store_at
+from spillcache._store.files.store import Location
 from spillcache._store.read import catalog
 
 
 @dataclass(frozen=True)
-class Ranks:
+class Peers:
     """This process's place among those that run together, and the framework's way to wait for them."""
 
     rank: int = 0
@@ -22,18 +24,28 @@ class Ranks:
     barrier: Callable[[], object] = lambda: None
 
 
-class Place:
-    """A folder or a URL, which holds a cache or several numbered ones."""
+class Destination:
+    """A folder or a URL, which holds a cache or several numbered ones.
 
-    def __init__(self, path: Location, options: Mapping[str, Any]) -> None:
-        self.access = {name: value for name, value in options.items() if name == "storage_options"}
-        self.path = store_at(path, options.get("storage_options")).root
+    An adapter keeps `storage_options` only here, where a pickle in a checkpoint leaves out the secrets.
+    """
 
-    def __truediv__(self, name: int | str) -> Place:
-        return Place(self._store().locate(str(name)), self.access)
+    def __init__(self, store: Folder | Bucket) -> None:
+        self._store, self.path = store, store.locate("")
+
+    @classmethod
+    def at(cls, path: Location, options: Options) -> Destination:
+        return cls(store_at(path, options.get("storage_options")))
+
+    def __truediv__(self, name: int | str) -> Destination:
+        return Destination(self._store.within(str(name)))
+
+    @property
+    def storage_options(self) -> Options | None:
+        return self._store.options.values if isinstance(self._store, Bucket) else None
 
     def names(self) -> list[str]:
-        return self._store().names("")
+        return self._store.names("")
 
     def numbers(self) -> list[int]:
         return sorted(int(name) for name in self.names() if name.isdecimal())
@@ -41,26 +53,27 @@ class Place:
     def part_ids(self) -> list[str]:
         """They tell a cache from the next one in its place."""
         with contextlib.suppress(SpillCacheError):
-            return [commit.id for commit in catalog.read_commits(self._store())]
+            return [commit.id for commit in catalog.read_commits(self._store)]
         return []
+
+    def open(self, ranks: Peers, options: Options) -> SpillCache:
+        access = self.storage_options
+        return SpillCache(
+            self.path, rank=ranks.rank, world_size=ranks.world_size, storage_options=access, **options
+        )
 
     def clear(self) -> None:
         """Remove the cache, or each of the numbered ones."""
         names = self.names()
-        if not all(name.isdecimal() for name in names):  # a cache always holds other names too
-            return remove(self.path, **self.access)
-        for name in names:
-            remove((self / name).path, **self.access)
-        return None
-
-    def _store(self) -> Store:
-        return store_at(self.path, self.access.get("storage_options"))
+        numbered = all(name.isdecimal() for name in names)  # a cache always holds other names too
+        for place in [self / name for name in names] if numbered else [self]:
+            remove(place.path, storage_options=self.storage_options)
 
 
 class EarlierRuns:
     """The numbered runs that another program left in a place. "x" refuses them, and "w" removes them."""
 
-    def __init__(self, place: Place, mode: str) -> None:
+    def __init__(self, place: Destination, mode: str) -> None:
         self._place, self._mode = place, mode
         self.numbers = place.numbers()
         if self.numbers and mode == "x":
@@ -81,11 +94,13 @@ class EarlierRuns:
         return self.numbers[-1] in self._place.numbers(), run.part_ids() or (run / 0).part_ids()
 
 
-def check_options(options: Mapping[str, Any]) -> None:
-    """Refuse bad options now, since the first run may come after hours of training."""
+def checked(options: Options) -> dict[str, Any]:
+    """The options that are no `Destination`'s. Bad ones are refused now, and not after hours of training."""
     if taken := sorted({"rank", "world_size"} & set(options)):
         raise TypeError(f"{taken} cannot be given: the framework says which process this is")
-    SpillCache(None, **{name: value for name, value in options.items() if name != "storage_options"}).close()
+    own = {name: value for name, value in options.items() if name != "storage_options"}
+    SpillCache(None, **own).close()
+    return own
 
 
 class NumberedCaches:
@@ -95,20 +110,19 @@ class NumberedCaches:
     "w" removes them all when the first new one starts, and "a" numbers on from the last.
     """
 
-    def __init__(self, root: Location | None, options: Mapping[str, Any]) -> None:
-        check_options(options)
-        self.options = dict(options)
+    def __init__(self, root: Location | None, options: Options) -> None:
+        self.options = checked(options)
         mode = self.options.pop("mode", "x")
-        self.root = None if root is None else Place(root, options)
+        self.root = None if root is None else Destination.at(root, options)
         self._earlier = None if self.root is None else EarlierRuns(self.root, mode)
         self._number = max(self._earlier.numbers, default=-1) if self._earlier and mode == "a" else -1
 
     @property
-    def latest(self) -> Place:
+    def latest(self) -> Destination:
         assert self.root is not None
         return self.root / self._number
 
-    def start(self, ranks: Ranks, **overrides: Any) -> SpillCache:
+    def start(self, ranks: Peers, **overrides: Any) -> SpillCache:
         """Open the next run's cache. All ranks must call it. A temporary one is this process's alone."""
         self._number += 1
         if self._earlier is None:
@@ -117,9 +131,8 @@ class NumberedCaches:
         if ranks.rank == 0:
             self._earlier.make_room()
         ranks.barrier()
-        return self.reopen(ranks, **overrides, mode="x")
+        return self.latest.open(ranks, self.options | overrides)
 
-    def reopen(self, ranks: Ranks, **overrides: Any) -> SpillCache:
+    def reopen(self, ranks: Peers) -> SpillCache:
         """Go on with this rank's part of the latest run, after it was closed."""
-        options: dict[str, Any] = self.options | {"mode": "a"} | overrides
-        return SpillCache(self.latest.path, rank=ranks.rank, world_size=ranks.world_size, **options)
+        return self.latest.open(ranks, self.options | {"mode": "a"})

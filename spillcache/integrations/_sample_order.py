@@ -9,7 +9,7 @@ import torch
 
 from spillcache._base.errors import index_refusal
 from spillcache._base.extras import require
-from spillcache._predict import agreement, loaders, tracing
+from spillcache._predict.loading import agreement, loaders, tracing
 
 if TYPE_CHECKING:
     from accelerate import Accelerator  # type: ignore[import-untyped]
@@ -20,7 +20,7 @@ _accelerate = require("accelerate.utils", "transformers")
 FILLER = -1  # The index of a row that only evens out the ranks' last batches.
 
 # The Trainer keeps a loader that has persistent workers, and so its traced copy must last too.
-_copies: weakref.WeakKeyDictionary[Any, Any] = weakref.WeakKeyDictionary()
+_copies: weakref.WeakKeyDictionary[loaders.Batched, loaders.Batched] = weakref.WeakKeyDictionary()
 
 
 class SampleOrder:
@@ -30,7 +30,7 @@ class SampleOrder:
     the order that the `Trainer` would gather them, which is the order of an iterable data set.
     """
 
-    def __init__(self, loader: Any, accelerator: Accelerator, as_they_come: bool) -> None:
+    def __init__(self, loader: loaders.Batched, accelerator: Accelerator, as_they_come: bool) -> None:
         self._accelerator = accelerator
         self._num_seen = 0
         self._trace: tracing.Trace | None = None
@@ -46,7 +46,7 @@ class SampleOrder:
         # Whether any sample may be read at another place than it was computed, or be left out.
         self.moves_rows = accelerator.num_processes > 1 or not self._in_order
 
-    def next_index(self, inputs: Any) -> torch.Tensor:
+    def next_index(self, inputs: object) -> torch.Tensor:
         """The indices of the batch that the loader just gave. All ranks must call it."""
         if self._trace and not self._num_seen and self._in_order and not self._trace.knows(inputs):
             self._trace = None

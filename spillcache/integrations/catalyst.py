@@ -12,7 +12,7 @@ import torch.distributed as dist
 from spillcache import SpillCache
 from spillcache._base.extras import require
 from spillcache._store.files.store import Location
-from spillcache.integrations._numbered import NumberedCaches, Ranks
+from spillcache.integrations._numbered import NumberedCaches, Peers
 
 __all__ = ["AccumulativeMetric"]
 
@@ -103,7 +103,7 @@ class AccumulativeMetric(_Original):  # type: ignore[misc]
         return super().__call__(*args, **kwargs)
 
 
-def _ranks() -> Ranks:
+def _ranks() -> Peers:
     if dist.is_available() and dist.is_initialized():
-        return Ranks(dist.get_rank(), dist.get_world_size(), dist.barrier)
-    return Ranks()
+        return Peers(dist.get_rank(), dist.get_world_size(), dist.barrier)
+    return Peers()

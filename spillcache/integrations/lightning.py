@@ -4,19 +4,18 @@ from __future__ import annotations
 
 import contextlib
 import warnings
-import weakref
 from collections.abc import Iterable, Iterator, Sequence
 from importlib import import_module
 from importlib.util import find_spec
 from typing import TYPE_CHECKING, Any
 
-from spillcache import CacheExistsError, SchemaError, SpillCache, StaleCacheError
+from spillcache import CacheExistsError, SpillCache, StaleCacheError
 from spillcache._base import checks
-from spillcache._base.errors import index_refusal, is_about_index
+from spillcache._base.errors import index_refusal
 from spillcache._base.extras import require
-from spillcache._predict import agreement, loaders, tracing
+from spillcache._predict.loading import agreement, loaders, tracing
 from spillcache._store.files.store import Location
-from spillcache.integrations._numbered import EarlierRuns, Place, check_options
+from spillcache.integrations._numbered import Destination, EarlierRuns, Peers, checked
 
 __all__ = ["SpillWriter"]
 
@@ -35,10 +34,10 @@ else:
     _PredictionWriter = type("_PredictionWriter", _WRITERS, {})
 
 _STEPS = {"predict": "predict_step", "validate": "validation_step", "test": "test_step"}
-_WITHOUT_INDEX = "To store the rows as they come, use SpillWriter(path, index=False)."
-_agreed: weakref.WeakSet[tracing.Trace] = (
-    weakref.WeakSet()
-)  # of the loaders whose data the ranks have compared
+_WAYS_OUT = (
+    "The index comes from the loader's sampler. To store the rows as they come, use "
+    "SpillWriter(path, index=False)."
+)
 
 
 class SpillWriter(_PredictionWriter):
@@ -74,21 +73,23 @@ class SpillWriter(_PredictionWriter):
         stages = [stages] if isinstance(stages, str) else list(stages)
         self._stages = {checks.one_of("each of stages", stage, tuple(_STEPS)) for stage in stages or [""]}
         self._numbered = self._stages != {"predict"}
-        check_options(cache_options)
-        self._mode = cache_options.pop("mode", "x")
+        self._options = checked(cache_options)
+        self._mode = self._options.pop("mode", "x")
         if self._mode == "a" and not self._numbered:
             raise ValueError(
                 "SpillWriter cannot take mode='a': Lightning would compute every sample again, and the old "
                 "values would be the ones read. Pass mode='w', or resume with spillcache.predict."
             )
-        self._place = Place(path, cache_options)
+        self._place = Destination.at(path, cache_options)
         # Now, since the first run may come after hours of training.
         numbered = self._stages if self._numbered else ()
         self._earlier = {stage: EarlierRuns(self._place / stage, self._mode) for stage in numbered}
         self._index = index
-        self._options = cache_options
+        self._due: tuple[str, int] | None = (
+            None  # A run's stage and its count of caches, until they are open.
+        )
         self._caches: dict[int, SpillCache] = {}  # The open ones, by loader.
-        self._loaders: dict[int, Any] = {}  # Those that are traced.
+        self._loaders: dict[int, loaders.Loader] = {}  # Those that are traced.
         self._drawn: tracing.Drawn | None = None  # The current batch's samples.
 
     @property
@@ -129,7 +130,7 @@ class SpillWriter(_PredictionWriter):
         self,
         trainer: Trainer,
         pl_module: LightningModule,
-        batch: Any,
+        batch: object,
         batch_idx: int,
         dataloader_idx: int = 0,
     ) -> None:
@@ -137,24 +138,17 @@ class SpillWriter(_PredictionWriter):
         self._drawn = None
         if (loader := self._loaders.get(dataloader_idx)) is None:
             return
-        writers = (
-            c
-            for c in vars(trainer)["callbacks"]
-            if isinstance(c, SpillWriter) and dataloader_idx in c._loaders
-        )
-        if (first := next(writers)) is not self:  # A batch can be asked about only once.
+        writers = (each for each in vars(trainer)["callbacks"] if isinstance(each, SpillWriter))
+        first = next(each for each in writers if dataloader_idx in each._loaders)
+        if first is not self:  # A batch can be asked about only once.
             self._drawn = first._drawn
             return
         trace = tracing.trace_of(loader)
         assert trace is not None
-        if (
-            not self._caches[dataloader_idx].num_batches
-            and loaders.is_sequential(loader)
-            and not trace.knows(batch)
-        ):
+        if not batch_idx and loaders.is_sequential(loader) and not trace.knows(batch):
             del self._loaders[dataloader_idx]  # Its own __iter__ makes other batches, of samples in order.
             return
-        with _explained():
+        with tracing.explained(_WAYS_OUT):
             self._drawn = trace.next(batch)
 
     on_validation_batch_start = on_test_batch_start = on_predict_batch_start
@@ -163,37 +157,39 @@ class SpillWriter(_PredictionWriter):
         self,
         trainer: Trainer,
         pl_module: LightningModule,
-        prediction: Any,
+        prediction: object,
         batch_indices: Sequence[int] | None,
-        batch: Any,
+        batch: object,
         batch_idx: int,
         dataloader_idx: int,
     ) -> None:
         """Store one batch. A prediction of `None` is left out."""
-        self._store(dataloader_idx, prediction)
+        self._store(trainer, dataloader_idx, prediction)
 
     def on_validation_batch_end(
         self,
         trainer: Trainer,
         pl_module: LightningModule,
-        outputs: Any,
-        batch: Any,
+        outputs: object,
+        batch: object,
         batch_idx: int,
         dataloader_idx: int = 0,
     ) -> None:
         """Store one batch. Outputs of `None` are left out."""
-        self._store(dataloader_idx, outputs)
+        self._store(trainer, dataloader_idx, outputs)
 
     on_test_batch_end = on_validation_batch_end
 
     def on_predict_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         """Finish the caches, and wait until every rank has, so that any of them can open the result."""
+        self._open(trainer)
         if self._caches:
             self._close_before(max(self._caches) + 1)
             self._loaders = {}
             trainer.strategy.barrier()
 
     def on_validation_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._open(trainer)
         if self._caches and not self._caches[max(self._caches)].num_batches:
             step = _STEPS["test" if trainer.testing else "validate"]
             warnings.warn(f"{step} returned nothing, so SpillWriter's cache is empty.", stacklevel=2)
@@ -204,41 +200,46 @@ class SpillWriter(_PredictionWriter):
     def on_exception(self, trainer: Trainer, pl_module: LightningModule, exception: BaseException) -> None:
         """Commit the whole batches, and leave the open caches unfinished."""
         _leave_loaders(trainer)
-        caches, self._loaders = contextlib.ExitStack(), {}
+        caches, self._loaders, self._due = contextlib.ExitStack(), {}, None
         while self._caches:
             caches.push(self._caches.popitem()[1])
         caches.__exit__(type(exception), exception, exception.__traceback__)
 
     def _start(self, trainer: Trainer, stage: str) -> None:
-        """Open every loader's cache, so that a path in use fails before any work is done."""
         loop: Any = trainer._active_loop
         combined = loop._combined_loader
         # Loaders that are drawn from together share a cache, whose rows have no index.
-        groups = (
-            [[each] for each in combined.flattened]
-            if combined._mode == "sequential"
-            else [combined.flattened]
-        )
-        with _explained():
+        flat = combined.flattened
+        groups = [[each] for each in flat] if combined._mode == "sequential" else [flat]
+        with tracing.explained(_WAYS_OUT):
             self._loaders = {n: g[0] for n, g in enumerate(groups) if self._index and _is_indexed(trainer, g)}
+        self._due = stage, len(groups)
+        # A path that is in use should fail before any work is done, but not be cleared before a step works.
+        if self._mode != "w":
+            self._open(trainer)
+
+    def _open(self, trainer: Trainer) -> None:
+        """Open every loader's cache, unless that is done. All ranks must call it."""
+        if self._due is None:
+            return
+        (stage, count), self._due = self._due, None
         place, options = self._make_room(trainer, stage), self._options
         if self._numbered:
             attrs = {"epoch": trainer.current_epoch, "step": trainer.global_step}
             options = options | {"attrs": attrs | dict(options.get("attrs") or {})}
-        for number in range(len(groups)):
-            path = (place if len(groups) == 1 else place / number).path
-            self._caches[number] = SpillCache(
-                path, rank=trainer.global_rank, world_size=trainer.world_size, **options
-            )
+        ranks = Peers(trainer.global_rank, trainer.world_size)
+        for number in range(count):
+            self._caches[number] = (place if count == 1 else place / number).open(ranks, options)
 
-    def _store(self, loader: int, outputs: Any) -> None:
+    def _store(self, trainer: Trainer, loader: int, outputs: object) -> None:
+        self._open(trainer)
         self._close_before(loader)  # Loaders run in turn, so one budget serves them all.
         drawn = self._drawn
         if self._caches and outputs is not None and (drawn is None or drawn.real.any()):
-            with _explained():
+            with tracing.explained(_WAYS_OUT):
                 self._caches[loader].append(outputs, index=drawn and drawn.positions)
 
-    def _make_room(self, trainer: Trainer, stage: str) -> Place:
+    def _make_room(self, trainer: Trainer, stage: str) -> Destination:
         """The place of this run. An earlier one there may be of another number of loaders."""
         place, number = self._place, 0
         trainer.strategy.barrier()  # A slower rank may still be reading a cache that is about to go.
@@ -291,13 +292,13 @@ def _is_indexed(trainer: Trainer, group: list[Any]) -> bool:
             raise index_refusal(f"the loader does not show which samples a batch holds, and {why}.")
         return False
     own_data = trainer.world_size > 1 and loaders.is_sequential(loader)
-    if trainer.world_size > 1 and trace not in _agreed:
+    if trainer.world_size > 1 and not trace.agreed:
         with _on_every_rank(trainer) as agree:
             if own_data:
                 agreement.require_own_data(agree, loader, trainer.global_rank)
             else:
                 agreement.require_same_data(agree, loader)
-        _agreed.add(trace)
+        trace.agreed = True
     return not own_data
 
 
@@ -311,16 +312,6 @@ def _on_every_rank(trainer: Trainer) -> Iterator[agreement.Agree]:
         raise
     if not trainer.strategy.reduce_boolean_decision(True):
         raise StaleCacheError("the ranks' data sets do not fit together. Another rank's error says how.")
-
-
-@contextlib.contextmanager
-def _explained() -> Iterator[None]:
-    try:
-        yield
-    except SchemaError as error:
-        if is_about_index(error):
-            error.add_note(f"The index comes from the loader's sampler. {_WITHOUT_INDEX}")
-        raise
 
 
 def _warn_if_kept_in_ram(trainer: Trainer) -> None:

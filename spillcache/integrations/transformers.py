@@ -18,14 +18,14 @@ import torch
 import spillcache
 from spillcache import CacheView, Field, LazyArray, RaggedArray, SchemaError, SpillCache
 from spillcache._base.budget import VIEW_GB, VIEW_NBYTES
-from spillcache._base.errors import is_about_index
 from spillcache._base.extras import require
 from spillcache._batch import structure
 from spillcache._batch.options import Rules
 from spillcache._predict import store
+from spillcache._predict.loading import loaders, tracing
 from spillcache._store.files.store import Location
 from spillcache._view.summaries.per_batch import PADDED
-from spillcache.integrations._numbered import NumberedCaches, Ranks
+from spillcache.integrations._numbered import NumberedCaches, Peers
 from spillcache.integrations._sample_order import FILLER, SampleOrder
 
 __all__ = ["SpillTrainerMixin"]
@@ -39,6 +39,11 @@ else:
 
 _PAD = -100
 _VISIBLE_WITHIN_S = 60  # A network file system may show another node's commit late.
+_WAYS_OUT = (
+    "The index has one entry for each sample that the loader drew. If the collator drops or adds samples, or "
+    "the sampler repeats them, pass spill_options={'fields': {'*': Field(per_sample=False)}}, which keeps "
+    "the loader's order."
+)
 
 
 class SpillTrainerMixin(_Base):
@@ -82,7 +87,7 @@ class SpillTrainerMixin(_Base):
 
     def evaluation_loop(
         self,
-        dataloader: Any,
+        dataloader: loaders.Batched,
         description: str,
         prediction_loss_only: bool | None = None,
         ignore_keys: list[str] | None = None,
@@ -129,7 +134,7 @@ class SpillTrainerMixin(_Base):
 class _Evaluation:
     """One pass over a loader: stores each step's outputs, and reads them back as the `Trainer` would."""
 
-    def __init__(self, trainer: Any, loader: Any, runs: NumberedCaches, stack: ExitStack) -> None:
+    def __init__(self, trainer: Any, loader: loaders.Batched, runs: NumberedCaches, stack: ExitStack) -> None:
         self._trainer = trainer
         self._runs = runs
         self._rules = Rules(None, (), runs.options.get("fields"))
@@ -138,7 +143,7 @@ class _Evaluation:
         self._preprocess = trainer.preprocess_logits_for_metrics
         self._extras = [] if trainer.args.batch_eval_metrics else trainer.args.include_for_metrics
         accelerator = trainer.accelerator
-        self._ranks = Ranks(
+        self._ranks = Peers(
             accelerator.process_index, accelerator.num_processes, accelerator.wait_for_everyone
         )
         as_they_come = not self._rules.fields.get("*", Field()).per_sample
@@ -151,7 +156,7 @@ class _Evaluation:
     def step(self, model: Any, inputs: Any, *args: Any, **kwargs: Any) -> tuple[Any, Any, Any]:
         """Stands in for `prediction_step`."""
         trainer = self._trainer
-        with _explained():
+        with tracing.explained(_WAYS_OUT):
             index = self._order.next_index(inputs)
         loss, logits, labels = self._predict(model, inputs, *args, **kwargs)
         if logits is not None and self._preprocess is not None:
@@ -176,15 +181,13 @@ class _Evaluation:
             return {}
         fields = self._view(self._cache).fields
 
-        def lazy(path: str, _: Any) -> Any:
+        def lazy(path: str, _: object) -> object:
             if (field := fields.get(path)) is None:
                 return None
             if path in self._grouped and isinstance(field, RaggedArray) and np.ptp(field.shapes[:, 0]):
-                array = field.joined  # Such as a row for each token: padding would add rows.
-            else:
-                array = field.padded(_PAD) if isinstance(field, RaggedArray) else field
-                array = array.joined if path in self._grouped else array
-            return array
+                return field.joined  # Such as a row for each token: padding would add rows.
+            array = field.padded(_PAD) if isinstance(field, RaggedArray) else field
+            return array.joined if path in self._grouped else array
 
         return dict(structure.map_leaves(lazy, self._paths))
 
@@ -195,7 +198,9 @@ class _Evaluation:
         budget_gb = self._runs.options.get("budget_gb", "auto")
         budget_gb = VIEW_GB if budget_gb == "auto" else min(budget_gb, VIEW_GB)
         place = self._runs.latest
-        return spillcache.open(place.path, budget_gb=budget_gb, wait_s=_VISIBLE_WITHIN_S, **place.access)
+        return spillcache.open(
+            place.path, budget_gb=budget_gb, wait_s=_VISIBLE_WITHIN_S, storage_options=place.storage_options
+        )
 
     def _store(self, batch: dict[str, Any], index: torch.Tensor) -> None:
         if self._runs.root is None and self._ranks.world_size > 1:
@@ -224,14 +229,14 @@ class _Evaluation:
                 return leaf[(slice(None),) * axis + (real,)]
             return leaf
 
-        with _explained():
+        with tracing.explained(_WAYS_OUT):
             self._cache.append(structure.map_leaves(by_sample, batch, sequence=tuple), index=index[real])
 
     def _gather(self, batch: dict[str, Any], index: torch.Tensor) -> tuple[dict[str, Any], torch.Tensor]:
         """Join all ranks' batches, since they have no folder in common to write their parts to."""
         accelerator = self._trainer.accelerator
 
-        def gather(_: str, leaf: Any) -> Any:
+        def gather(_: str, leaf: object) -> object:
             if not isinstance(leaf, torch.Tensor):
                 return leaf
             leaf = accelerator.pad_across_processes(leaf.to(accelerator.device), dim=1, pad_index=_PAD)
@@ -243,7 +248,7 @@ class _Evaluation:
         """Start the cache. The first batch shows which outputs do not have one row for each sample."""
         fields = dict(self._rules.fields)
 
-        def note(path: str, leaf: Any) -> str:
+        def note(path: str, leaf: object) -> str:
             field, rows = self._rules.at(tuple(path.split("/"))).field, _num_rows(leaf)
             if field.batch_dim or not field.per_sample or rows is None or rows == size:
                 return path
@@ -274,21 +279,7 @@ def _decodable(_: str, array: LazyArray | None) -> LazyArray | np.ndarray | None
 
 
 @contextmanager
-def _explained() -> Iterator[None]:
-    try:
-        yield
-    except SchemaError as error:
-        if is_about_index(error):
-            error.add_note(
-                "The index has one entry for each sample that the loader drew. If the collator drops or adds "
-                "samples, or the sampler repeats them, pass spill_options={'fields': {'*': "
-                "Field(per_sample=False)}}, which keeps the loader's order."
-            )
-        raise
-
-
-@contextmanager
-def _swapped(owner: Any, name: str, value: Any) -> Iterator[None]:
+def _swapped(owner: object, name: str, value: object) -> Iterator[None]:
     own = vars(owner)
     before = {name: own[name]} if name in own else {}
     own[name] = value

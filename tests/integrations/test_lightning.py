@@ -129,6 +129,16 @@ def test_a_failure_leaves_an_unfinished_cache_that_mode_w_replaces(pl, path):
         predict(pl, [SpillWriter(path)], loader, lambda x: pytest.fail("the model ran"))
 
 
+@pytest.mark.parametrize("count", [1, 2])
+def test_mode_w_keeps_the_old_caches_until_a_step_has_worked(path, count):
+    loaders = [DataLoader(X, batch_size=4)] * count
+    predict(PACKAGES[0], [SpillWriter(path)], loaders)
+    files = files_in(path)
+    with pytest.raises(ZeroDivisionError):
+        predict(PACKAGES[0], [SpillWriter(path, mode="w")], loaders, lambda x: 1 / 0)
+    assert files_in(path) == files
+
+
 @pytest.mark.parametrize("returns", [None, True])
 def test_return_predictions_left_on_warns(pl, path, returns):
     with pytest.warns(UserWarning, match="return_predictions=False"):

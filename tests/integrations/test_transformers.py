@@ -452,6 +452,26 @@ def test_a_collator_that_sorts_is_undone(tmp_path):
     assert_same_arrays(got[:2], build(Trainer, tmp_path).predict(make_data())[:2])
 
 
+def test_a_collator_that_refills_is_refused(tmp_path):
+    def refill(samples):
+        return collate([samples[0] if len(sample["labels"]) == 7 else sample for sample in samples])
+
+    with pytest.raises(spillcache.SchemaError, match="puts another in its place"):
+        build(SpillTrainer, tmp_path, data_collator=refill).predict(make_data())
+
+
+def test_a_sampler_that_repeats_samples_with_other_values_is_refused(tmp_path):
+    class Repeating(SpillTrainer):
+        def _get_eval_sampler(self, dataset):
+            return [*range(4)] * 3
+
+    trainer = build(
+        Repeating, tmp_path, preprocess_logits_for_metrics=lambda z, y: z + 50 * torch.rand(z.shape)
+    )
+    with pytest.raises(spillcache.SchemaError, match=r"same sample again.*per_sample=False"):
+        trainer.predict(make_data())
+
+
 def test_the_mixin_must_come_first():
     with pytest.raises(TypeError, match=r"class Late\(SpillTrainerMixin, Trainer\)"):
 

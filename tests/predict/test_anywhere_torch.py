@@ -25,7 +25,6 @@ def predict(path, index, sign=1, **options):
 @pytest.fixture(scope="module")
 def server():
     with Server().running() as server:
-        server.client.create_bucket(Bucket="lab")
         yield server
 
 

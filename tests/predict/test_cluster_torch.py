@@ -1,6 +1,7 @@
 """`predict(client=)` on a Dask cluster of two processes, on the loopback interface."""
 
 import _thread
+import functools
 import os
 import signal
 import threading
@@ -87,6 +88,43 @@ def test_calling_again_checks_resumes_and_grows(model, client, path):
         predict(model, client, path, -X, index=names, mode="a")
 
 
+def test_a_cache_grows_by_position_here_or_on_the_cluster(model, client, path):
+    for count, where in (15, None), (30, client), (45, None), (60, client):
+        assert not predict(model, where, path, X[:count], mode="a", max_batches=1).complete
+        assert_same_bits(predict(model, where, path, X[:count], mode="a")["output"], 3 * X[:count])
+        assert spillcache.open(path).num_samples == count
+
+
+def test_going_back_to_an_earlier_list_finishes_the_cache(model, client, path):
+    names = list(map(str, range(30)))
+    predict(model, client, path, X[:10], index=names[:10], mode="a")
+    assert not predict(model, client, path, X[:30], index=names, mode="a", max_batches=0).complete
+    assert predict(model, client, path, X[:10], index=names[:10], mode="a").complete
+
+
+def test_some_of_the_samples_do_not_finish_a_cache_that_expects_more(model, client, path):
+    predict(model, client, path, mode="a", max_batches=1)
+    assert not predict(model, client, path, loading={"sampler": range(30)}, mode="a").complete
+
+
+@pytest.mark.parametrize("clustered", [False, True])
+@pytest.mark.parametrize("index", ["auto", list(map(str, range(60)))], ids=["positions", "names"])
+def test_an_old_cache_stays_until_the_first_batch_has_worked(model, client, path, clustered, index):
+    run = functools.partial(predict, model, client if clustered else None, path, index=index, mode="w")
+    predict(model, None, path, -X[:20])
+    for mistake in {"step": lambda *_: {}["missing"]}, {"compression": "zip"}, {"exclude": ["emial"]}:
+        with pytest.raises((KeyError, ValueError), match=r"missing|zip|emial"):
+            run(**mistake)
+        assert_same_bits(spillcache.open(path)["output"], -3 * X[:20])
+    assert_same_bits(run()["output"], 3 * X)
+
+
+def test_a_run_that_fails_in_its_first_batch_can_simply_be_run_again(model, client, path):
+    with pytest.raises(KeyError):
+        predict(model, client, path, X[:10], step=lambda *_: {}["missing"])
+    assert_same_bits(predict(model, client, path, X[:10])["output"], 3 * X[:10])
+
+
 def test_a_loader_that_drops_samples_finishes(model, client, path):
     predict(model, client, path, X[:25], {"drop_last": True})
     assert_same_bits(spillcache.open(path)["output"], 3 * X[:20])
@@ -146,15 +184,15 @@ def test_ctrl_c_cancels_the_tasks(model, client, path, tmp_path):
     threading.Thread(target=interrupt).start()
     with pytest.raises(KeyboardInterrupt):
         predict(model, client, path, X.repeat(10, 1), step=step)
-    states = client.run
-    while any(
-        states(
-            lambda dask_worker: {t.state for t in dask_worker.state.tasks.values()} - {"cancelled"}
-        ).values()
-    ):
+
+    def states():
+        found = client.run(lambda dask_worker: [task.state for task in dask_worker.state.tasks.values()])
+        return set().union(*found.values())
+
+    while states() - {"cancelled"}:
         time.sleep(0.01)
     (tmp_path / "go on").touch()
-    while any(states(lambda dask_worker: len(dask_worker.state.tasks)).values()):
+    while states():
         time.sleep(0.01)
     assert len(model.notes("batch")) <= 2
 
@@ -166,6 +204,7 @@ def test_ctrl_c_cancels_the_tasks(model, client, path, tmp_path):
         ({"index": None}, "index='auto'"),
         ({"rank": 0}, "deals the samples itself"),
         ({"loading": {"sampler": DistributedSampler(X, 2, 0)}}, "deals the samples itself"),
+        ({"loading": {"sampler": [0, 1, 1]}}, "each sample once, got sample 1 again"),
         ({"client": "tcp://127.0.0.1:1"}, "must be a dask.distributed.Client"),
     ],
 )
@@ -183,7 +222,6 @@ def test_a_killed_worker_loses_nothing_on_s3(model, client, tmp_path):
         return model(x)
 
     with Server().running() as server:
-        server.client.create_bucket(Bucket="lab")
         remote = {"path": "s3://lab/preds.zarr", "storage_options": server.options}
         view = predict(model, client, step=step, index=list(map(str, range(60))), mode="a", **remote)
         assert (tmp_path / "killed").exists()

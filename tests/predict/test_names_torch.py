@@ -6,7 +6,8 @@ import torch
 from torch.utils.data import DataLoader, DistributedSampler
 
 import spillcache
-from spillcache import IncompleteCacheError, StaleCacheError
+from spillcache import IncompleteCacheError, SchemaError, StaleCacheError
+from tests.support import files_in
 
 
 class Files:
@@ -44,14 +45,8 @@ def test_a_later_list_may_add_drop_and_reorder(path):
     assert_holds(predict(Files(range(8)), path), range(8))
     files = Files([9, 7, 6, 5, 8, 3, 2, 0])
     assert_holds(predict(files, path), files.numbers)
-    assert files.loaded == [
-        2,
-        3,
-        6,
-        7,
-        9,
-        8,
-    ]  # the first and the last batch that are still whole, and the new
+    # The first and the last batch that are still whole, and then the new files.
+    assert files.loaded == [2, 3, 6, 7, 9, 8]
     assert_holds(spillcache.open(path), [*range(8), 9, 8])
 
 
@@ -87,6 +82,35 @@ def test_ranks_grow_a_cache(path, index):
                 spillcache.open(path)
     assert_holds(spillcache.open(path).loc(Files(grown).names), grown)
     assert spillcache.open(path).num_samples == 9
+
+
+def test_ranks_follow_a_list_that_drops_and_reorders_in_a_world_of_any_size(path):
+    predict(Files(range(6)), path)
+    for numbers in [9, 5, 4, 8, 1, 0, 7], [7, 0, 10, 11]:
+        predict(Files(numbers), path, rank=1, max_batches=0)
+        for rank in range(2):
+            predict(Files(numbers), path, rank=rank)
+        assert_holds(spillcache.open(path).loc(Files(numbers).names), numbers)
+    assert_holds(spillcache.open(path), [*range(6), 9, 8, 7, 10, 11])
+    assert_holds(predict(Files([12, 3, 9]), path), [12, 3, 9])
+
+
+@pytest.mark.parametrize("indices", [[None, "name", None], ["name", None, "name"]], ids=["a list", "a key"])
+def test_names_may_come_in_a_list_one_time_and_in_the_batch_the_next(path, indices):
+    for count, index in zip([3, 5, 8], indices, strict=True):
+        assert_holds(predict(Files(range(count)), path, index), range(count))
+
+
+def test_embeddings_grow_and_an_added_field_catches_up(path):
+    def model(x):
+        return x[:, None] * torch.tensor([3.0, 4.0])
+
+    for numbers in range(5), [7, *range(1, 7)]:
+        emb = predict(files := Files(numbers), path, model=model)
+        assert emb.loc(files.names[:1])["output"][:].tolist() == [[3 * numbers[0], 4 * numbers[0]]]
+        norms = np.sqrt((emb["output"] ** 2).lazy.sum(axis=1))
+        added = spillcache.add_fields(path, {"norm": norms}, resume=True)
+        assert added.loc(files.names)["norm"][:].tolist() == [5 * number for number in numbers]
 
 
 def test_ranks_grow_a_cache_by_position(path):
@@ -138,7 +162,7 @@ def test_a_loader_that_drops_its_last_batch_lists_only_what_it_draws(path):
         (["a", "b", "a"], ValueError, "'a' at places 0 and 2"),
         (["a", "b"], ValueError, "3 samples, got 2"),
         (["a", 1, "c"], TypeError, "1 at place 1"),
-        ([1, 2, 3], (TypeError, ValueError, StaleCacheError), "string"),
+        ([1, 2, 3], SchemaError, "a string.*got 1"),
     ],
 )
 def test_a_bad_list_shows_the_offender_and_changes_nothing(path, names, error, match):
@@ -163,3 +187,25 @@ def test_tasks_of_any_scheduler_write_their_shares(path, named):
         assert spillcache.predict(double, loader, path, **options) is None
         assert spillcache.open(path, partial=True).complete == (number > 0)
     assert spillcache.open(path)["output"][:].tolist() == list(range(0, 14, 2))
+
+
+@pytest.mark.parametrize(
+    ("change", "match"),
+    [({"seed": 1}, "other weights"), ({"step": lambda model, x: -model(x)}, "field 'output'")],
+    ids=["weights", "step"],
+)
+def test_a_task_with_another_model_is_refused_before_it_writes(path, change, match):
+    def task(share, seed=0, **options):
+        torch.manual_seed(seed)
+        loader = DataLoader(torch.arange(8.0)[:, None], 2, sampler=share)
+        spillcache.predict(
+            torch.nn.Linear(1, 3), loader, path, mode="a", rank="any", progress=False, **options
+        )
+
+    task(range(4))
+    files = files_in(path)
+    with pytest.raises(StaleCacheError, match=match):
+        task(range(4, 8), **change)
+    assert files_in(path) == files
+    task(range(4, 8))
+    assert spillcache.open(path).num_samples == 8

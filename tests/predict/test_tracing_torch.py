@@ -165,6 +165,7 @@ def test_a_collate_that_keeps_the_order_costs_one_more_call_for_most_batches():
 
 @pytest.mark.parametrize("stop", [None, 1])
 def test_a_sampler_that_repeats_samples_with_augmentation_is_refused(path, stop):
+    torch.manual_seed(0)
     loader = DataLoader(X[:4], 4, sampler=[*range(4)] * 3)
     options = {"step": lambda _, x: x + torch.rand(len(x)) / 10, "mode": "a"}
     if stop:
@@ -230,6 +231,15 @@ def test_ranks_that_shuffle_a_data_set_each_or_all_go_through_the_same_are_refus
     predict(DataLoader(X, 2), tmp_path / "same", rank=0, world_size=2)
     with pytest.raises(ValueError, match="stored twice"):
         predict(DataLoader(X, 2), tmp_path / "same", rank=1, world_size=2)
+
+
+def test_a_retried_share_without_an_index_does_not_finish_the_cache(path):
+    options = {"index": None, "num_samples": 8, "world_size": 3}
+    for rank, rows in enumerate([X[:4], X[4:]]):
+        predict(DataLoader(rows, 2), path, rank=rank, **options)
+    with pytest.raises(SchemaError, match="at most num_samples=8"):
+        predict(DataLoader(X[4:], 2), path, rank=2, **options)
+    assert spillcache.open(path, partial=True)["output"][:].tolist() == X.tolist()
 
 
 def test_a_rank_with_other_weights_is_refused_before_it_commits(path):

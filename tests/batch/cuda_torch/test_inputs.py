@@ -7,7 +7,7 @@ from transformers import BatchEncoding, BatchFeature
 
 import spillcache
 from spillcache._batch import cuda
-from spillcache._predict.devices import to_device
+from spillcache._predict.model.devices import to_device
 from tests.batch.cuda_torch.data import BUDGET_GB, batch
 from tests.support import assert_same_bits
 

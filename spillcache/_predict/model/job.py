@@ -1,16 +1,18 @@
 """What `predict` does to one batch, and what it records of that."""
 
-from collections.abc import Callable, Iterable, Mapping
+import inspect
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 from spillcache._base import checks
 from spillcache._base.errors import SchemaError, UnsuitableError
+from spillcache._base.tensors import is_tensor
 from spillcache._batch import containers, structure
 from spillcache._batch.options import Field, Rules
-from spillcache._predict.devices import device_of, to_device
-from spillcache._predict.inputs import caller, copied, pick
-from spillcache._predict.models import Modules
-from spillcache._predict.weights import without_collectives
+from spillcache._predict.loading.batches import Key, copied, pick
+from spillcache._predict.model.devices import Device, device_of, to_device
+from spillcache._predict.model.modules import Modules
+from spillcache._predict.model.weights import unwrapped, without_collectives
 from spillcache._store.format import tree
 
 Step = Callable[[Any, Any], Any]
@@ -27,8 +29,8 @@ class Job:
         model: Any,
         step: Step | None,
         inputs: Iterable[str] | None,
-        keep: Iterable[str] | Mapping[str, Any],
-        device: Any,
+        keep: Iterable[str] | Mapping[str, Key],
+        device: Device | None,
         model_mode: str,
         rules: Rules,
     ) -> None:
@@ -40,7 +42,7 @@ class Job:
         self.kept = dict(keep) if isinstance(keep, Mapping) else {key: key for key in _listed(keep)}
         self._rules = rules
         self._model = without_collectives(model) if step is None else model
-        self._step = step or caller(model, self._inputs)
+        self._step = step or _default_step(model, self._inputs)
         self._device = device_of(model) if device is None else device
         self._chosen_device = device
         self.modules = Modules(self._model, model_mode)
@@ -56,7 +58,7 @@ class Job:
         if self._chosen_device is not None and self.modules.known:
             owner.to(self._chosen_device)
 
-    def __call__(self, batch: Any) -> Any:
+    def __call__(self, batch: object) -> object:
         """The tree to store for a batch."""
         extras = {name: copied(pick(batch, key, "keep")) for name, key in self.kept.items()}
         return _with_kept(self.modules.call(self._step, self._model, to_device(batch, self._device)), extras)
@@ -92,11 +94,40 @@ class Job:
         return dict(checks.plain_json("inputs, keep and index", given))
 
 
-def _listed(keys: Any) -> list[Any]:
+def _default_step(model: object, inputs: Sequence[Key] | None) -> Step:
+    inner = unwrapped(model)
+    try:
+        parameters = list(inspect.signature(getattr(inner, "forward", inner)).parameters.values())
+    except ValueError:  # a built-in, or a traced module
+        parameters = []
+    named = {p.name for p in parameters if p.kind in (p.POSITIONAL_OR_KEYWORD, p.KEYWORD_ONLY)}
+    if schema := getattr(getattr(inner, "forward", None), "schema", None):  # TorchScript's signature
+        named |= {argument.name for argument in schema.arguments[1:]}
+    takes_any = any(p.kind == p.VAR_KEYWORD for p in parameters)
+
+    def step(model: Callable[..., object], batch: Any) -> object:
+        if inputs is not None:
+            chosen: dict[Any, object] = {key: pick(batch, key, "inputs") for key in inputs}
+            return model(*chosen.values()) if structure.is_sequence(batch) else model(**chosen)
+        if not isinstance(batch, Mapping):
+            return model(batch[0] if structure.is_sequence(batch) else batch)
+        chosen = {key: v for key, v in batch.items() if key in named or (takes_any and is_tensor(v))}
+        if not chosen:
+            raise ValueError(
+                f"the model takes {checks.listed(sorted(named))}, and the batch has "
+                f"{checks.listed(batch.keys())}. Name the keys with inputs=, or call the model yourself in "
+                "step=."
+            )
+        return model(**chosen)
+
+    return step
+
+
+def _listed(keys: Key | Iterable[Key]) -> list[Key]:
     return [keys] if isinstance(keys, str | int) else list(keys)
 
 
-def _with_kept(outputs: Any, extras: dict[Any, Any]) -> Any:
+def _with_kept(outputs: object, extras: dict[Any, object]) -> object:
     """The outputs, at the paths that they would have alone, and the extras beside them."""
     if not extras:
         return outputs

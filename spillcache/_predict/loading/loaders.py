@@ -6,11 +6,12 @@ Nothing here changes the caller's loader.
 import copy
 import sys
 from collections.abc import Iterable, Sized
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeGuard
 
 from torch.utils.data import BatchSampler, DataLoader, DistributedSampler, IterableDataset, SequentialSampler
 
 Loader = Iterable[Any]
+Batched = DataLoader[Any]  # one that `names_its_batches`
 
 _ACCELERATE = "accelerate.DataLoaderShard"
 _IN_TURN = ("torch.DataLoader", "torchdata.StatefulDataLoader")
@@ -19,7 +20,7 @@ _DEALING_IN_TURN = ("torch", "torchdata", "lightning", "lightning_fabric", "pyto
 _MAX_DEPTH = 8
 
 
-class Share(NamedTuple):
+class RankShare(NamedTuple):
     """One rank's part of a data set, as a sampler or Accelerate deals it."""
 
     rank: int
@@ -28,7 +29,7 @@ class Share(NamedTuple):
     whole: int | None = None  # the samples of all ranks together, if none is dropped
 
 
-def names_its_batches(loader: Loader) -> bool:
+def names_its_batches(loader: Loader) -> TypeGuard[Batched]:
     """Whether it is a `DataLoader` whose sampler gives the keys of each batch."""
     if not isinstance(loader, DataLoader) or isinstance(loader.dataset, IterableDataset):
         return False
@@ -82,7 +83,7 @@ def samplers_of(loader: Loader) -> list[Any]:
     return found
 
 
-def restarted(loader: Any, batches: Iterable[Any] | None = None, **settings: Any) -> Any:
+def restarted(loader: Any, batches: Iterable[Any] | None = None, **settings: object) -> Any:
     """A copy without any saved state. One that `names_its_batches` can be given other batches to load."""
     twin = copy.copy(loader)
     if base_of(loader) is not loader:
@@ -98,7 +99,7 @@ def restarted(loader: Any, batches: Iterable[Any] | None = None, **settings: Any
     return twin
 
 
-def plain_copy(loader: Any, batches: Iterable[Any], **settings: Any) -> Loader:
+def plain_copy(loader: Any, batches: Iterable[Any], **settings: object) -> Loader:
     """A `DataLoader` of torch's own class, with the data set and settings of one that names its batches."""
     twin = DataLoader.__new__(DataLoader)
     vars(twin).update(
@@ -125,7 +126,7 @@ def starts_midway(loader: Any) -> bool:
     return getattr(loader, "next_iter_state", None) is not None
 
 
-def share_of(loader: Loader) -> Share | None:
+def share_of(loader: Loader) -> RankShare | None:
     """The share that it gives, if it says that it serves one of several ranks."""
     # Accelerate deals a stream in its data set, and dispatched batches according to its state.
     parts = [*samplers_of(loader), getattr(loader, "dataset", None), getattr(loader, "state", None)]
@@ -145,24 +146,24 @@ def length_of(value: object) -> int | None:
         return None
 
 
-def _share_of(part: Any) -> Share | None:
+def _share_of(part: Any) -> RankShare | None:
     if isinstance(part, DistributedSampler):
         rank, world_size = part.rank, part.num_replicas
         if type(part).__iter__.__module__.partition(".")[0] not in _DEALING_IN_TURN:
-            return Share(rank, world_size)
+            return RankShare(rank, world_size)
         total = length_of(part.dataset)
         assert total is not None
         dropped = part.drop_last and total % world_size
-        return Share(rank, world_size, len(range(rank, total, world_size)), None if dropped else total)
+        return RankShare(rank, world_size, len(range(rank, total, world_size)), None if dropped else total)
     if not type(part).__module__.startswith("accelerate.") or not hasattr(part, "process_index"):
         return None
     rank, world_size, inner = part.process_index, part.num_processes, getattr(part, "batch_sampler", None)
     if not isinstance(inner, BatchSampler) or (total := length_of(getattr(inner, "sampler", None))) is None:
-        return Share(rank, world_size)
+        return RankShare(rank, world_size)
     turn = inner.batch_size // world_size if part.split_batches else inner.batch_size
     rounds, rest = divmod(total, turn * world_size)
     num_real = rounds * turn + min(max(rest - rank * turn, 0), turn)
-    return Share(rank, world_size, num_real, None if inner.drop_last and rest else total)
+    return RankShare(rank, world_size, num_real, None if inner.drop_last and rest else total)
 
 
 def _iterates_as(loader: object) -> str | None:

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator
 import numpy as np
 import torch
 
-from spillcache._predict import loaders
+from spillcache._predict.loading import loaders
 
 
 @contextlib.contextmanager

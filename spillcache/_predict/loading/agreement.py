@@ -6,14 +6,14 @@ from typing import Any
 import numpy as np
 
 from spillcache._base.errors import StaleCacheError
-from spillcache._predict import contents, loaders, randomness
+from spillcache._predict.loading import contents, loaders, randomness
 
 Agree = Callable[[str, dict[str, Any]], dict[str, Any]]  # gives the first writer's facts of that name
 _Checksums = dict[str, dict[str, int]]  # of each value of the sample at each position, as JSON
 _PROBED, _RELOADS = 8, 8
 
 
-def require_same_data(agree: Agree, loader: Any) -> None:
+def require_same_data(agree: Agree, loader: loaders.Batched) -> None:
     length = loaders.length_of(loader.dataset) or 0
     own = _load(loader, _spread(length))
     # The second also covers what a data set has grown by.
@@ -46,7 +46,7 @@ def require_same_data(agree: Agree, loader: Any) -> None:
             )
 
 
-def require_own_data(agree: Agree, loader: Any, rank: int) -> None:
+def require_own_data(agree: Agree, loader: loaders.Batched, rank: int) -> None:
     """For ranks that each go through a whole data set, and store it without an index."""
     length = loaders.length_of(loader.dataset) or 0
     own = {"length": length, "samples": (probed := _load(loader, _spread(length)))}
@@ -62,7 +62,7 @@ def _spread(length: int) -> list[int]:
     return list(map(int, np.linspace(0, length - 1, min(length, _PROBED)).round()))
 
 
-def _load(loader: Any, positions: list[int]) -> _Checksums:
+def _load(loader: loaders.Batched, positions: list[int]) -> _Checksums:
     """Through a worker if the loader has any, since a data set may rely on being opened there."""
     if not positions:
         return {}
@@ -74,5 +74,5 @@ def _load(loader: Any, positions: list[int]) -> _Checksums:
         return dict(zip(map(str, positions), plain, strict=True))
 
 
-def _checksums(samples: Any) -> dict[str, int]:
+def _checksums(samples: object) -> dict[str, int]:
     return contents.checksums(samples[0] if isinstance(samples, list) and len(samples) == 1 else samples)

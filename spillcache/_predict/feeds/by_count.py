@@ -2,18 +2,17 @@
 
 import itertools
 from collections.abc import Iterator
-from typing import Any
 
 import numpy as np
 from torch.utils.data import DataLoader, IterableDataset
 
 from spillcache._base.selections import edges_of
-from spillcache._predict import agreement, contents, inputs, loaders, randomness
 from spillcache._predict.check import Check, Probe
-from spillcache._predict.checksums import Checksums
-from spillcache._predict.feed import IRREGULAR, BatchIndex, Feed, Item
-from spillcache._predict.samples import cut, size_of
-from spillcache._predict.store import START_AGAIN, Run, Stored
+from spillcache._predict.feeds.checksums import Checksums
+from spillcache._predict.feeds.feed import IRREGULAR, BatchIndex, Feed, Item
+from spillcache._predict.loading import agreement, contents, loaders, randomness
+from spillcache._predict.loading.batches import copied, cut, size_of
+from spillcache._predict.store import START_AGAIN, Facts, Run, Stored
 
 _SEEN = "_seen"  # a note in a run's provenance: the checksums of the batches that were stored
 _RELOADS = 4  # of the first batch, since an augmentation may seldom apply
@@ -62,7 +61,7 @@ class _Skipped:
             number = None if self.recut else self._number
             self._sample, self._number = rows[1], self._number + 1
             if not self.probes or not self._left():
-                self.probes.append(Probe(inputs.copied(batch), np.arange(*rows), number))
+                self.probes.append(Probe(copied(batch), np.arange(*rows), number))
 
     @property
     def fix(self) -> str:
@@ -96,7 +95,7 @@ class CountFeed(Feed):
             raise stored.stale("has an index, and this run has none", f"Pass the same index=. {START_AGAIN}")
         if not stored.own_batches:
             batches = iter(self._loader)
-            ahead = list(map(inputs.copied, itertools.islice(batches, 1)))
+            ahead = list(map(copied, itertools.islice(batches, 1)))
             self._batches = itertools.chain(ahead, batches)
             check.compare([], list, ahead)
             return
@@ -122,7 +121,7 @@ class CountFeed(Feed):
         self._irregular, self.num_batches = bool(stored.notes.get(IRREGULAR)), None
 
     def items(self, run: Run) -> Iterator[Item]:
-        if self._own_rank is not None:
+        if self._own_rank is not None and loaders.names_its_batches(self._loader):
             agreement.require_own_data(run.agree, self._loader, self._own_rank)
         seen = self._seen or Checksums(fetch=run.resumable)
         batches, self._batches = self._batches, ()
@@ -137,13 +136,13 @@ class CountFeed(Feed):
                 run.record_with_batch({_SEEN: {"batches": self._count, "values": seen.to_json()}})
             yield Item(batch)
 
-    def store(self, run: Run, outputs: Any, index: BatchIndex) -> None:
+    def store(self, run: Run, outputs: object, index: BatchIndex) -> None:
         run.cache.append(outputs)
         self._irregular = run.cache.num_samples != self._expected
         if self._irregular != run.provenance[IRREGULAR]:
             run.record({IRREGULAR: self._irregular})
 
-    def _skip(self, stored: Stored, old: dict[str, Any], reloads: bool) -> tuple[_Skipped, Any]:
+    def _skip(self, stored: Stored, old: Facts, reloads: bool) -> tuple[_Skipped, object]:
         """If the inputs are not the stored ones, also the first batch loaded anew, to show what is random."""
         with randomness.kept(self._loader) as keep_going:
             skipped = _Skipped(self._loader, stored)
@@ -156,7 +155,7 @@ class CountFeed(Feed):
             randomness.reseed()
             first = skipped.probes[0]
             for _ in range(_RELOADS):
-                other = inputs.copied(next(iter(self._loader), None))
+                other = copied(next(iter(self._loader), None))
                 if (size := size_of(other)) and size > len(first.positions) == size_of(first.batch):
                     other = cut(other, np.arange(len(first.positions)))
                 if _random_inputs(first.batch, other):
@@ -166,7 +165,7 @@ class CountFeed(Feed):
         return skipped, other
 
 
-def _random_inputs(first: Any, again: Any) -> set[str]:
+def _random_inputs(first: object, again: object) -> set[str]:
     """The paths at which two loads of one batch differ, as `Checksums` may name them."""
     if again is None:
         return set()
@@ -177,7 +176,7 @@ def _random_inputs(first: Any, again: Any) -> set[str]:
     return {path for path in one if one[path] != other.get(path)}
 
 
-def _size_of(loader: loaders.Loader, batch: Any) -> int | None:
+def _size_of(loader: loaders.Loader, batch: object) -> int | None:
     """Where several workers take turns at a stream, the batch size sets the order, so only batches count."""
     dealt = (
         isinstance(loader, DataLoader)

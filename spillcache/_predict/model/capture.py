@@ -9,8 +9,8 @@ from contextlib import ExitStack, contextmanager
 from functools import partial, wraps
 from typing import TYPE_CHECKING, Any
 
-from spillcache._predict.inputs import copied
-from spillcache._predict.weights import unwrapped
+from spillcache._predict.loading.batches import copied
+from spillcache._predict.model.weights import unwrapped
 
 if TYPE_CHECKING:
     from torch import nn

@@ -15,7 +15,7 @@ from torch.nn.utils.rnn import unpack_sequence
 from spillcache._base.errors import UnsuitableError
 from spillcache._base.tensors import is_array, is_tensor
 from spillcache._batch import arrays, structure
-from spillcache._predict import samples
+from spillcache._predict.loading.batches import is_plain_list
 from spillcache._store.format import tree
 
 _PLAIN = (str, bytes, numbers.Number, os.PathLike, range, slice, datetime.date)
@@ -35,7 +35,7 @@ def values(value: Any, fold: bool = False, path: str = "", objects: int = 0) -> 
         )
     elif isinstance(value, np.ndarray) and value.dtype == object:
         value = value.tolist()
-    is_rows = samples.is_plain_list(value) and structure.members(value) is None
+    is_rows = is_plain_list(value) and structure.members(value) is None
     members = None if is_rows else structure.children(value)
     if members is None and not _is_data(value) and (attributes := _attributes(value)) is not None:
         members, objects = attributes.items(), objects + 1

@@ -11,6 +11,8 @@ from torch.overrides import TorchFunctionMode
 
 from spillcache._batch import cuda, structure, uploads
 
+Device = torch.device | str | int
+
 
 def device_of(model: Any) -> torch.device | None:
     """Where the model's first tensor is, if it has any."""
@@ -22,7 +24,7 @@ def device_of(model: Any) -> torch.device | None:
     return None if offloaded else device  # Accelerate's hooks move the inputs themselves
 
 
-def to_device(batch: Any, device: torch.device | str | int | None) -> Any:
+def to_device(batch: Any, device: Device | None) -> Any:
     """A copy of the batch's structure, with its tensors and whatever else has `.to` on `device`."""
     if device is None or not callable(getattr(batch, "to", None)):
         return structure.rebuilt(batch, lambda value: to_device(value, device))

@@ -51,9 +51,8 @@ def summaries(root: nn.Module) -> list[tuple[str, str]]:
     Sharded and offloaded weights count by name and shape alone, since gathering them is a collective.
     """
     if any("FullyShardedDataParallel" in class_names(module) for module in root.modules()):
-        return [
-            (name, "") for name, _ in _state(root, "") if "_flat_param" not in name
-        ]  # the shapes differ too
+        # Under this wrapper the shapes differ between ranks too.
+        return [(name, "") for name, _ in _state(root, "") if "_flat_param" not in name]
     return [(name, f" {_summary(tensor)}") for name, tensor in _state(root, "")]
 
 

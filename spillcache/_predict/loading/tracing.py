@@ -15,8 +15,8 @@ from typing import Any, NamedTuple
 import numpy as np
 from torch.utils.data import default_collate
 
-from spillcache._base.errors import index_refusal
-from spillcache._predict import collates, contents, loaders
+from spillcache._base.errors import SchemaError, index_refusal, is_about_index
+from spillcache._predict.loading import collates, contents, loaders
 
 _MAX_AHEAD = 1024  # batches that a loader's own `__iter__` may hold back
 
@@ -43,9 +43,20 @@ def traced(loader: Any, batches: Iterable[Any] | None = None, *, trust_collate: 
     return twin
 
 
-def trace_of(loader: Any) -> "Trace | None":
+def trace_of(loader: object) -> "Trace | None":
     owner = getattr(getattr(loader, "_get_iterator", None), "__self__", None)
     return owner if isinstance(owner, Trace) else None
+
+
+@contextlib.contextmanager
+def explained(ways_out: str) -> Iterator[None]:
+    """Add the caller's own advice to an error about an index that the user never gave."""
+    try:
+        yield
+    except SchemaError as error:
+        if is_about_index(error):
+            raise index_refusal(f"{error} {ways_out}") from None
+        raise
 
 
 class Trace:
@@ -54,6 +65,7 @@ class Trace:
     def __init__(self, loader: Any, trust_collate: bool) -> None:
         self._base = weakref.ref(loaders.base_of(loader))  # a cycle would keep its workers alive
         self._trust_collate = trust_collate
+        self.agreed = False  # the ranks have compared the loader's data
         self._in_turn = loaders.keeps_its_turn(loader)
         self._name = type(loader).__name__
         self._num_real = share.num_real if (share := loaders.share_of(loader)) else None
@@ -73,10 +85,10 @@ class Trace:
             inner.collate_fn = collates.Watched(base.collate_fn)
         return _Noting(type(inner)._get_iterator(inner), tap, watched, self._in_turn)
 
-    def knows(self, batch: Any) -> bool:
+    def knows(self, batch: object) -> bool:
         return self._place(batch) is not None
 
-    def next(self, batch: Any) -> Drawn:
+    def next(self, batch: object) -> Drawn:
         """For the batch that the loop has just been given. Raises `SchemaError` if that cannot be told."""
         if (place := self._place(batch)) is None:
             raise index_refusal(
@@ -97,7 +109,7 @@ class Trace:
         real = np.arange(len(keys)) < (len(keys) if self._num_real is None else self._num_real - before)
         return Drawn(index, real) if finding is None else Drawn(index[finding], real[finding])
 
-    def _place(self, batch: Any) -> int | None:
+    def _place(self, batch: object) -> int | None:
         if self._in_turn:
             return 0 if self._loaded else None
         given = _checksums(batch)
@@ -154,5 +166,5 @@ class _Noting:
         return getattr(vars(self).get("_iterator"), name)
 
 
-def _checksums(batch: Any) -> set[int]:
+def _checksums(batch: object) -> set[int]:
     return set(contents.checksums(batch).values())

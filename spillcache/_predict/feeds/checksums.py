@@ -6,7 +6,7 @@ from typing import Any
 import google_crc32c
 import numpy as np
 
-from spillcache._predict import contents
+from spillcache._predict.loading import contents
 
 _HEAD_ROWS = 16  # the first rows have a checksum each
 _LEAST_ROWS = 4  # fewer may escape a random augmentation
@@ -33,9 +33,7 @@ class _Input:
         if self.first is None:
             self.first = array.shape, self.crc
             self.varies = has_rows and len(set(self.head)) > 1
-        elif (
-            self.num_rows == self.first[0][0] or not self.varies
-        ):  # the second batch shows more than the first
+        elif self.num_rows == self.first[0][0] or not self.varies:  # a second batch shows more than one
             repeats = contents.checksum(array) == self.first[1] or len(array) != self.first[0][0]
             self.varies = has_rows and (not repeats or (self.varies and len(array) != self.first[0][0]))
         self.padded |= array.shape[1:] != self.first[0][1:]
@@ -49,7 +47,7 @@ class Checksums:
         self._fetch = fetch
         self._inputs: dict[str, _Input] = {}
 
-    def add(self, batch: Any, *, countable: bool) -> None:
+    def add(self, batch: object, *, countable: bool) -> None:
         """`countable`: every value of the whole batch has a row for each sample."""
         for path, value in contents.values(batch, fold=not countable):
             if path not in self._inputs and len(self._inputs) >= _MAX_INPUTS:

@@ -1,24 +1,23 @@
 """The feed whose index is a key of each batch. Stored samples are loaded again, but not computed."""
 
 import itertools
-from collections.abc import Iterable, Iterator
-from typing import Any
+from collections.abc import Iterator
 
 import numpy as np
 
 from spillcache._base.index import Index, as_index
-from spillcache._predict import inputs, loaders, randomness
 from spillcache._predict.check import PROBES, Check, Probe
-from spillcache._predict.feed import IRREGULAR, Feed, Item
-from spillcache._predict.plans import Plan
-from spillcache._predict.samples import cut, size_of
+from spillcache._predict.feeds.feed import IRREGULAR, Feed, Item
+from spillcache._predict.loading import loaders, randomness
+from spillcache._predict.loading.batches import copied, cut, pick, size_of
+from spillcache._predict.loading.plans import Plan
 from spillcache._predict.store import Run, Stored
 
 _MAX_AHEAD = 8  # batches that are held in RAM while stored samples are looked for
 
 
 class KeyFeed(Feed):
-    def __init__(self, loader: Any, key: object) -> None:
+    def __init__(self, loader: loaders.Loader, key: object) -> None:
         self.indexed_by = key
         self.num_batches = loaders.length_of(loader)
         self._num_real: int | None = None  # batches. Any after them are padding.
@@ -29,7 +28,7 @@ class KeyFeed(Feed):
             loader = loaders.restarted(loader, [*real, *padding] if padding else real, in_order=True)
             self._num_real = len(real)
         self._loader = loader
-        self._batches: Iterable[Any] = loader
+        self._batches: loaders.Loader = loader
         self._stored: Stored | None = None
         self._owed: Index | None = None  # samples that the check read, and that must come again
 
@@ -40,7 +39,7 @@ class KeyFeed(Feed):
         batches, ahead = iter(self._loader), []
         probes: list[Probe] = []
         for batch in itertools.islice(batches, _MAX_AHEAD if check.enabled else 0):
-            ahead.append(inputs.copied(batch))  # a loader may reuse its buffers
+            ahead.append(copied(batch))  # a loader may reuse its buffers
             probes += self._probes(stored, ahead[-1:])
             if len(probes) == PROBES:
                 break
@@ -90,10 +89,10 @@ class KeyFeed(Feed):
                 "Pass iter(loader), or check=False with a fingerprint."
             )
 
-    def _index(self, batch: Any) -> Index:
-        return as_index(inputs.pick(batch, self.indexed_by, "index"), f"index={self.indexed_by!r}")
+    def _index(self, batch: object) -> Index:
+        return as_index(pick(batch, self.indexed_by, "index"), f"index={self.indexed_by!r}")
 
-    def _probes(self, stored: Stored, batches: Iterable[Any]) -> Iterator[Probe]:
+    def _probes(self, stored: Stored, batches: loaders.Loader) -> Iterator[Probe]:
         for batch in batches:
             positions = stored.find(self._index(batch))
             if (positions >= 0).any():
@@ -101,4 +100,4 @@ class KeyFeed(Feed):
                 number = int(numbers[0])
                 whole = number >= 0 and len(rows) == len(positions) == stored.batch_sizes[number]
                 exact = whole and (numbers == number).all() and (np.diff(rows) == 1).all()
-                yield Probe(inputs.copied(batch), positions, number if exact else None)
+                yield Probe(copied(batch), positions, number if exact else None)

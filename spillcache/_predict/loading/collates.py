@@ -10,8 +10,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from spillcache._predict import contents, randomness
-from spillcache._predict.inputs import copied
+from spillcache._predict.loading import contents, randomness
+from spillcache._predict.loading.batches import copied
 
 Collate = Callable[[Any], Any]
 Values = dict[str, np.ndarray]  # of a batch, by path
@@ -30,7 +30,7 @@ class Watched:
 
     def __init__(self, collate: Collate) -> None:
         self._collate = collate
-        self._telling: list[_Layout] = []  # the values that last showed the order to be kept
+        self._telling: list[_Packing] = []  # the values that last showed the order to be kept
 
     def __call__(self, samples: Any) -> tuple[Finding, Any]:
         # Anything but a list is a whole batch, which the data set has made.
@@ -47,7 +47,7 @@ class Watched:
         return finding, batch
 
 
-class _Layout(NamedTuple):
+class _Packing(NamedTuple):
     """Where a value has its samples: along an axis, in the entries of a list, or else end to end."""
 
     path: str
@@ -72,8 +72,8 @@ class _Layout(NamedTuple):
         )
 
 
-class _Column(NamedTuple):
-    layout: _Layout
+class _Evidence(NamedTuple):
+    packing: _Packing
     alone: Rows  # what each sample gives without the others
     rows: Rows
     equal: np.ndarray  # for each sample and row
@@ -83,14 +83,15 @@ class _Trial:
     def __init__(self, collate: Collate, samples: list[Any], batch: Values) -> None:
         self._collate, self._samples, self._batch, self._count = collate, samples, batch, len(samples)
 
-    def rotates(self, layouts: list[_Layout]) -> bool:
+    def rotates(self, packings: list[_Packing]) -> bool:
         rotated = self._rotated()
         pairs = (
-            (layout.rows(self._batch, self._count), layout.rows(rotated, self._count)) for layout in layouts
+            (packing.rows(self._batch, self._count), packing.rows(rotated, self._count))
+            for packing in packings
         )
         return all(len(a) == self._count and _same([*a[1:], a[0]], b) for a, b in pairs)
 
-    def search(self) -> tuple[Finding, list[_Layout]]:
+    def search(self) -> tuple[Finding, list[_Packing]]:
         """What became of the order, and the values that show it to be kept."""
         pairs = self._pairs()
         if any(pairs) and not all(pairs):
@@ -99,11 +100,11 @@ class _Trial:
         finding = self._match(pairs, columns)
         if isinstance(finding, str):  # a random value may have matched by chance
             draws = [self._pairs() for _ in range(_REDRAWS)]
-            columns = [c for c in columns if all(_same(_alone(c.layout, draw), c.alone) for draw in draws)]
+            columns = [c for c in columns if all(_same(_alone(c.packing, draw), c.alone) for draw in draws)]
             finding = self._match(pairs, columns)
         kept = [c for c in columns if c.equal.diagonal().all()]
         if finding is None and not all(c.equal.all() for c in kept):
-            return None, [c.layout for c in kept if (c.layout.axis, c.layout.entry) != (None, None)]
+            return None, [c.packing for c in kept if (c.packing.axis, c.packing.entry) != (None, None)]
         return finding or (_HIDES if self._count > 1 and self._looks_moved(pairs) else None), []
 
     def _run(self, samples: list[Any]) -> Values:
@@ -120,32 +121,32 @@ class _Trial:
         """Each sample goes in twice, so that no axis is squeezed and the samples' axis shows."""
         return [self._run([sample, sample]) for sample in self._samples]
 
-    def _columns(self, pairs: list[Values]) -> list[_Column]:
+    def _columns(self, pairs: list[Values]) -> list[_Evidence]:
         columns, entries = [], set()
         for path in pairs[0]:
             if path in self._batch and path not in entries and all(path in pair for pair in pairs):
-                layout = self._layout(path, pairs)
-                entries.add(layout.sibling(1))
-                alone, rows = _alone(layout, pairs), layout.rows(self._batch, self._count)
-                if layout.axis is None and layout.entry is None:
+                packing = self._packing(path, pairs)
+                entries.add(packing.sibling(1))
+                alone, rows = _alone(packing, pairs), packing.rows(self._batch, self._count)
+                if packing.axis is None and packing.entry is None:
                     rows = _runs(self._batch[path].ravel(), alone)
                 if len(rows) == len(alone) == self._count:
-                    columns.append(_Column(layout, alone, rows, _equal(alone, rows)))
+                    columns.append(_Evidence(packing, alone, rows, _equal(alone, rows)))
         return columns
 
-    def _layout(self, path: str, pairs: list[Values]) -> _Layout:
+    def _packing(self, path: str, pairs: list[Values]) -> _Packing:
         batch, pair, count = self._batch, pairs[0], self._count
-        for layout in (_Layout(path, entry=at) for at, key in enumerate(path.split("/")) if key == "0"):
-            twice = layout.rows(pair, 3)
-            fits = len(twice) == 2 and len(layout.rows(batch, count + 1)) == count
+        for packing in (_Packing(path, entry=at) for at, key in enumerate(path.split("/")) if key == "0"):
+            twice = packing.rows(pair, 3)
+            fits = len(twice) == 2 and len(packing.rows(batch, count + 1)) == count
             if fits and (count != 2 or np.array_equal(twice[0], twice[1])):
-                return layout
+                return packing
         axes = (axis for axis, extent in enumerate(batch[path].shape) if extent == count)
         doubled = [axis for axis in axes if all(each[path].shape[axis : axis + 1] == (2,) for each in pairs)]
         alike = [axis for axis in doubled if np.array_equal(*np.moveaxis(pair[path], axis, 0))]
-        return _Layout(path, next(iter(alike + doubled), None))
+        return _Packing(path, next(iter(alike + doubled), None))
 
-    def _match(self, pairs: list[Values], columns: list[_Column]) -> Finding:
+    def _match(self, pairs: list[Values], columns: list[_Evidence]) -> Finding:
         """A row that is exactly another sample's is not this one's. One that is no sample's says nothing."""
         count = self._count
         allowed, seen = np.ones((count, count), bool), np.zeros((count, count), bool)
@@ -161,7 +162,7 @@ class _Trial:
         for a, b in np.argwhere(np.triu(allowed[order] & allowed[order].T, 1)):  # they could change places
             if not _same(list(pairs[order[a]].values()), list(pairs[order[b]].values())):
                 return _HIDES
-        own = {c.layout.path for c in columns if c.equal[order, range(count)].all()}
+        own = {c.packing.path for c in columns if c.equal[order, range(count)].all()}
         places = (
             value.tolist() for path, value in self._batch.items() if path not in own and value.size == count
         )
@@ -173,7 +174,7 @@ class _Trial:
             return not all(_same(list(pair.values()), list(pairs[0].values())) for pair in pairs)
         draws = [pairs, *(self._pairs() for _ in range(_REDRAWS))]
         for column in self._columns(pairs):
-            apart = np.mean([_apart(_alone(column.layout, draw), column.rows) for draw in draws], axis=0)
+            apart = np.mean([_apart(_alone(column.packing, draw), column.rows) for draw in draws], axis=0)
             own, nearest = apart.diagonal(), apart.min(axis=1)
             if own.mean() > 3 * nearest.mean() and np.count_nonzero(own > 3 * nearest) > 1:
                 return True
@@ -185,8 +186,8 @@ def _values(batch: Any) -> Values:
     return {path: array for path, array in found if array is not None}
 
 
-def _alone(layout: _Layout, pairs: list[Values]) -> Rows:
-    return [next(iter(layout.rows(pair, 2)), np.empty(0)) for pair in pairs]
+def _alone(packing: _Packing, pairs: list[Values]) -> Rows:
+    return [next(iter(packing.rows(pair, 2)), np.empty(0)) for pair in pairs]
 
 
 def _same(first: Rows, second: Rows) -> bool:

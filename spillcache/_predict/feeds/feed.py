@@ -1,16 +1,13 @@
-"""What `predict` needs of a loader: the batches that are yet to be stored, each with its index.
-
-Where the index comes from is all that differs between feeds: the sampler, a key of the batch, or nowhere.
-"""
+"""What `predict` needs of a loader: the batches that are yet to be stored, each with its index."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any
 
 from spillcache._base.index import Index
 from spillcache._predict.check import Check
-from spillcache._predict.store import Placed, Run, Stored
+from spillcache._predict.store import Options, Run, Stored
+from spillcache._store.write.index import Placed
 from spillcache._view.cache_view import CacheView
 
 BatchIndex = Index | Placed | None
@@ -20,7 +17,7 @@ IRREGULAR = "_irregular"  # a note in a run's provenance: some batch's samples c
 
 @dataclass(slots=True)
 class Item:
-    batch: Any
+    batch: object
     index: BatchIndex = None
     is_padding: bool = False  # it runs, since the other ranks do, and is then discarded
 
@@ -30,7 +27,7 @@ class Feed(ABC):
     num_batches: int | None = None  # that are left, where that is known
     num_samples: int | None = None
 
-    def with_options(self, options: dict[str, Any]) -> dict[str, Any]:
+    def with_options(self, options: Options) -> Options:
         """These options of the cache, and what the feed knows of the samples that will finish it."""
         return options
 
@@ -41,7 +38,7 @@ class Feed(ABC):
     @abstractmethod
     def items(self, run: Run) -> Iterator[Item]: ...
 
-    def store(self, run: Run, outputs: Any, index: BatchIndex) -> None:
+    def store(self, run: Run, outputs: object, index: BatchIndex) -> None:
         run.cache.append(outputs, index=index)
 
     def result(self, view: CacheView) -> CacheView:

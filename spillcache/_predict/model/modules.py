@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from spillcache._predict import weights
+from spillcache._predict.model import weights
 
 _DROPPING = ("DropPath", "StochasticDepth", "TransformerEncoder", "TransformerEncoderLayer")
 _MAX_COUNTER_NBYTES = 1 << 20  # a larger buffer of integers holds quantized weights

@@ -1,0 +1,1 @@
+"""Calling a model on one batch: its inputs, its device, its mode and its weights."""
