@@ -7,14 +7,15 @@ measure alone: logits share a large offset, by which another prompt moves them o
 import itertools
 import math
 from collections.abc import Callable, Collection, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
-Fields = Mapping[str, Sequence[Any]]  # the rows of each path: arrays, numbers, text or None
+Fields = Mapping[str, Sequence[object]]  # the rows of each path: arrays, numbers, text or None
 
 # What rounding may move a typical row by. bfloat16 against float32 takes up to a quarter of each.
 _OF_SPREAD, _OF_SIZE = 0.1, 0.05
+_OF_ONE_RUN = 0.2  # of that, within one run, where only the batches and their padding differ
 _OF_ONE_ROW = 3  # a single row may move this many times as far
 _OF_NEIGHBOUR = 0.6  # but not most of the way to the next sample
 _OF_THE_OTHERS = 100  # or this many times as far as most rows, since rounding moves all alike
@@ -22,20 +23,20 @@ _OF_FLIPS = 0.3  # the discrete values that may flip, of those in which two samp
 _MAX_ROWS, _MAX_VALUES = 1024, 1 << 21  # of a field. More are thinned out evenly.
 
 
-class Difference(NamedTuple):
+class Discrepancy(NamedTuple):
     path: str
     row: int
     how: str
 
 
 class Verdict(NamedTuple):
-    difference: Difference | None
+    difference: Discrepancy | None
     telling: set[str]  # the fields that agree, and would not have with other samples
     random: set[str]  # those that differ so much from run to run that they show nothing
     compared: list[str]  # all that had rows
 
 
-class _Row(NamedTuple):
+class _Thinned(NamedTuple):
     values: np.ndarray  # float64, or else discrete
     shape: tuple[int, ...]  # before it was thinned out
 
@@ -46,6 +47,8 @@ def compare(
     again: Callable[[], Fields],
     exact: Collection[str] = (),
     loose: Collection[str] = (),
+    *,
+    one_run: bool = False,
 ) -> Verdict:
     """Compare the fields of `stored` with those of `fresh`, row by row.
 
@@ -56,20 +59,21 @@ def compare(
             differs. Where two fresh runs differ, the stored rows need only be about as near.
         exact: The paths whose discrete values cannot flip under rounding, such as labels.
         loose: Those whose rows are no samples, such as losses. They are measured against their own size.
+        one_run: Both come from one model at one precision, so that rounding explains less.
     """
     verdict, second = Verdict(None, set(), set(), []), None
     for path, rows in stored.items():
         if not len(fresh[path]):
             continue
         verdict.compared.append(path)
-        field = _Field(path, rows, fresh[path], path in exact, path in loose)
+        field = _Comparison(path, rows, fresh[path], path in exact, path in loose, one_run)
         noise = 0.0
         if (row := field.outlier(noise)) is not None:
             second = again() if second is None else second
             noise = field.noise(second.get(path, ()))
             row = field.outlier(noise)
         if row is not None:
-            return verdict._replace(difference=Difference(path, field.numbers[row], field.describe(row)))
+            return verdict._replace(difference=Discrepancy(path, field.numbers[row], field.describe(row)))
         if noise < field.apart:
             verdict.telling.add(path)
         elif noise:
@@ -77,14 +81,21 @@ def compare(
     return verdict
 
 
-class _Field:
+class _Comparison:
     """The stored and the fresh rows of one field, and the distances between them."""
 
     def __init__(
-        self, path: str, stored: Sequence[Any], fresh: Sequence[Any], exact: bool, loose: bool
+        self,
+        path: str,
+        stored: Sequence[object],
+        fresh: Sequence[object],
+        exact: bool,
+        loose: bool,
+        one_run: bool,
     ) -> None:
         self.numbers = range(0, len(stored), math.ceil(len(stored) / _MAX_ROWS))
         self._exact, self._loose = exact, loose
+        self._leeway = _OF_ONE_RUN if one_run else 1
         self._ranked = path.rpartition("/")[2] == "indices"  # a top k, in which near ties change places
         self._steps: dict[int, int] = {}
         self._stored, self._fresh = self._read(stored), self._read(fresh)
@@ -98,7 +109,7 @@ class _Field:
         far = [*self._gaps(present, 1), *self._gaps(present, len(present) // 2)]
         self.apart = float(np.mean(far)) if far else 0.0  # the distance between two samples
 
-    def noise(self, rows: Sequence[Any]) -> float:
+    def noise(self, rows: Sequence[object]) -> float:
         """How far a row may lie from the stored one by chance alone, given a second fresh run."""
         errors = [self._distance(a, b) for a, b in zip(self._fresh, self._read(rows), strict=False)]
         if not (moved := np.count_nonzero(errors)):
@@ -126,6 +137,7 @@ class _Field:
         sizes = np.array([_size(row.values) if row else 0 for row in self._stored])
         rounding = sizes * max(map(_precision, (self._stored, self._fresh)))
         typical = np.minimum(_OF_SPREAD * self.apart / 2**0.5, _OF_SIZE * np.maximum(sizes, self._neighbour))
+        typical *= self._leeway
         if self._loose:
             rounding = _OF_SIZE * np.maximum(sizes, self.apart)
         if noise:
@@ -151,10 +163,10 @@ class _Field:
         at = int((a.astype(object) != b.astype(object)).argmax())
         return f"it held {a.tolist()[at]!r:.80} where it has {b.tolist()[at]!r:.80} now"
 
-    def _read(self, rows: Sequence[Any]) -> list[_Row | None]:
+    def _read(self, rows: Sequence[object]) -> list[_Thinned | None]:
         return [self._thinned(number, rows[number]) for number in self.numbers if number < len(rows)]
 
-    def _thinned(self, number: int, row: Any) -> _Row | None:
+    def _thinned(self, number: int, row: object) -> _Thinned | None:
         if row is None:
             return None
         values = np.asarray(row, object if isinstance(row, str | bytes | list) else None)
@@ -166,16 +178,16 @@ class _Field:
         if values.dtype.kind == "c":
             values = np.concatenate([values.real, values.imag], axis=-1)
         if values.dtype.kind in "biuO":
-            return _Row(values.copy(), shape)
+            return _Thinned(values.copy(), shape)
         values = values.astype(np.float64)
         values[np.abs(values) > 1e30] *= math.inf  # the least float of a type stands for a mask
-        return _Row(values, shape)
+        return _Thinned(values, shape)
 
-    def _gaps(self, rows: list[_Row], shift: int) -> list[float]:
+    def _gaps(self, rows: list[_Thinned], shift: int) -> list[float]:
         pairs = (_overlap(a.values, b.values, False) for a, b in zip(rows, rows[shift or 1 :], strict=False))
         return [self._between(*map(_finite, pair)) for pair in pairs]
 
-    def _error(self, old: _Row | None, new: _Row | None) -> float:
+    def _error(self, old: _Thinned | None, new: _Thinned | None) -> float:
         """The distance, or infinity if padding does not explain another shape."""
         if old and new and old.shape != new.shape and old.shape[:-1] == new.shape[:-1] and self._floats:
             short, long = sorted((old.values, new.values), key=np.size)
@@ -185,7 +197,7 @@ class _Field:
                 return math.inf
         return self._distance(old, new)
 
-    def _distance(self, old: _Row | None, new: _Row | None) -> float:
+    def _distance(self, old: _Thinned | None, new: _Thinned | None) -> float:
         if not (old and new):
             return 0.0 if old is new else math.inf
         a, b = old.values, new.values
@@ -214,7 +226,7 @@ def _between_sequences(a: np.ndarray, b: np.ndarray) -> float:
     """The share of tokens that differ, without the padding that the longer may have at either end."""
     longer = max(a, b, key=len)
 
-    def without(filler: Any) -> float:
+    def without(filler: object) -> float:
         kept = (np.flatnonzero(row != filler) for row in (a, b))
         x, y = (row[at[0] : at[-1] + 1] if len(at) else () for row, at in zip((a, b), kept, strict=True))
         return float(np.mean([p != q for p, q in itertools.zip_longest(x, y)] or [0]))
@@ -228,7 +240,7 @@ def _overlap(a: np.ndarray, b: np.ndarray, from_end: bool) -> tuple[np.ndarray, 
     return a[key], b[key]
 
 
-def _vary_in_length(rows: list[_Row | None]) -> bool:
+def _vary_in_length(rows: list[_Thinned | None]) -> bool:
     return len({row.shape[-1:] for row in rows if row}) > 1
 
 
@@ -240,7 +252,7 @@ def _size(values: np.ndarray) -> float:
     return math.sqrt(np.mean(np.square(_finite(values)))) if values.size else 0.0
 
 
-def _precision(rows: list[_Row | None]) -> float:
+def _precision(rows: list[_Thinned | None]) -> float:
     """The relative error of the narrowest type that holds these floats, whatever type they have now."""
     fractions = np.frexp(np.concatenate([[0.0], *(_finite(row.values).ravel() for row in rows if row)]))[0]
     return next((1.5 / 2**bits for bits in (8, 11) if not (fractions * 2**bits % 1).any()), 1e-5)

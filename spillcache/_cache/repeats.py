@@ -73,6 +73,6 @@ def difference(snapshot: Snapshot, earlier: np.ndarray, later: np.ndarray) -> tu
 
     for old, new in zip(cuts(as_array(earlier), step), cuts(as_array(later), step), strict=True):
         fresh = load(new)
-        if found := likeness.compare(load(old), fresh, fresh.copy, exact).difference:  # type: ignore[attr-defined]
+        if found := likeness.compare(load(old), fresh, dict, exact, one_run=True).difference:
             return found.path, int(new[found.row]), found.how
     return None
