@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import errno
 import functools
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
@@ -19,7 +20,7 @@ from spillcache._base.selections import Selection, compact, compose, shifted
 from spillcache._cache.catching_up import Share, shares
 from spillcache._store.files.local import Folder
 from spillcache._store.files.remote import Bucket, store_at
-from spillcache._store.files.store import Location
+from spillcache._store.files.store import Location, LostError
 from spillcache._store.format import codec, filenames, tree
 from spillcache._store.format.record import Mark
 from spillcache._store.format.tree import Tree
@@ -167,6 +168,9 @@ class _Job:
         index = Index(shifted(rows, -int(edges[touched[0]])) if touched else range(0))
         shown: Tree = {path: path for path in self.share.paths}
         contents = filling.Contents(shown, self.share.fields, compose(self.share.rows, places), index=index)
+        if key not in catalog.read_ledger(self.store).additions:
+            raise LostError(errno.ESTALE, "they were dropped meanwhile, or the cache was removed")
+        claim.lock()
         filling.write(claim, None, contents, self.budget, self.compression, report)
 
 

@@ -48,8 +48,8 @@ def write(path, layout="ranks and repeats"):
 
 
 def contents(path):
-    """Every file but the locks."""
-    return {name: data for name, data in files_of(path).items() if data != b""}
+    """Every file but the locks and the ledger, which only ever gains versions."""
+    return {name: data for name, data in files_of(path).items() if data != b"" and "/ledger" not in name}
 
 
 @pytest.fixture
@@ -110,8 +110,8 @@ def test_caches_with_added_fields_merge_with_each_other(tmp_path):
     assert list(merged["loss"]) == [1, 1]
 
 
-def test_stock_readers_never_find_one_beside_rows_in_another_order(path):
-    add_fields(path, {"y": write(path, "shuffled")["x"] + 1})
+def test_stock_readers_never_find_one_beside_the_other_fields(path):
+    add_fields(path, {"y": write(path, "plain")["x"] + 1})
     assert set(zarr.open_group(path, mode="r").keys()) == {"x", "tokens", "loss", "_spillcache"}
     tree = xarray.open_datatree(path, engine="zarr", consolidated=False, chunks=None)
     assert sum("y" in node.data_vars for node in tree.subtree) == 1
@@ -158,19 +158,16 @@ def test_only_added_fields_can_be_dropped(path, view, keys):
     assert contents(path) == before
 
 
-def test_appending_is_refused_until_they_are_dropped(path):
+def test_a_writer_that_goes_on_shows_them_for_the_samples_that_have_them(path):
     write(path, "plain")
     add_fields(path, {"y": X})
-    batch = {"x": X[:1], "tokens": Rows(TOKENS[:1]), "loss": 1.0}
     with SpillCache(path, mode="a", attrs={"note": "kept"}) as cache:
-        with pytest.raises(SchemaError, match=r"'y'.*drop_fields"):
-            cache.append(batch)
         assert_same_bits(cache.view()["y"], X)
-    assert_same_bits(spillcache.open(path)["y"], X)
-    drop_fields(path, "*")
-    with SpillCache(path, mode="a") as cache:
-        cache.append(batch)
-    assert spillcache.open(path).num_samples == 7
+        cache.append({"x": X[:1], "tokens": Rows(TOKENS[:1]), "loss": 1.0})
+        assert_same_bits(cache.view()["y"][:6], X)
+    with pytest.raises(IncompleteCacheError, match="resume=True"):
+        spillcache.open(path)["y"][6]
+    assert drop_fields(path, "*").num_samples == 7
 
 
 def test_replacing_the_cache_takes_them_with_it(path, view):
@@ -255,11 +252,10 @@ def test_fields_of_another_commit_are_never_shown_and_can_be_dropped(path, tmp_p
         with SpillCache(where, mode="a") as cache:
             cache.append({"x": X[index]}, index=index)
     add_fields(copy, {"y": X})
-    shutil.copytree(
-        copy, path, dirs_exist_ok=True, copy_function=lambda a, b: "added" in a and shutil.copy(a, b)
-    )
-    with pytest.raises(spillcache.CorruptCacheError, match=r"'y'.*other samples.*drop_fields"):
-        spillcache.open(path)
+    for folder in (*copy.glob("_spillcache/added-*"), copy / "_spillcache/state/ledger"):
+        shutil.copytree(folder, path / folder.relative_to(copy))
+    with pytest.raises(IncompleteCacheError, match=r"'y'.*resume=True"):
+        spillcache.open(path)["y"][3]
     assert_same_bits(drop_fields(path, "*")["x"], X)
 
 

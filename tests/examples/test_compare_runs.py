@@ -13,7 +13,7 @@ def test_it_stores_each_samples_difference_beside_the_first_run(tmp_path, monkey
     monkeypatch.setattr(sys, "argv", ["compare_runs.py", str(tmp_path), "--passages=3"])
     runpy.run_path(str(ROOT / "examples" / "compare_runs.py"), run_name="__main__")
     a, b = spillcache.open(tmp_path / "float32.zarr"), spillcache.open(tmp_path / "bfloat16.zarr")
-    assert (a["logits"].dtype.name, b["logits"].dtype.name) == ("float32", "bfloat16")
+    assert (a["logits"].stored_dtype.name, b["logits"].stored_dtype.name) == ("float32", "bfloat16")
     x, y = a["logits"][:], b["logits"][:].astype(np.float32)
     np.testing.assert_array_equal(a["bfloat16/max_abs_diff"][:], np.abs(x - y).max(axis=(1, 2)))
     np.testing.assert_array_equal(a["bfloat16/tokens_changed"][:], (x.argmax(2) != y.argmax(2)).sum(axis=1))

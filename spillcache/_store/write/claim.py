@@ -73,12 +73,15 @@ class Claim:
             )
         return self._found
 
+    def lock(self, refusal: type[Exception] = CacheLockedError) -> None:
+        """In a folder, this also stops the writer if the cache is removed."""
+        if isinstance(self.store, Folder):
+            self.store.lock = self._lock = sealing.lock(self.store, self.start.slot, refusal)
+
     def open(self, mode: str) -> None:
         store, wanted = self.store, self.start
         sealing.require_cache_or_nothing(store, "Choose a new or empty folder.")
-        if isinstance(store, Folder):
-            refusal = _ExistsAndLockedError if mode == "x" else CacheLockedError
-            store.lock = self._lock = sealing.lock(store, wanted.slot, refusal)
+        self.lock(_ExistsAndLockedError if mode == "x" else CacheLockedError)
         try:
             if mode == "w" or (mode == "x" and _only_failed_starts(store, wanted)):
                 with sealing.without_writers(store, self._lock):

@@ -135,7 +135,12 @@ def _delete_data(store: Store, slot: str) -> None:
     if slot == "0" and (commit is None or commit.at_root):
         files = list(_at_root(store, commit) if commit else _stamped(store))
         delete(store, files)
-        for directory in sorted({d for name in files for d in _parents(name)} - {""}, reverse=True):
+        made = {
+            *(metadata.documents(commit) if commit else ()),
+            *(d for name in files for d in _parents(name)),
+        }
+        for directory in sorted(made - {"", filenames.HIDDEN, filenames.STATE}, reverse=True):
+            store.prune(directory)  # an earlier try may have emptied it
             _set_aside(store, directory)
         # The batches are how data without a record is noticed, so they go last.
         own = filter(_is_column, store.names(filenames.HIDDEN))

@@ -32,6 +32,8 @@ class Clerk:
 
     def change(self, edit: Callable[[Ledger], Ledger]) -> Ledger:
         """Publish `edit` of the newest ledger. It may be called several times, and may raise."""
+        if edit(self.ledger) != self._stored:
+            self.refresh()  # or the next number might be free because this is another cache by now
         while (new := edit(self.ledger)) != self._stored:
             new = dataclasses.replace(new, number=new.number + 1, id=new.id or os.urandom(16).hex())
             if _publish(self.store, new):

@@ -3,6 +3,7 @@
 import contextlib
 import itertools
 import random
+import re
 import signal
 import time
 
@@ -10,7 +11,7 @@ import numpy as np
 import pytest
 
 import spillcache
-from spillcache import CacheLockedError, CorruptCacheError, SpillCache, WriteError
+from spillcache import CorruptCacheError, IncompleteCacheError, SpillCache, WriteError
 from tests.store.durability import SOAK, writer
 from tests.store.durability.disk import Disk, files_of, restore
 from tests.store.durability.storage import Storage
@@ -41,8 +42,9 @@ def added(path):
     return found
 
 
-def data_of(folder):
-    return {name: data for name, data in files_of(folder).items() if data != b""}
+def data_of(files):
+    """Without the locks, the ledger, and what was on its way into the ledger."""
+    return {n: data for n, data in files.items() if data != b"" and not re.search("/ledger|/work-spare", n)}
 
 
 @pytest.fixture(scope="module")
@@ -58,7 +60,7 @@ def states(scratch):
 
 def assert_can_be_cleared(folder, states):
     spillcache.drop_fields(folder / "cache", "*")
-    assert data_of(folder) == {name: data for name, data in states[0][0].items() if data != b""}
+    assert data_of(files_of(folder)) == data_of(states[0][0])
 
 
 @pytest.mark.parametrize("step", range(len(CHANGES)))
@@ -136,7 +138,9 @@ def test_damage_is_an_error_that_names_the_file_and_dropping_mends_it(scratch, s
             assert any(changed in str(spillcache.verify(path)) for changed in changes)
             with contextlib.suppress(CorruptCacheError):
                 assert added(path) == FIRST
-                assert all("/batches/" in changed for changed in changes)  # no read needs those
+                assert all(
+                    re.search("/(batches|index)/", changed) for changed in changes
+                )  # no read needs those
             with Storage(folder).watching():
                 assert_can_be_cleared(folder, states)
     assert count >= 1
@@ -191,9 +195,6 @@ def test_two_processes_add_at_once_and_lose_nothing(path, name):
     write(path)
     with writer.started(PAUSED, path, name) as process:
         assert process.stdout.readline() == "computing\n", process.stderr.read()
-        for refused in lambda: SpillCache(path, mode="a"), lambda: spillcache.remove(path):
-            with pytest.raises(CacheLockedError):
-                refused()
         spillcache.add_fields(path, FIRST)
         spillcache.drop_fields(path, "b")
         assert process.communicate(timeout=200) == ("taken\n" if name == "a" else "", "")
@@ -223,7 +224,7 @@ def test_processes_that_race_lose_nothing_and_readers_see_no_damage(path):
     assert added(path) == {f"{name}{number}": [number] * 3 for name in "pq" for number in (0, 2, 4)}
 
 
-def test_samples_that_another_rank_appends_meanwhile_are_noticed(path):
+def test_samples_that_another_rank_appends_meanwhile_lack_the_field(path):
     for rank in range(2):
         with SpillCache(path, rank=rank, world_size=2) as cache:
             cache.append({"x": np.arange(2)})
@@ -237,6 +238,29 @@ def test_samples_that_another_rank_appends_meanwhile_are_noticed(path):
 
     field = spillcache.open(path)["x"].map(append)
     armed.append(True)
-    with pytest.raises(spillcache.StaleCacheError, match="has changed"):
-        spillcache.add_fields(path, {"y": field})
-    assert list(spillcache.open(path)) == ["x"]
+    view = spillcache.add_fields(path, {"y": field})
+    assert view["y"][:4].tolist() == [0, 1, 0, 1]
+    with pytest.raises(IncompleteCacheError, match="resume=True"):
+        view["y"][4]
+
+
+@pytest.mark.parametrize("resume", [False, True])
+@pytest.mark.parametrize("replace", [False, True])
+def test_adding_to_a_cache_that_is_deleted_meanwhile_fails_and_leaves_nothing(path, replace, resume):
+    with SpillCache(path) as cache:
+        cache.append({"x": [7]})
+    if resume:
+        spillcache.add_fields(path, {"y": [7]})
+    with SpillCache(path, mode="a") as cache:
+        cache.append({"x": [8, 9]})
+
+    def delete(block):
+        if 9 in block:
+            spillcache.remove(path)
+            if replace:
+                write(path)
+        return block
+
+    with pytest.raises(WriteError):
+        spillcache.add_fields(path, {"y": spillcache.open(path)["x"].map(delete)}, resume=resume)
+    assert added(path) == {} if replace else not path.exists()

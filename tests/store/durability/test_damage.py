@@ -220,7 +220,7 @@ def test_verify_names_the_field_the_rows_and_the_file(victim):
 def test_reopening_writes_damaged_zarr_metadata_again(victim, scratch):
     with victim.damaged({name: b"{" for name in victim.files if name.endswith("zarr.json")}):
         copy = shutil.copytree(victim.path, scratch() / "copy")
-    assert "mode='a'" in spillcache.verify(copy)[0]
+    assert "repair" in spillcache.verify(copy)[0]
     SpillCache(copy, mode="a").close()
     assert spillcache.verify(copy) == []
     batches.assert_holds(spillcache.open(copy), victim.history)

@@ -26,6 +26,7 @@ from tests.support import assert_same_bits
 
 pytestmark = pytest.mark.filterwarnings("ignore:spilling to .* in memory")
 SHARD = re.compile(r"(.*)/c\.[\d.]+")
+GUARD = "read_with_spillcache_open_or_as_zarr"
 stock_arrays = functools.cache(batches.stock_arrays)
 
 
@@ -108,7 +109,7 @@ class Judge:
 
 
 def check_stock_arrays(cache, history, promised):
-    """Stock Zarr finds a true prefix of each array, which has at least the first `promised` batches."""
+    """Each array is a true prefix of at least `promised` batches, and is guarded unless it is whole."""
     folders = collections.defaultdict(dict)
     for name, data in cache.items():
         directory, _, entry = name.rpartition("/")
@@ -125,6 +126,8 @@ def check_stock_arrays(cache, history, promised):
             wanted = most.get(directory, most.get(f"{directory}/dense"))
             assert wanted is not None, f"{directory} is ahead of the record"
             assert_same_bits(array, wanted[: len(array)])
+            guarded = GUARD.encode() in folders[directory]["zarr.json"]
+            assert guarded or directory.startswith("_spillcache") or len(array) == len(wanted), directory
     if promised is not None:
         for directory in least.keys() & most.keys():  # but for a field that is turning ragged
             assert nodes.get(directory) is not None, f"{directory} is not an array"
@@ -137,10 +140,14 @@ def check_stock_arrays(cache, history, promised):
 
 @functools.cache
 def read_with_zarr(files):
-    """An array's values, or `None` for a group."""
-    if json.loads(dict(files)["zarr.json"])["node_type"] == "group":
+    """An array's values, whether it is guarded or not, or `None` for a group."""
+    if (document := json.loads(dict(files)["zarr.json"]))["node_type"] == "group":
         return None
-    store = zarr.storage.MemoryStore({name: Buffer.from_bytes(data) for name, data in files}, read_only=True)
+    document.pop(GUARD, None)
+    files = dict(files) | {"zarr.json": json.dumps(document).encode()}
+    store = zarr.storage.MemoryStore(
+        {n: Buffer.from_bytes(data) for n, data in files.items()}, read_only=True
+    )
     return zarr.open_array(store, mode="r", zarr_format=3)[:]
 
 

@@ -43,8 +43,8 @@ def test_forging_alone_changes_nothing(forged):
 
 
 def test_a_later_format_is_refused(forged):
-    with pytest.raises(CorruptCacheError, match=r"format 2.*upgrade"):
-        spillcache.open(forged(lambda commit, column: commit.update(format=2)))
+    with pytest.raises(CorruptCacheError, match=r"format 3.*upgrade"):
+        spillcache.open(forged(lambda commit, column: commit.update(format=3)))
 
 
 @pytest.mark.parametrize(

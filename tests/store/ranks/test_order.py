@@ -1,5 +1,6 @@
 """However batches were ordered, repeated and shared out, they read as sorting and deduplicating would."""
 
+import collections
 import pickle
 import tempfile
 import warnings
@@ -12,7 +13,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import spillcache
-from spillcache import Field
+from spillcache import Field, Rows
 from tests.store.ranks.samples import SMALL_CHUNKS, assert_holds, batch, dense, ragged, texts, write
 from tests.support import SLACK_GB, assert_same_bits, assert_same_rows, peak_growth_gb
 
@@ -82,15 +83,16 @@ def assert_every_way_of_reading(view, numbers, rng):
 @settings(max_examples=50)
 @given(run=runs())
 def test_reading_equals_sorting_and_deduplicating_in_ram(run):
-    # Each copy of a sample gets its own number, which shows which copy was kept.
+    # Each rank's copy of a sample gets its own number, which shows which copy was kept.
     rng = np.random.default_rng(0)
     unused, kept, appended = iter(rng.permutation(100).tolist()), {}, []
     with tempfile.TemporaryDirectory() as folder:
         path = Path(folder, "preds.zarr")
         for rank, batches in enumerate(run):
             with spillcache.SpillCache(path, rank=rank, world_size=len(run), fields=SMALL_CHUNKS) as cache:
+                numbers = collections.defaultdict(unused.__next__)
                 for index in batches:
-                    appended.append([next(unused) for _ in index])
+                    appended.append([numbers[position] for position in index])
                     cache.append(batch(appended[-1]), index=index)
                     for position, number in zip(index.tolist(), appended[-1], strict=True):
                         kept.setdefault(position, number)
@@ -142,15 +144,15 @@ def test_only_per_sample_fields_are_reordered_and_deduplicated(path):
     fields = {"edges": Field(per_sample=False), "extra": Field(optional=True)}
     with spillcache.SpillCache(path, fields=fields) as cache:
         cache.append({"x": [2, 1], "edges": np.array([9, 8, 7]), "loss": 1.0, "extra": None}, index=[2, 1])
-        cache.append(
-            {"x": [0, 2], "edges": np.array([6]), "loss": 3.0, "extra": np.ones((2, 1))}, index=[0, 2]
-        )
+        extra = Rows([np.ones(1), None])
+        cache.append({"x": [0, 2], "edges": np.array([6]), "loss": 3.0, "extra": extra}, index=[0, 2])
     view = spillcache.open(path)
     assert list(view["x"]) == [0, 1, 2]
     assert_same_rows(view["extra"][:], [np.ones(1), None, None])
     assert list(view["edges"]) == [9, 8, 7, 6]
     assert list(view["loss"]) == [1, 3]
-    assert view.batch_mean("loss") == 2
+    with pytest.raises(ValueError, match="count some samples twice"):
+        view.batch_mean("loss")
 
 
 def test_fields_of_caches_written_in_different_orders_line_up(tmp_path):
