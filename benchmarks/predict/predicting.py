@@ -92,7 +92,7 @@ def _collate_rounds(batches: int, rounds: int) -> dict[str, list[float]]:
 
 
 def collate(run: Run) -> Table:
-    batches = max(2, round(run.gb * 4))
+    batches = max(2, round(run.gb * 10))
     seconds = isolated(_collate_rounds, batches, 2 * run.repeats)
     note = (
         f"all-MiniLM-L6-v2 on {batches} batches of {BATCH_SIZE} sentences, which the collate function "

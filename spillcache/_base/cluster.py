@@ -7,7 +7,6 @@ import contextlib
 import functools
 import itertools
 import math
-import operator
 import pickle
 import threading
 import uuid
@@ -17,13 +16,13 @@ from typing import TYPE_CHECKING, Generic, TypeVar
 from spillcache._base.extras import require
 
 if TYPE_CHECKING:
-    from distributed import Client
+    from distributed import Client, Future
 
 S = TypeVar("S")
 T = TypeVar("T")
 R = TypeVar("R")
 
-_TASKS_PER_WORKER = 8  # enough to even out the workers, and to lose little with one
+_LARGEST, _SMALLEST = 1 / 4, 1 / 32  # a task, as a part of one worker's share
 
 
 def require_client(client: object) -> None:
@@ -32,9 +31,12 @@ def require_client(client: object) -> None:
 
 
 def cut(client: Client, count: int, most: int) -> list[range]:
-    """`range(count)` in even runs of at most `most`, with several for each of the cluster's workers."""
-    tasks = min(count, max(_TASKS_PER_WORKER * max(len(client.nthreads()), 1), math.ceil(count / most)))
-    edges = [count * number // max(tasks, 1) for number in range(tasks + 1)]
+    """`range(count)` in runs of at most `most`. They get shorter, so that the workers end together."""
+    share = math.ceil(count / max(len(client.nthreads()), 1))  # of one worker
+    edges = [0]
+    while left := count - edges[-1]:
+        size = math.ceil(share * max(_LARGEST * left / count, _SMALLEST))
+        edges.append(edges[-1] + min(size, most, left))
     return list(itertools.starmap(range, itertools.pairwise(edges)))
 
 
@@ -59,21 +61,22 @@ class Crew(Generic[S]):
         from tqdm.auto import tqdm
 
         # As an argument of its own, a task would be searched for Dask's keys and futures.
-        calls = [functools.partial(_call, self._name, function, task) for task in tasks]
-        keys = [f"spillcache-{uuid.uuid4().hex}" for _ in tasks]
-        futures = self._client.map(operator.call, calls, key=keys)
-        results: dict[str, R] = {}
-        size_of = dict(zip(keys, sizes or itertools.repeat(0), strict=False))
+        calls = (functools.partial(_call, self._name, function, task) for task in tasks)
+        running: dict[Future, int] = {}
+        results: dict[int, R] = {}
         try:
-            waiting = as_completed(futures, loop=self._client.loop)
+            for number, call in enumerate(calls):
+                key = f"spillcache-{uuid.uuid4().hex}"
+                running[self._client.submit(call, key=key, priority=-number)] = number
             with tqdm(total=sum(sizes or ()), unit=unit, dynamic_ncols=True, disable=not sizes) as bar:
-                for future in waiting:
-                    results[future.key] = future.result()
+                for future in as_completed(list(running), loop=self._client.loop):
+                    results[running[future]] = future.result()
+                    bar.update(sizes[running[future]] if sizes else 0)
+                    del running[future]
                     future.release()  # or Dask would run it again if its worker were lost
-                    bar.update(size_of[future.key])
         finally:
-            self._client.cancel([future for future in futures if future.key not in results])
-        return [results[key] for key in keys]
+            self._client.cancel(list(running))
+        return [results[number] for number in range(len(tasks))]
 
 
 @contextlib.contextmanager

@@ -30,7 +30,7 @@ class Probe(NamedTuple):
     number: int | None = None  # of the stored batch that it repeats exactly, if there is one
 
 
-class _Picked(Sequence[Any]):
+class _Picked(Sequence[object]):
     """Some rows of a field, each read when it is asked for. A field that is absent has only missing rows."""
 
     def __init__(self, field: Any, positions: Sequence[int]) -> None:

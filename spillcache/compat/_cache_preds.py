@@ -21,7 +21,7 @@ from spillcache._store.files.store import Location
 
 def cache_preds(
     model: torch.nn.Module,
-    loader: Iterable[Mapping[str, Any]],
+    loader: Iterable[Mapping[str, object]],
     cache_vars: Iterable[str] | None = None,
     stats: Any = None,
     n_extract: int | None = None,
@@ -88,7 +88,7 @@ def _joined_alone(given: Mapping[str, Field] | None) -> dict[str, Field]:
     return fields
 
 
-def _run(model: torch.nn.Module, inputs: Any, strict: bool) -> dict[str, Any]:
+def _run(model: torch.nn.Module, inputs: object, strict: bool) -> dict[str, object]:
     if not isinstance(inputs, Mapping):
         raise TypeError(f"cache_preds needs batches that are dicts, but got a {type(inputs).__name__}")
     with torch.no_grad():
@@ -100,7 +100,7 @@ def _run(model: torch.nn.Module, inputs: Any, strict: bool) -> dict[str, Any]:
     return {**outputs, **inputs}
 
 
-def _lists_as_rows(tree: Any) -> Any:
+def _lists_as_rows(tree: object) -> object:
     """c3dm joins lists end to end, so a list of tensors is never structure here."""
     if isinstance(tree, Mapping):
         return {key: _lists_as_rows(value) for key, value in tree.items()}
@@ -111,5 +111,5 @@ def _lists_as_rows(tree: Any) -> Any:
     return tree
 
 
-def _is_tuple_of_strings(value: Any) -> bool:
+def _is_tuple_of_strings(value: object) -> bool:
     return isinstance(value, tuple) and all(isinstance(item, str | bytes) for item in value)

@@ -11,7 +11,7 @@ import time
 import weakref
 from collections.abc import Iterable, Iterator, Mapping
 from datetime import timedelta
-from typing import Any
+from typing import Any, SupportsFloat
 
 import numpy as np
 import torch
@@ -69,7 +69,7 @@ class Meter:
         self._history.store()
         return {name: field.joined for name, field in self._history.fields().items()}
 
-    def update(self, record: Mapping[str, Any]) -> None:
+    def update(self, record: Mapping[str, object]) -> None:
         """Record one batch's scalars: numbers, or tensors of one element on any device."""
         values = {name: _scalar(name, value) for name, value in record.items()}
         self._prepare(values)
@@ -106,7 +106,7 @@ class Meter:
                 _log.warning("Epoch %d end", epoch)
             self.step()
 
-    def log(self, record: Mapping[str, Any], category: str = "train/batch") -> None:
+    def log(self, record: Mapping[str, object], category: str = "train/batch") -> None:
         """Pass a record to the logger, with `batch_id` or `epoch_id` as its step to match the category."""
         if not category.endswith(("batch", "epoch")):
             raise ValueError(f"a category ends in 'batch' or 'epoch', like 'valid/epoch'; got {category!r}")
@@ -114,7 +114,7 @@ class Meter:
             step_id = self.batch_id if category.endswith("batch") else self.epoch_id
             self.logger.log(record, step_id=step_id, category=category)
 
-    def log_config(self, config: Mapping[str, Any]) -> None:
+    def log_config(self, config: Mapping[str, object]) -> None:
         """Pass the hyperparameters to the logger."""
         if not self.silent:
             self.logger.log_config(config)
@@ -147,7 +147,7 @@ class Meter:
             torch.cuda.reset_peak_memory_stats()
 
 
-def _scalar(name: str, value: Any) -> float | torch.Tensor:
+def _scalar(name: str, value: object) -> float | torch.Tensor:
     """A copy of one value, made without waiting for its device."""
     if name == OWN or str(name).startswith(f"{OWN}/"):
         raise ValueError(f"{name!r} is where the meter keeps its counters: give the record another name")
@@ -157,7 +157,7 @@ def _scalar(name: str, value: Any) -> float | torch.Tensor:
         if isinstance(value, torch.Tensor) and not value.is_cpu:
             return value.detach().clone()
         value = value.item()
-    if not hasattr(value, "__float__"):
+    if not isinstance(value, SupportsFloat):
         raise TypeError(f"record {name!r} must be a real number, but is a {type(value).__name__}")
     return float(value)
 
@@ -165,9 +165,9 @@ def _scalar(name: str, value: Any) -> float | torch.Tensor:
 class _TextLogger:
     """The logger of a meter that was given none."""
 
-    def log(self, record: Mapping[str, Any], step_id: int, category: str) -> None:
+    def log(self, record: Mapping[str, object], step_id: int, category: str) -> None:
         values = ", ".join(f"{name}: {float(_scalar(name, value)):g}" for name, value in record.items())
         _log.warning("%s %d | %s", category, step_id, values)
 
-    def log_config(self, config: Mapping[str, Any]) -> None:
+    def log_config(self, config: Mapping[str, object]) -> None:
         _log.warning("config: %s", config)

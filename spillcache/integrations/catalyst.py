@@ -72,7 +72,7 @@ class AccumulativeMetric(_Original):  # type: ignore[misc]
         self._cache, self._closed = self._runs.start(_ranks()), False
         self._num_batches = num_batches
 
-    def update(self, **kwargs: Any) -> None:
+    def update(self, **kwargs: object) -> None:
         """Store one batch's values for `keys`, and ignore its others."""
         if self._cache is None:
             raise ValueError("call reset(num_batches, num_samples) before the first update")
@@ -92,7 +92,7 @@ class AccumulativeMetric(_Original):  # type: ignore[misc]
             self._cache.close()
             self._closed = True
 
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+    def __call__(self, *args: object, **kwargs: object) -> Any:
         """Update, and then compute if `compute_on_call`."""
         if self._load and self.compute_on_call and self.collected_batches == 0:
             warnings.warn(

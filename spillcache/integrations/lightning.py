@@ -269,17 +269,16 @@ def _trace_loaders(trainer: Any) -> None:
     """
     process = trainer.strategy.process_dataloader
 
-    def traced(loader: Any) -> Any:
-        wanted = (
-            not trainer.training and loaders.names_its_batches(loader) and not loaders.starts_midway(loader)
-        )
-        return process(tracing.traced(loader) if wanted else loader)
+    def traced(loader: loaders.Loader) -> object:
+        if not trainer.training and loaders.names_its_batches(loader) and not loaders.starts_midway(loader):
+            loader = tracing.traced(loader)
+        return process(loader)
 
     if getattr(process, "__module__", None) != __name__:
         trainer.strategy.process_dataloader = traced
 
 
-def _leave_loaders(trainer: Any) -> None:
+def _leave_loaders(trainer: Trainer) -> None:
     if getattr(trainer.strategy.process_dataloader, "__module__", None) == __name__:
         del trainer.strategy.process_dataloader
 

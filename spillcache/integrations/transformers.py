@@ -150,10 +150,12 @@ class _Evaluation:
         self._order = SampleOrder(loader, accelerator, as_they_come)
         self.loader = self._order.loader
         self._cache: SpillCache | None = None
-        self._paths: dict[str, Any] = {}  # A batch's tree, with each field's path in its place.
+        self._paths: dict[str, object] = {}  # A batch's tree, with each field's path in its place.
         self._grouped: set[str] = set()  # The fields that have several rows for each sample.
 
-    def step(self, model: Any, inputs: Any, *args: Any, **kwargs: Any) -> tuple[Any, Any, Any]:
+    def step(
+        self, model: object, inputs: Mapping[str, object], *args: object, **kwargs: object
+    ) -> tuple[object, ...]:
         """Stands in for `prediction_step`."""
         trainer = self._trainer
         with tracing.explained(_WAYS_OUT):
@@ -202,7 +204,7 @@ class _Evaluation:
             place.path, budget_gb=budget_gb, wait_s=_VISIBLE_WITHIN_S, storage_options=place.storage_options
         )
 
-    def _store(self, batch: dict[str, Any], index: torch.Tensor) -> None:
+    def _store(self, batch: dict[str, object], index: torch.Tensor) -> None:
         if self._runs.root is None and self._ranks.world_size > 1:
             batch, index = self._gather(batch, index)
         if self._cache is None:
@@ -214,7 +216,7 @@ class _Evaluation:
         if len(kept) < len(index):
             store.note(self._cache, {PADDED: True})
 
-        def by_sample(path: str, leaf: Any) -> Any:
+        def by_sample(path: str, leaf: Any) -> object:
             """Without the filler, and with a row for each sample if it has several."""
             rows, axis = _num_rows(leaf), self._rules.at(tuple(path.split("/"))).field.batch_dim
             if path in self._grouped and rows is not None:
@@ -232,7 +234,9 @@ class _Evaluation:
         with tracing.explained(_WAYS_OUT):
             self._cache.append(structure.map_leaves(by_sample, batch, sequence=tuple), index=index[real])
 
-    def _gather(self, batch: dict[str, Any], index: torch.Tensor) -> tuple[dict[str, Any], torch.Tensor]:
+    def _gather(
+        self, batch: dict[str, object], index: torch.Tensor
+    ) -> tuple[dict[str, object], torch.Tensor]:
         """Join all ranks' batches, since they have no folder in common to write their parts to."""
         accelerator = self._trainer.accelerator
 
@@ -244,7 +248,7 @@ class _Evaluation:
 
         return structure.map_leaves(gather, batch), accelerator.gather(index.to(accelerator.device)).cpu()
 
-    def _open(self, first: dict[str, Any], size: int) -> SpillCache:
+    def _open(self, first: dict[str, object], size: int) -> SpillCache:
         """Start the cache. The first batch shows which outputs do not have one row for each sample."""
         fields = dict(self._rules.fields)
 

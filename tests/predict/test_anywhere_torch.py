@@ -14,11 +14,11 @@ INDICES = ["auto", 1, None, [f"{number}.txt" for number in range(40)]]
 each_index = pytest.mark.parametrize("index", INDICES, ids=["sampler", "key", "none", "names"])
 
 
-def predict(path, index, sign=1, **options):
+def predict(path, index, sign=1, sampler=None, **options):
     def model(x):
         return {"y": sign * x, "loss": x.mean()}
 
-    loader = DataLoader(list(zip(X, range(40), strict=True)), 6)
+    loader = DataLoader(list(zip(X, range(40), strict=True)), 6, sampler=sampler)
     return spillcache.predict(model, loader, path, index=index, mode="a", progress=False, **options)
 
 
@@ -38,6 +38,16 @@ def test_a_run_at_a_url_is_checked_and_resumed(server, tmp_path, index):
     for found in view, spillcache.open(url, **remote):
         assert_same_bits(found["y"], X)
         assert found.batch_mean("loss") == pytest.approx(19.5)
+
+
+@each_index
+def test_ranks_resume_at_a_url(server, tmp_path, index):
+    url, remote = f"s3://lab/{tmp_path.name}", {"storage_options": server.options}
+    for max_batches in 2, None:
+        for rank in range(2):
+            share = {"sampler": range(20 * rank, 20 * rank + 20), "rank": rank, "world_size": 2}
+            predict(url, index, max_batches=max_batches, **share, **remote)
+    assert_same_bits(spillcache.open(url, **remote)["y"], X)
 
 
 @each_index

@@ -16,6 +16,7 @@ from torch.utils.data import DataLoader, DistributedSampler
 
 import spillcache
 from spillcache import CacheExistsError, IncompleteCacheError, SchemaError, StaleCacheError
+from tests.fixtures import format_1_runs as runs
 from tests.store.anywhere.s3 import Server
 from tests.support import assert_same_bits
 
@@ -128,6 +129,29 @@ def test_a_run_that_fails_in_its_first_batch_can_simply_be_run_again(model, clie
 def test_a_loader_that_drops_samples_finishes(model, client, path):
     predict(model, client, path, X[:25], {"drop_last": True})
     assert_same_bits(spillcache.open(path)["output"], 3 * X[:20])
+
+
+def test_an_empty_data_set_and_a_damaged_cache_are_no_obstacle(model, client, path):
+    assert predict(model, client, path, X[:0]).complete
+    predict(model, client, path, X[:10], mode="w")
+    for record in path.rglob("*.json"):
+        record.write_text("{")
+    assert_same_bits(predict(model, client, path, X[:20], mode="w")["output"], 3 * X[:20])
+
+
+def test_what_repair_forgets_is_computed_again(model, client, path):
+    predict(model, client, path, X[:30])
+    max(file for file in path.rglob("output/*") if file.name != "zarr.json").unlink()
+    spillcache.repair(path)
+    model.notes("batch")
+    assert_same_bits(predict(model, client, path, X[:30], mode="a")["output"], 3 * X[:30])
+    assert len(model.notes("batch")) == 2 + 1
+
+
+def test_an_unfinished_format_1_cache_resumes(client, tmp_path):
+    for name in "one_rank", "two_ranks":
+        path = runs.unpack(tmp_path / name) / f"{name}.zarr"
+        assert_same_bits(runs.predict(path, runs.loader(), client=client)["output"], runs.outputs())
 
 
 def test_a_tasks_own_error_is_raised_and_the_run_resumes(model, client, path):

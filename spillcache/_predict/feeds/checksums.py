@@ -1,12 +1,12 @@
 """A running checksum of each input, for a run that has no index. It is the same wherever batches are cut."""
 
 from dataclasses import dataclass, field
-from typing import Any
 
 import google_crc32c
 import numpy as np
 
 from spillcache._predict.loading import contents
+from spillcache._predict.store import Facts
 
 _HEAD_ROWS = 16  # the first rows have a checksum each
 _LEAST_ROWS = 4  # fewer may escape a random augmentation
@@ -55,30 +55,30 @@ class Checksums:
             has_rows = "*" in path or not np.isscalar(value)
             self._inputs.setdefault(path, _Input()).add(contents.as_array(value, self._fetch), has_rows)
 
-    def to_json(self) -> dict[str, Any]:
+    def to_json(self) -> Facts:
         """For each readable input: its count of rows, their checksum, and those of the first few."""
         return {
             path: [each.num_rows, each.crc, list(each.head)] if each.readable else None
             for path, each in self._inputs.items()
         }
 
-    def begins_as(self, stored: dict[str, Any]) -> bool:
+    def begins_as(self, stored: Facts) -> bool:
         """Whether every input's rows so far are the stored ones."""
         pairs = ((stored[path][2], each.head) for path, each in self._inputs.items() if stored.get(path))
         return all(old[: len(new)] == new[: len(old)] for old, new in pairs)
 
-    def matches(self, stored: dict[str, Any]) -> bool:
+    def matches(self, stored: Facts) -> bool:
         now = self.to_json()
         return now == stored and None not in now.values()
 
-    def tells_apart(self, stored: dict[str, Any]) -> bool:
+    def tells_apart(self, stored: Facts) -> bool:
         """Whether an input that varies among the samples is the same again, such as an id or a label."""
         now = self.to_json()
         return any(
             each.varies and now[path] and now[path] == stored.get(path) for path, each in self._inputs.items()
         )
 
-    def changes(self, stored: dict[str, Any], recut: bool) -> dict[str, str]:
+    def changes(self, stored: Facts, recut: bool) -> dict[str, str]:
         """The inputs that show other samples, and how. One that differs from the start may just be random."""
         found = {}
         for path, now in self.to_json().items():

@@ -22,7 +22,7 @@ def copied(value: Any) -> Any:
     return value.copy() if isinstance(value, np.ndarray) else structure.rebuilt(value, copied)
 
 
-def pick(batch: Any, key: object, argument: str) -> Any:
+def pick(batch: Any, key: object, argument: str) -> object:
     """The part of a batch that `argument` names by a key or a position."""
     members = structure.members(batch)
     if members is not None and key in members.keys():  # noqa: SIM118 (a TensorDict refuses `in`)
@@ -45,7 +45,7 @@ def size_of(batch: object) -> int | None:
     return None if _has_list_of(size, batch) else size
 
 
-def cut(batch: Any, rows: np.ndarray) -> Any:
+def cut(batch: Any, rows: np.ndarray) -> object:
     """These rows of a batch that has a `size_of`."""
     if _has_rows(batch):
         return batch[rows]

@@ -13,7 +13,7 @@ import numpy as np
 from spillcache._predict.loading import contents, randomness
 from spillcache._predict.loading.batches import copied
 
-Collate = Callable[[Any], Any]
+Collate = Callable[[Any], object]
 Values = dict[str, np.ndarray]  # of a batch, by path
 Rows = Sequence[np.ndarray]
 Finding = list[int] | str | None  # the sample in each row, or why that is unknown. None: the order is kept.
@@ -32,7 +32,7 @@ class Watched:
         self._collate = collate
         self._telling: list[_Packing] = []  # the values that last showed the order to be kept
 
-    def __call__(self, samples: Any) -> tuple[Finding, Any]:
+    def __call__(self, samples: object) -> tuple[Finding, object]:
         # Anything but a list is a whole batch, which the data set has made.
         if not isinstance(samples, list) or (len(samples) == 1 and samples[0] is not None):
             return None, self._collate(samples)
@@ -80,7 +80,7 @@ class _Evidence(NamedTuple):
 
 
 class _Trial:
-    def __init__(self, collate: Collate, samples: list[Any], batch: Values) -> None:
+    def __init__(self, collate: Collate, samples: list[object], batch: Values) -> None:
         self._collate, self._samples, self._batch, self._count = collate, samples, batch, len(samples)
 
     def rotates(self, packings: list[_Packing]) -> bool:
@@ -107,7 +107,7 @@ class _Trial:
             return None, [c.packing for c in kept if (c.packing.axis, c.packing.entry) != (None, None)]
         return finding or (_HIDES if self._count > 1 and self._looks_moved(pairs) else None), []
 
-    def _run(self, samples: list[Any]) -> Values:
+    def _run(self, samples: list[object]) -> Values:
         try:
             values = _values(self._collate(copied(samples)))
         except Exception:  # it took the real batch, so it only cannot take these samples
@@ -181,7 +181,7 @@ class _Trial:
         return False
 
 
-def _values(batch: Any) -> Values:
+def _values(batch: object) -> Values:
     found = ((path, contents.as_array(value)) for path, value in contents.values(batch) if value is not None)
     return {path: array for path, array in found if array is not None}
 

@@ -23,7 +23,7 @@ _PLAIN = (str, bytes, numbers.Number, os.PathLike, range, slice, datetime.date)
 _OBJECT_DEPTH, _OBJECT_MEMBERS, _OBJECT_NBYTES = 4, 1024, 1 << 26
 
 
-def values(value: Any, fold: bool = False, path: str = "", objects: int = 0) -> Iterator[tuple[str, Any]]:
+def values(value: Any, fold: bool = False, path: str = "", objects: int = 0) -> Iterator[tuple[str, object]]:
     """The values of a batch, by path. With `fold`, like entries of a list share one, as samples do."""
     if is_tensor(value) and value.is_nested:
         value = list(value.unbind())
@@ -74,7 +74,7 @@ def as_bytes(array: np.ndarray) -> np.ndarray:
     return np.ascontiguousarray(array).reshape(len(array), array[:1].size).view(np.uint8)
 
 
-def checksums(batch: Any, fetch: bool = True) -> dict[str, int]:
+def checksums(batch: object, fetch: bool = True) -> dict[str, int]:
     """Of each value that can be read, by path."""
     found = ((path, as_array(value, fetch)) for path, value in values(batch))
     return {path: checksum(array) for path, array in found if array is not None}
@@ -89,7 +89,7 @@ def named(path: str) -> str:
     return f"the input {path[1:]!r}" if path else "the input"
 
 
-def _attributes(value: object) -> dict[str, Any] | None:
+def _attributes(value: object) -> dict[str, object] | None:
     declared = (vars(kind).items() for kind in type(value).__mro__ if "__slots__" in vars(kind))
     slots = (name for name, slot in itertools.chain(*declared) if inspect.ismemberdescriptor(slot))
     found = {name: getattr(value, name, None) for name in slots}

@@ -6,11 +6,13 @@ Nothing here changes the caller's loader.
 import copy
 import sys
 from collections.abc import Iterable, Sized
-from typing import Any, NamedTuple, TypeGuard
+from typing import Any, NamedTuple, TypeGuard, TypeVar
 
 from torch.utils.data import BatchSampler, DataLoader, DistributedSampler, IterableDataset, SequentialSampler
 
 Loader = Iterable[Any]
+Batches = Iterable[list[int]]  # the positions of each one's samples
+L = TypeVar("L")
 Batched = DataLoader[Any]  # one that `names_its_batches`
 
 _ACCELERATE = "accelerate.DataLoaderShard"
@@ -62,9 +64,10 @@ def why_order_matters(loader: Loader) -> str | None:
     return "it shuffles" if any("Random" in type(s).__name__ for s in samplers_of(loader)) else None
 
 
-def base_of(loader: Any) -> Any:
+def base_of(loader: Batched) -> Batched:
     """The `DataLoader` within one that Accelerate has prepared, or else itself."""
-    return vars(loader).get("base_dataloader", loader)
+    base: Batched = vars(loader).get("base_dataloader", loader)
+    return base
 
 
 def batch_sampler_of(loader: Loader) -> Any:
@@ -72,9 +75,9 @@ def batch_sampler_of(loader: Loader) -> Any:
     return getattr(loader, "sampler", None) if found is None else found
 
 
-def samplers_of(loader: Loader) -> list[Any]:
+def samplers_of(loader: Loader) -> list[object]:
     """Outermost first. An iterable data set has none that matter."""
-    found: list[Any] = []
+    found: list[object] = []
     streams = isinstance(getattr(loader, "dataset", None), IterableDataset)
     sampler = None if streams else batch_sampler_of(loader)
     while sampler is not None and len(found) < _MAX_DEPTH:
@@ -83,23 +86,24 @@ def samplers_of(loader: Loader) -> list[Any]:
     return found
 
 
-def restarted(loader: Any, batches: Iterable[Any] | None = None, **settings: object) -> Any:
+def restarted(loader: L, batches: Batches | None = None, **settings: object) -> L:
     """A copy without any saved state. One that `names_its_batches` can be given other batches to load."""
     twin = copy.copy(loader)
-    if base_of(loader) is not loader:
-        twin.base_dataloader = restarted(loader.base_dataloader, batches, **settings)
+    own = vars(twin)  # DataLoader refuses most assignments
+    if "base_dataloader" in own:
+        own["base_dataloader"] = restarted(own["base_dataloader"], batches, **settings)
         if batches is not None:
-            twin.rng_types = None  # or it would wait for ranks that have nothing left to load
+            own["rng_types"] = None  # or it would wait for ranks that have nothing left to load
         return twin
-    vars(twin).update(settings, _iterator=None)  # DataLoader refuses most assignments
+    own.update(settings, _iterator=None)
     if batches is not None:
-        vars(twin)["sampler" if loader.batch_sampler is None else "batch_sampler"] = batches
-    if "next_iter_state" in vars(loader):
-        vars(twin).update(next_iter_state=None, _initial_iter_for_state_dict=False)
+        own["sampler" if own["batch_sampler"] is None else "batch_sampler"] = batches
+    if "next_iter_state" in own:
+        own.update(next_iter_state=None, _initial_iter_for_state_dict=False)
     return twin
 
 
-def plain_copy(loader: Any, batches: Iterable[Any], **settings: object) -> Loader:
+def plain_copy(loader: Batched, batches: Batches, **settings: object) -> Loader:
     """A `DataLoader` of torch's own class, with the data set and settings of one that names its batches."""
     twin = DataLoader.__new__(DataLoader)
     vars(twin).update(

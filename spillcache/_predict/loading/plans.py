@@ -2,8 +2,8 @@
 
 import itertools
 import operator
-from collections.abc import Iterable, Iterator
-from typing import Any, Self
+from collections.abc import Collection, Iterable, Iterator
+from typing import Self
 
 import numpy as np
 
@@ -17,10 +17,10 @@ class Plan:
         self.positions, self.edges = positions, edges
 
     @classmethod
-    def of(cls, batches: Iterable[Any]) -> Self:
+    def of(cls, batches: Iterable[Collection[int]]) -> Self:
         sizes: list[int] = []
 
-        def counted(batch: Any) -> Any:
+        def counted(batch: Collection[int]) -> Collection[int]:
             sizes.append(len(batch))
             return batch
 

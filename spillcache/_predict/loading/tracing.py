@@ -9,7 +9,7 @@ import contextlib
 import copy
 import operator
 import weakref
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -35,7 +35,9 @@ class _Loaded(NamedTuple):
     checksums: set[int]
 
 
-def traced(loader: Any, batches: Iterable[Any] | None = None, *, trust_collate: bool = False) -> Any:
+def traced(
+    loader: loaders.Batched, batches: loaders.Batches | None = None, *, trust_collate: bool = False
+) -> loaders.Batched:
     """A copy of a loader that `names_its_batches`, with a `Trace`. It may be given other batches to load."""
     twin = loaders.restarted(loader, batches)
     base = loaders.base_of(twin)
@@ -62,7 +64,7 @@ def explained(ways_out: str) -> Iterator[None]:
 class Trace:
     """The batches that a loader has loaded, and that its loop has yet to ask about."""
 
-    def __init__(self, loader: Any, trust_collate: bool) -> None:
+    def __init__(self, loader: loaders.Batched, trust_collate: bool) -> None:
         self._base = weakref.ref(loaders.base_of(loader))  # a cycle would keep its workers alive
         self._trust_collate = trust_collate
         self.agreed = False  # the ranks have compared the loader's data
@@ -73,7 +75,7 @@ class Trace:
             maxlen=None if self._in_turn else _MAX_AHEAD
         )
 
-    def iterator(self) -> Iterator[Any]:
+    def iterator(self) -> Iterator[object]:
         """Stands in for the loader's `_get_iterator`, which every `__iter__` comes down to."""
         base = self._base()
         assert base is not None
@@ -124,7 +126,7 @@ class _Tap:
         self.loaded = loaded
         self.drawn: collections.deque[tuple[list[Any], int]] = collections.deque()
 
-    def __iter__(self) -> Iterator[Any]:
+    def __iter__(self) -> Iterator[object]:
         self.drawn.clear()
         self.loaded.clear()
         count = 0
@@ -144,10 +146,10 @@ class _Noting:
     def __init__(self, iterator: Iterator[Any], tap: _Tap, watched: bool, in_turn: bool) -> None:
         self._iterator, self._tap, self._watched, self._in_turn = iterator, tap, watched, in_turn
 
-    def __iter__(self) -> Iterator[Any]:
+    def __iter__(self) -> Iterator[object]:
         return self
 
-    def __next__(self) -> Any:
+    def __next__(self) -> object:
         try:
             item = next(self._iterator)
         except Exception:
@@ -162,7 +164,7 @@ class _Noting:
     def __len__(self) -> int:
         return len(self._tap)
 
-    def __getattr__(self, name: str) -> Any:
+    def __getattr__(self, name: str) -> object:
         return getattr(vars(self).get("_iterator"), name)
 
 

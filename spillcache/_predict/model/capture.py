@@ -43,9 +43,9 @@ def capture(model: nn.Module, names: str | Iterable[str]) -> Iterator[dict[str, 
             inner = [f"{name}.{child}" for child, _ in modules[name].named_children()]
             raise ValueError(f"{name!r} is a container that is never called. Capture some of {inner[:8]}.")
 
-    outputs: dict[str, Any] = {}
+    outputs: dict[str, object] = {}
 
-    def record(name: str, module: nn.Module, args: Any, output: Any) -> None:
+    def record(name: str, module: nn.Module, args: object, output: object) -> None:
         if name in outputs:
             raise RuntimeError(
                 f"{name!r} ran twice in one call of the model, so it has no single output. Capture a "

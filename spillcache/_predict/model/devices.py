@@ -14,7 +14,7 @@ from spillcache._batch import cuda, structure, uploads
 Device = torch.device | str | int
 
 
-def device_of(model: Any) -> torch.device | None:
+def device_of(model: object) -> torch.device | None:
     """Where the model's first tensor is, if it has any."""
     model = getattr(model, "__self__", model)
     if not hasattr(model, "parameters") or not hasattr(model, "buffers"):
@@ -24,7 +24,7 @@ def device_of(model: Any) -> torch.device | None:
     return None if offloaded else device  # Accelerate's hooks move the inputs themselves
 
 
-def to_device(batch: Any, device: Device | None) -> Any:
+def to_device(batch: object, device: Device | None) -> object:
     """A copy of the batch's structure, with its tensors and whatever else has `.to` on `device`."""
     if device is None or not callable(getattr(batch, "to", None)):
         return structure.rebuilt(batch, lambda value: to_device(value, device))

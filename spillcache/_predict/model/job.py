@@ -11,11 +11,9 @@ from spillcache._batch import containers, structure
 from spillcache._batch.options import Field, Rules
 from spillcache._predict.loading.batches import Key, copied, pick
 from spillcache._predict.model.devices import Device, device_of, to_device
-from spillcache._predict.model.modules import Modules
+from spillcache._predict.model.modules import Modules, Step
 from spillcache._predict.model.weights import unwrapped, without_collectives
 from spillcache._store.format import tree
-
-Step = Callable[[Any, Any], Any]
 
 _MODES = ("eval", "dropout", "keep")
 _STORAGE_ONLY = ("chunks", "compression")  # options of a Field that do not change what is read
@@ -26,7 +24,7 @@ class Job:
 
     def __init__(
         self,
-        model: Any,
+        model: object,
         step: Step | None,
         inputs: Iterable[str] | None,
         keep: Iterable[str] | Mapping[str, Key],
@@ -47,29 +45,28 @@ class Job:
         self._chosen_device = device
         self.modules = Modules(self._model, model_mode)
 
-    def __getstate__(self) -> dict[str, Any]:
+    def __getstate__(self) -> dict[str, object]:
         return vars(self) | {"modules": None}
 
-    def __setstate__(self, state: dict[str, Any]) -> None:
+    def __setstate__(self, state: dict[str, object]) -> None:
         """On a worker, where a device's name means that machine's device."""
         vars(self).update(state)
         self.modules = Modules(self._model, self._mode)
-        owner = getattr(self._model, "__self__", self._model)
-        if self._chosen_device is not None and self.modules.known:
-            owner.to(self._chosen_device)
+        if self._chosen_device is not None and self.modules.given is not None:
+            self.modules.given.to(self._chosen_device)
 
     def __call__(self, batch: object) -> object:
         """The tree to store for a batch."""
         extras = {name: copied(pick(batch, key, "keep")) for name, key in self.kept.items()}
         return _with_kept(self.modules.call(self._step, self._model, to_device(batch, self._device)), extras)
 
-    def selection(self) -> dict[str, Any]:
+    def selection(self) -> dict[str, object]:
         """The options of a cache that choose and shape its fields."""
         rules = self._rules
         keys = None if rules.keys is None else [*rules.keys, *self.kept]
         return {"keys": keys, "exclude": rules.exclude, "fields": rules.fields}
 
-    def options(self, index: object) -> dict[str, Any]:
+    def options(self, index: object) -> dict[str, object]:
         """Those that change what is stored, as JSON."""
         rules, default = self._rules, vars(Field())
         fields = {
@@ -94,7 +91,7 @@ class Job:
         return dict(checks.plain_json("inputs, keep and index", given))
 
 
-def _default_step(model: object, inputs: Sequence[Key] | None) -> Step:
+def _default_step(model: Any, inputs: Sequence[Key] | None) -> Step:
     inner = unwrapped(model)
     try:
         parameters = list(inspect.signature(getattr(inner, "forward", inner)).parameters.values())
@@ -127,7 +124,7 @@ def _listed(keys: Key | Iterable[Key]) -> list[Key]:
     return [keys] if isinstance(keys, str | int) else list(keys)
 
 
-def _with_kept(outputs: object, extras: dict[Any, object]) -> object:
+def _with_kept(outputs: object, extras: dict[Key, object]) -> object:
     """The outputs, at the paths that they would have alone, and the extras beside them."""
     if not extras:
         return outputs
@@ -144,10 +141,10 @@ def _with_kept(outputs: object, extras: dict[Any, object]) -> object:
             f"field {name!r}: expected it in the outputs or in keep=, got it in both. "
             f"Rename the kept one: keep={{'input_{name}': ...}}."
         )
-    both = _Outputs(merged | extras)
+    both = _Outputs({**merged, **extras})
     vars(both).update(containers.attachments(outputs, merged) if members is not None else {})
     return both
 
 
-class _Outputs(dict[Any, Any]):
+class _Outputs(dict[object, object]):
     """A dict that can carry attributes."""

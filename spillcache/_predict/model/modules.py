@@ -14,6 +14,8 @@ from torch import nn
 
 from spillcache._predict.model import weights
 
+Step = Callable[[Any, Any], object]  # given the model and a batch
+
 _DROPPING = ("DropPath", "StochasticDepth", "TransformerEncoder", "TransformerEncoderLayer")
 _MAX_COUNTER_NBYTES = 1 << 20  # a larger buffer of integers holds quantized weights
 
@@ -23,7 +25,7 @@ class Modules:
 
     def __init__(self, model: object, mode: str) -> None:
         owner = getattr(model, "__self__", model)
-        self._given = owner if isinstance(owner, nn.Module) else None
+        self.given = owner if isinstance(owner, nn.Module) else None
         self._mode = mode
         self._flags: weakref.WeakKeyDictionary[nn.Module, bool] = weakref.WeakKeyDictionary()
         self._roots: weakref.WeakSet[nn.Module] = weakref.WeakSet()
@@ -35,15 +37,15 @@ class Modules:
 
     @property
     def known(self) -> bool:
-        return self._given is not None or self._has_run
+        return self.given is not None or self._has_run
 
     @contextlib.contextmanager
     def running(self) -> Iterator[None]:
         """Set the modules' mode, with gradients off, and restore their flags afterwards."""
         with contextlib.ExitStack() as stack:
             stack.callback(self._restore_flags)
-            if self._given is not None:
-                self._adopt(self._given)
+            if self.given is not None:
+                self._adopt(self.given)
             else:
                 stack.enter_context(warnings.catch_warnings())
                 warnings.filterwarnings("ignore", "Using `torch.compile.module.` when there are global hooks")
@@ -51,7 +53,7 @@ class Modules:
             with torch.no_grad():  # under inference_mode, what the model caches could never be trained with
                 yield
 
-    def call(self, step: Callable[[Any, Any], Any], model: object, batch: Any) -> Any:
+    def call(self, step: Step, model: object, batch: object) -> object:
         self._caller = threading.get_ident()
         try:
             outputs = step(model, batch)
@@ -67,7 +69,7 @@ class Modules:
                 weights.summaries(root) if lines is None else lines for root, lines in self._weighed.items()
             )
             lines = list(itertools.chain.from_iterable(found))
-            self._digests = weights.digests(lines) if lines or self._given is not None else weights.Digests()
+            self._digests = weights.digests(lines) if lines or self.given is not None else weights.Digests()
         return self._digests
 
     @contextlib.contextmanager
@@ -85,7 +87,7 @@ class Modules:
                 elif (now := module._buffers.get(name)) is not None and now.shape == buffer.shape:
                     module._buffers[name] = buffer  # one of another shape is a table that has grown
 
-    def _notice(self, module: nn.Module, args: Any) -> None:
+    def _notice(self, module: nn.Module, args: object) -> None:
         if torch.compiler.is_compiling() or module in self._flags or self._caller != threading.get_ident():
             return
         # A method such as `generate` passes no hook, but it is on the stack when it calls a layer.

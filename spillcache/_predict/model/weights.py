@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import hashlib
 from collections.abc import Iterable, Iterator
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
 import google_crc32c
 import numpy as np
@@ -16,11 +16,14 @@ from spillcache._batch import arrays
 if TYPE_CHECKING:
     from torch import nn
 
+M = TypeVar("M")
+
+_DDP = "DistributedDataParallel"
 _STATISTICS = ("running_mean", "running_var", "num_batches_tracked")
 # The attribute in which each kind of wrapper keeps the model.
 _WRAPPERS = {
     "DataParallel": "module",
-    "DistributedDataParallel": "module",
+    _DDP: "module",
     "DeepSpeedEngine": "module",
     "_FabricModule": "module",
     "OptimizedModule": "_orig_mod",
@@ -29,15 +32,15 @@ _WRAPPERS = {
 }
 
 
-def unwrapped(model: Any) -> Any:
+def unwrapped(model: M) -> M:
     while name := next((_WRAPPERS[name] for name in class_names(model) if name in _WRAPPERS), None):
         model = getattr(model, name)
     return model
 
 
-def without_collectives(model: Any) -> Any:
+def without_collectives(model: object) -> object:
     """DDP's forward waits for the other ranks, which after a resume may have no batches left."""
-    return model.module if "DistributedDataParallel" in class_names(model) else model
+    return getattr(model, _WRAPPERS[_DDP]) if _DDP in class_names(model) else model
 
 
 class Digests(NamedTuple):
@@ -63,10 +66,10 @@ def digests(lines: Iterable[tuple[str, str]]) -> Digests:
     return Digests(weights.hexdigest(), statistics.hexdigest())
 
 
-def _state(module: nn.Module, prefix: str) -> Iterator[tuple[str, Any]]:
+def _state(module: nn.Module, prefix: str) -> Iterator[tuple[str, object]]:
     """What `state_dict` has, without the wrappers' names, and without its hooks, which may be collectives."""
     module = unwrapped(module)
-    own: dict[str, Any] = {}
+    own: dict[str, object] = {}
     module._save_to_state_dict(own, prefix, True)
     for name, value in own.items():
         yield from (
