@@ -7,6 +7,7 @@ from spillcache._base.errors import BudgetWarning, warn
 
 VIEW_GB = 0.25  # unless the caller says otherwise
 VIEW_NBYTES = round(VIEW_GB * 1e9)
+SPARE_NBYTES = 1 << 24  # of what any operation may take beside its budget
 
 
 class Budget(NamedTuple):

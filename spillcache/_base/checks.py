@@ -3,13 +3,15 @@
 import json
 import math
 import numbers
-from collections.abc import Collection, Iterable
-from typing import Any
+from collections.abc import Callable, Collection, Iterable
+from typing import Any, TypeVar
+
+T = TypeVar("T")
 
 _MAX_JSON_CHARS = 8_000_000
 
 
-def integer(name: str, value: Any, *, least: int, most: int | None = None) -> int:
+def integer(name: str, value: object, *, least: int, most: int | None = None) -> int:
     if isinstance(value, bool) or not isinstance(value, numbers.Integral):
         raise TypeError(f"{name} must be an integer, got {value!r}")
     if int(value) < least:
@@ -19,7 +21,7 @@ def integer(name: str, value: Any, *, least: int, most: int | None = None) -> in
     return int(value)
 
 
-def seconds(name: str, value: Any) -> float:
+def seconds(name: str, value: object) -> float:
     if isinstance(value, bool) or not isinstance(value, numbers.Real):
         raise TypeError(f"{name} must be a number of seconds, got {value!r}")
     if not float(value) >= 0:
@@ -27,13 +29,13 @@ def seconds(name: str, value: Any) -> float:
     return float(value)
 
 
-def one_of(name: str, value: Any, choices: Collection[str]) -> str:
+def one_of(name: str, value: object, choices: Collection[str]) -> str:
     if not isinstance(value, str) or value not in choices:
         raise ValueError(f"{name} must be one of {', '.join(map(repr, choices))}, got {value!r}")
     return value
 
 
-def gigabytes(name: str, value: Any) -> int:
+def gigabytes(name: str, value: object) -> int:
     """A size in GB, as bytes."""
     expected = f"{name} must be a positive, finite number of GB or 'auto', got {value!r}"
     if isinstance(value, bool) or not isinstance(value, numbers.Real | str):
@@ -43,7 +45,7 @@ def gigabytes(name: str, value: Any) -> int:
     return max(1, round(float(value) * 1e9))
 
 
-def plain_json(name: str, value: Any) -> Any:
+def plain_json(name: str, value: object) -> Any:
     """A private copy of `value`, as it will read back from a file."""
     try:
         text = json.dumps(value, allow_nan=False)
@@ -60,8 +62,8 @@ def plain_json(name: str, value: Any) -> Any:
     return json.loads(text)
 
 
-def listed(items: Iterable[Any], most: int = 30) -> str:
+def listed(items: Iterable[T], most: int = 30, show: Callable[[T], str] = repr) -> str:
     """`items` for an error message, cut short if there are many."""
-    shown = [repr(item) for item in items]
+    shown = list(map(show, items))
     rest = f" and {len(shown) - most:,} more" if len(shown) > most else ""
     return ", ".join(shown[:most]) + rest if shown else "none"

@@ -17,6 +17,7 @@ STRINGS = ("str", "bytes")  # one for each row
 TEXT = (*STRINGS, "str_list")
 INTEGERS = tuple(f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64))
 FLOATS = ("float16", "float32", "float64", *AS_BITS)
+EXACT_INTEGERS = 2**53  # the largest up to which a float64 holds every integer
 NUMBERS = ("bool", *INTEGERS, *FLOATS, "complex64", "complex128")
 
 
@@ -25,6 +26,16 @@ def name_of(dtype: object) -> str:
     if isinstance(dtype, np.dtype) or (isinstance(dtype, type) and issubclass(dtype, np.generic)):
         return np.dtype(dtype).name
     return str(dtype).removeprefix("torch.")
+
+
+def is_text(dtype: np.dtype) -> bool:
+    """Whether `dtype` holds strings, or objects, which a field may have only as text."""
+    return dtype.kind in "OUST"
+
+
+def is_narrow(dtype: np.dtype) -> bool:
+    """Whether `dtype` is a float below float32. NumPy is slow with those, adds in them, and sorts few."""
+    return dtype == np.float16 or dtype.name in AS_BITS
 
 
 def safe(name: str) -> str:

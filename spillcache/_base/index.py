@@ -188,7 +188,7 @@ class _EndToEnd:
 
 
 def concatenated(indices: Sequence[Index | None]) -> Index | None:
-    """`None` if one of them is, or if some have strings and some numbers."""
+    """The indices end to end, or `None` if one is `None`, or if some have strings and some numbers."""
     known = [index for index in indices if index is not None]
     filled = [index for index in known if len(index)] or known
     if len(known) < len(indices) or len({index.kind == STRINGS for index in filled}) > 1:
@@ -214,15 +214,14 @@ def as_index(value: object, what: str) -> Index:
         if array.dtype.kind == "i" or (array.dtype.kind == "u" and array.max(initial=0) < 1 << 63):
             return Index(array.astype(np.int64))
         entries = array.tolist()
+    elif isinstance(value, Iterable) and not isinstance(value, str | bytes):
+        entries = list(value)
     else:
-        entries = (
-            list(value) if isinstance(value, Iterable) and not isinstance(value, str | bytes) else [value]
-        )
+        entries = [value]
     types = set(map(type, entries))
     if types and all(issubclass(kind, str | os.PathLike) for kind in types):
-        return Index(
-            range(len(entries)), _Strings(entries if types == {str} else list(map(_string, entries)))
-        )
+        strings = entries if types == {str} else list(map(_string, entries))
+        return Index(range(len(strings)), _Strings(strings))
     if types != {int}:
         entries = [entry.tolist() if is_array(entry) and not np.ndim(entry) else entry for entry in entries]
         like = str | os.PathLike if entries and isinstance(entries[0], str | os.PathLike) else int
@@ -238,7 +237,7 @@ def as_index(value: object, what: str) -> Index:
 
 
 def as_list(value: object, what: str) -> Index:
-    """The same, for the names of a whole data set."""
+    """`as_index` for the names of a whole data set, which must be in order and distinct."""
     if isinstance(value, set | frozenset | str | bytes) or not (
         isinstance(value, Index | Iterable) or is_array(value)
     ):

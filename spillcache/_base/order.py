@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from spillcache._base.bands import Bands
 from spillcache._base.index import Index
-from spillcache._base.selections import Selection, as_key, compose, cuts, sorting
+from spillcache._base.selections import Selection, as_key, compose, cuts, is_all, sorting
 
 
 class Order:
@@ -29,7 +29,7 @@ class Order:
         return Order(self.stored(positions), None if self.index is None else self.index.take(positions))
 
     def sweep(self, places: Selection) -> Selection:
-        """The positions that a pass over all of them, in stored order, meets at these places."""
+        """The positions that a pass over all rows, in stored order, meets at these places."""
         if self._visit is None:
             strides = self.rows.sorting() if isinstance(self.rows, Bands) else None
             self._visit = strides or sorting(self.stored())
@@ -37,7 +37,7 @@ class Order:
 
     def visit(self, positions: Selection, step: int) -> Iterator[Selection]:
         """The places within `positions`, `step` at a time, in the order that their rows are stored."""
-        if isinstance(positions, range) and positions == range(len(self)):
+        if is_all(positions, len(self)):
             return map(self.sweep, cuts(positions, step))
         return cuts(sorting(self.stored(positions)), step)
 

@@ -57,7 +57,7 @@ def size(nbytes: float) -> str:
 
 
 def width(text: str) -> int:
-    """The columns that it takes in a terminal."""
+    """The columns that `text` takes in a terminal."""
     return sum(
         0 if unicodedata.category(c) in ("Mn", "Me") else 1 + (unicodedata.east_asian_width(c) in "WF")
         for c in text

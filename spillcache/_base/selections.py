@@ -5,8 +5,8 @@ A box is one selection for each axis. It picks their outer product, and keeps ev
 
 import bisect
 import itertools
-from collections.abc import Callable, Hashable, Iterator, Sequence
-from typing import Any, TypeVar, cast
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from typing import TypeVar, cast
 
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_tuple
@@ -42,6 +42,11 @@ def unbroken(selection: Selection) -> bool:
     return isinstance(selection, range) and (selection.step == 1 or len(selection) == 1)
 
 
+def is_all(selection: Selection, count: int) -> bool:
+    """Whether `selection` is every one of `count` positions, in order."""
+    return isinstance(selection, range) and selection == range(count)
+
+
 def hashable(selection: Selection) -> Hashable:
     return selection if isinstance(selection, range) else selection.tobytes()
 
@@ -65,7 +70,7 @@ def as_slice(positions: range) -> slice:
     return slice(positions.start, positions.stop if positions.stop >= 0 else None, positions.step)
 
 
-def outer_key(box: Box) -> tuple[Any, ...]:
+def outer_key(box: Box) -> tuple[slice | np.ndarray, ...]:
     """The NumPy key that picks `box`. NumPy would pair two arrays up, not cross them."""
     if sum(not isinstance(selection, range) for selection in box) > 1:
         return np.ix_(*map(as_array, box))
@@ -123,15 +128,6 @@ def sorting(selection: Selection) -> Selection:
     if isinstance(selection, range):
         return places if selection.step > 0 else places[::-1]
     return places if (selection[1:] >= selection[:-1]).all() else np.argsort(selection)
-
-
-def rereads(rows: Selection, step: int, chunk_rows: int, stored_rows: int) -> float:
-    """About how many times over a column is read if `rows` of it are gathered `step` at a time."""
-    if isinstance(rows, range) or step >= len(rows):
-        return 1
-    windows = [rows[at : at + step] for at in np.linspace(0, len(rows) - step, 3, dtype=np.int64)]
-    touched = sum(len(np.unique(window // chunk_rows)) - 1 for window in windows) / len(windows)
-    return touched * (len(rows) / step) / -(-stored_rows // chunk_rows)
 
 
 def between(selection: Selection, start: int, stop: int) -> slice:
@@ -205,6 +201,12 @@ def run_positions(starts: np.ndarray, lengths: np.ndarray) -> Selection:
 
 def cuts(selection: S, step: int = PAGE_ROWS) -> Iterator[S]:
     return (cast(S, selection[start : start + step]) for start in range(0, len(selection), step))
+
+
+def groups(items: Iterable[T], size: int = PAGE_ROWS) -> Iterator[list[T]]:
+    """`cuts`, for items that come one at a time."""
+    remaining = iter(items)
+    return iter(lambda: list(itertools.islice(remaining, size)), [])
 
 
 def fitting(edges: np.ndarray, most: float) -> Iterator[range]:

@@ -3,14 +3,20 @@
 import functools
 import sys
 from collections import Counter
-from collections.abc import Callable
-from typing import Any, NamedTuple
+from collections.abc import Callable, Hashable
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
 
 import numpy as np
 
 from spillcache._base.errors import UnsuitableError
 from spillcache._base.extras import require
 from spillcache._base.selections import edges_of
+
+if TYPE_CHECKING:
+    import pandas
+    import pyarrow
+
+Series: TypeAlias = "pandas.Series | pyarrow.Array | pyarrow.ChunkedArray"  # or polars'
 
 # Asking a class for what it lacks builds an exception, which is slow.
 _defines: Callable[[type, str], bool] = functools.lru_cache(256)(hasattr)
@@ -28,12 +34,12 @@ def is_column(value: object) -> bool:
     return _defines(type(value), "isna") or _defines(type(value), "is_null")
 
 
-def is_blank(column: Any) -> bool:
+def is_blank(column: Series) -> bool:
     """Whether a column has no rows, and no type but `object` to say what later rows will be."""
     return not len(column) and getattr(read(column), "dtype", None) == np.dtype(object)
 
 
-def columns_of(table: Any) -> dict[Any, Any] | None:
+def columns_of(table: Any) -> dict[Hashable, Series] | None:
     """A table's columns by name. `None` for anything else."""
     if not (_defines(type(table), "columns") and _defines(type(table), "__array__")):
         return None
@@ -43,7 +49,7 @@ def columns_of(table: Any) -> dict[Any, Any] | None:
     return {name: table[name] for name in names}
 
 
-def read(column: Any) -> np.ndarray | Uneven:
+def read(column: Series) -> np.ndarray | Uneven:
     """A column's values, exactly. Text is objects, with `None` for a null. A null float is NaN."""
     try:
         return _values(column)
@@ -53,7 +59,7 @@ def read(column: Any) -> np.ndarray | Uneven:
         raise UnsuitableError("an array", f"a column that does not convert ({error})") from error
 
 
-def _values(column: Any) -> np.ndarray | Uneven:
+def _values(column: Series) -> np.ndarray | Uneven:
     of_pandas = _defines(type(column), "isna")
     if (nested := _nested(column)) is not None:
         return _of_arrow(nested)
@@ -89,15 +95,15 @@ def _of_cells(cells: np.ndarray, missing: np.ndarray) -> np.ndarray:
     return found
 
 
-def _unboxed(cell: Any) -> Any:
+def _unboxed(cell: object) -> object:
     if not isinstance(cell, np.ndarray) or cell.dtype != object:
         return cell
     inner = list(map(_unboxed, cell))
-    alike = len({getattr(each, "shape", None) for each in inner}) == 1 and isinstance(inner[0], np.ndarray)
-    return np.stack(inner) if alike else inner
+    rows = [each for each in inner if isinstance(each, np.ndarray)]
+    return np.stack(rows) if len(rows) == len(inner) and len({row.shape for row in rows}) == 1 else inner
 
 
-def _nested(column: Any) -> Any:
+def _nested(column: Series) -> "pyarrow.Array | None":
     """A column of lists or structs as one Arrow array. `None` for any other column."""
     dtype = getattr(column, "dtype", None)
     if hasattr(dtype, "is_nested") and dtype.is_nested():  # type: ignore[union-attr]
@@ -113,7 +119,7 @@ def _nested(column: Any) -> Any:
     return column.combine_chunks() if isinstance(column, pa.ChunkedArray) else column
 
 
-def _of_arrow(column: Any) -> np.ndarray | Uneven:
+def _of_arrow(column: "pyarrow.Array") -> np.ndarray | Uneven:
     pa, missing = sys.modules["pyarrow"], np.asarray(column.is_null())
     if isinstance(column, pa.FixedShapeTensorArray):
         if missing.any():
@@ -147,7 +153,7 @@ def _of_arrow(column: Any) -> np.ndarray | Uneven:
     return Uneven(values, shapes, len(axes))
 
 
-def _innermost(array: Any) -> np.ndarray:
+def _innermost(array: "pyarrow.Array") -> np.ndarray:
     if not sys.modules["pyarrow"].types.is_nested(array.type):
         if isinstance(values := read(array), Uneven):
             raise UnsuitableError("integers that stay exact", "a null inside a row", "Fill them in")

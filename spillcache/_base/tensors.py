@@ -34,7 +34,7 @@ def loaded(value: Any) -> np.ndarray:
     return array
 
 
-def as_numpy(value: Any) -> np.ndarray:
+def as_numpy(value: object) -> np.ndarray:
     """Anything array-like as an ndarray of the same dtype. For a tensor, this waits for its device."""
     if not is_tensor(value):
         return np.asarray(value)

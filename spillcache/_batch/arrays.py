@@ -30,7 +30,7 @@ def is_lazy(value: object) -> TypeGuard[LazyArray | RaggedArray]:
 
 def is_lazy_block(value: object) -> TypeGuard[LazyArray]:
     """Whether `value` is a dense lazy array of numbers, which can go wherever an ndarray can."""
-    return isinstance(value, LazyArray) and value.dtype.kind not in "USOT"
+    return isinstance(value, LazyArray) and not dtypes.is_text(value.dtype)
 
 
 def on_gpu(array: AnyArray) -> bool:

@@ -81,16 +81,15 @@ class Cast:
         return rounded
 
     def _packed(self, runs: AnyArray) -> AnyArray:
-        """See `format.topk`."""
+        """Runs of top values, laid out as `format.topk` says."""
         library = np if isinstance(runs, np.ndarray) else sys.modules["torch"]
         wide = self._converted(runs, "float32")
         largest, unit = wide[:, :1], topk.UNITS[self.dtype]
         shift = library.nan_to_num(largest, posinf=0, neginf=0)
         with np.errstate(all="ignore"):
             distances = self._converted(wide[:, 1:] / unit - shift / unit, self.dtype)
-        halves = _view(library.concatenate([largest, largest], 1), "int16")[
-            :, :2
-        ]  # a view needs a plain layout
+        doubled = library.concatenate([largest, largest], 1)  # a view needs a plain layout
+        halves = _view(doubled, "int16")[:, :2]
         return library.concatenate([halves, _view(distances, "int16")], 1).view(distances.dtype)
 
 
@@ -130,7 +129,7 @@ def _all_finite(array: AnyArray, dtype: str) -> bool:
 
 
 def _check_range(array: AnyArray, dtype: str) -> None:
-    """This waits for the array's device."""
+    """Refuse integers that `dtype` cannot hold. This waits for the array's device."""
     if not math.prod(array.shape):
         return
     if not isinstance(array, np.ndarray):  # torch cannot compare its wide unsigned integers

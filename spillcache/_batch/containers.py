@@ -4,7 +4,7 @@ import dataclasses
 import functools
 import sys
 from collections import UserDict
-from collections.abc import Mapping
+from types import ModuleType
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -22,7 +22,7 @@ if TYPE_CHECKING:
 _DATA = (str, bytes, int, float, list, tuple, Rows)
 
 
-def contents(value: object) -> Mapping[Any, object] | None:
+def contents(value: object) -> structure.Members | None:
     """The members of a mapping, dataclass, named tuple or table. `None` for anything else."""
     if type(value) is dict:
         return value
@@ -45,7 +45,7 @@ def contents(value: object) -> Mapping[Any, object] | None:
     return found
 
 
-def attachments(value: object, members: Mapping[Any, object]) -> dict[Any, object]:
+def attachments(value: object, members: structure.Members) -> structure.Members:
     """Data that a container carries beside its `members`: public attributes, or a DataFrame's named index."""
     pandas = sys.modules.get("pandas")
     if pandas and isinstance(value, pandas.DataFrame):
@@ -97,8 +97,8 @@ def check_attributes(array: object) -> None:
             raise UnsuitableError("one array", got, "Pass a dict of the two as plain arrays")
 
 
-def _of_tensordict(value: Any, tensordict: Any) -> dict[Any, Any]:
-    def plain(member: Any) -> Any:
+def _of_tensordict(value: Any, tensordict: ModuleType) -> dict[str, object]:
+    def plain(member: Any) -> object:
         if not tensordict.is_non_tensor(member):
             return member
         return Rows(member.tolist()) if member.batch_size else member.data

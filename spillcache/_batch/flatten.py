@@ -20,6 +20,8 @@ from spillcache._store.write.schema import Batch, Tally
 
 
 class Flattener:
+    """Admits the batches of one writer."""
+
     def __init__(self, rules: Rules, reader: Reader, elsewhere: Mapping[str, FieldType]) -> None:
         """`elsewhere` has the types of the fields in the cache's other parts."""
         self._rules = rules

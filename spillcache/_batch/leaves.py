@@ -119,7 +119,7 @@ class LeafMaker:
         return self._items([value])
 
     def _items(self, items: Sequence[object]) -> Leaf:
-        """One row for each item."""
+        """The leaf with one row for each item."""
         kinds = set(map(type, items))
         gaps = lists.NONE in kinds
         kinds.discard(lists.NONE)
@@ -194,9 +194,8 @@ class LeafMaker:
     def _arrays(self, items: Sequence[object], gaps: bool) -> Leaf:
         found = [None if item is None else self._array(item) for item in items]
         present = [array for array in found if array is not None]
-        if all(_is_text(array) or arrays.is_shapeless(array) for array in present) and any(
-            map(_is_text, present)
-        ):
+        texts = list(filter(_is_text, present))
+        if texts and all(_is_text(array) or arrays.is_shapeless(array) for array in present):
             return self._lists([None if array is None else np.atleast_1d(array).tolist() for array in found])
         shaped = [array for array in present if array.shape != (0,)]
         if not shaped:
@@ -223,11 +222,8 @@ class LeafMaker:
             return self._leaf(wanted or self._wanted(dtype) or dtype, len(rows), 0, (), None)
         known = self._known
         ndim = (known and known.row_ndim) or 1
-        rest = (
-            known.row_shape[1:]
-            if known and known.row_shape
-            else self._context.trailing.get(self._rule.path, ())
-        )
+        latest = self._context.trailing.get(self._rule.path, ())
+        rest = known.row_shape[1:] if known and known.row_shape else latest
         rest = rest if len(rest) == ndim - 1 else (0,) * (ndim - 1)
         return self._leaf(None, len(rows), 0, (), ndim, [_shapes(rows, rest)])
 
@@ -253,9 +249,8 @@ class LeafMaker:
     def _numbers(self, numbers: Iterable[object], kinds: set[type]) -> tuple[str, Iterator[np.ndarray]]:
         found = lists.number_dtype(kinds, self._known.dtype if self._known else None)
         cast = self._cast_of(found)
-        return cast.dtype, (
-            piece for group in lists.number_pieces(numbers, found) for piece in cast.pieces(group)
-        )
+        groups = lists.number_pieces(numbers, found)
+        return cast.dtype, (piece for group in groups for piece in cast.pieces(group))
 
     def _text_array(self, array: np.ndarray) -> Leaf:
         kinds = set(map(type, array.flat)) - {lists.NONE}
@@ -286,12 +281,9 @@ class LeafMaker:
 
     def _is_one_row(self, shape: Shape) -> bool:
         known = self._known
-        if (
-            known is None
-            or known.scope == Scope.BATCH
-            or known.row_ndim != len(shape)
-            or known.dtype in dtypes.TEXT
-        ):
+        if known is None or known.scope == Scope.BATCH or known.dtype in dtypes.TEXT:
+            return False
+        if known.row_ndim != len(shape):
             return False
         self.squeezed = known.row_shape is None and bool(shape)
         return known.row_shape in (None, shape)
@@ -361,17 +353,8 @@ class LeafMaker:
             shapes = [np.broadcast_to(np.array(row_shape or (1,), np.int64), (rows, row_ndim or 1))]
             row_shape = None
         cast = self._cast or Cast("uint8")
-        kind = FieldType(
-            self._keys,
-            self._scope,
-            dtype,
-            row_ndim,
-            row_shape,
-            optional,
-            stacked,
-            cast.read_dtype,
-            cast.packed_topk,
-        )
+        read = (cast.read_dtype, cast.packed_topk)
+        kind = FieldType(self._keys, self._scope, dtype, row_ndim, row_shape, optional, stacked, *read)
         if k := cast.packed_topk:
             kind, shapes, size = topk.as_stored(kind), list(map(topk.stored_shapes, shapes)), size + size // k
         nbytes = size * dtypes.stored(dtype).itemsize if dtype else 0
@@ -382,7 +365,7 @@ class LeafMaker:
 
 
 def _is_text(array: AnyArray) -> bool:
-    return isinstance(array, np.ndarray) and array.dtype.kind in "USOT"
+    return isinstance(array, np.ndarray) and dtypes.is_text(array.dtype)
 
 
 def _shapes(rows: Sequence[AnyArray | None], rest: Shape) -> np.ndarray:

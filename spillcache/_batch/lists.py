@@ -9,13 +9,13 @@ import numpy as np
 
 from spillcache._base import dtypes, text
 from spillcache._base.errors import UnsuitableError
+from spillcache._base.selections import groups
 from spillcache._batch import arrays
 from spillcache._store.format.record_file import MAX_ROW_NDIM
 
 T = TypeVar("T")
 
 NONE = type(None)
-_STEP = 1 << 15
 _TEXT_STEP = 1 << 20
 
 
@@ -61,7 +61,7 @@ def _usable(kind: type) -> bool:
 
 def number_pieces(numbers: Iterable[object], found: str) -> Iterator[np.ndarray]:
     """Numbers that are to fit `found` exactly, as arrays of it."""
-    for group in _groups(numbers):
+    for group in groups(numbers):
         try:
             with np.errstate(over="ignore"):
                 piece = np.array(group, dtypes.in_numpy(found))
@@ -112,7 +112,7 @@ def list_elements(rows: Iterable[Any], ndim: int) -> Iterable[Any]:
 
 
 def list_shapes(rows: Sequence[Sequence[object] | None], ndim: int) -> Iterator[np.ndarray]:
-    for group in _groups(rows):
+    for group in groups(rows):
         yield np.array([(-1,) * ndim if row is None else _list_shape(row, ndim) for row in group], np.int64)
 
 
@@ -128,7 +128,7 @@ def _list_shape(row: Sequence[object], ndim: int) -> tuple[int, ...]:
 
 
 def text_shapes(rows: Iterable[text.Row | None]) -> Iterator[np.ndarray]:
-    for lengths in _groups(-1 if row is None else _text_nbytes(row) for row in rows):
+    for lengths in groups(-1 if row is None else _text_nbytes(row) for row in rows):
         yield np.array(lengths, np.int64)[:, None]
 
 
@@ -156,9 +156,3 @@ def most_text_nbytes(rows: Iterable[text.Row | None]) -> int:
 
 def _chain(iterables: Iterable[Iterable[T] | None]) -> Iterator[T]:
     return itertools.chain.from_iterable(filter(None, iterables))
-
-
-def _groups(items: Iterable[T]) -> Iterator[list[T]]:
-    remaining = iter(items)
-    while group := list(itertools.islice(remaining, _STEP)):
-        yield group

@@ -106,6 +106,8 @@ class Rule:
 
 
 class Rules:
+    """A writer's `keys`, `exclude` and `fields`, which give each path its `Rule`."""
+
     def __init__(self, keys: object, exclude: object, fields: object) -> None:
         self.keys = None if keys is None else patterns("keys", keys)
         self.exclude = patterns("exclude", () if exclude is None else exclude)

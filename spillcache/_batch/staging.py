@@ -41,6 +41,8 @@ class _Staged(NamedTuple):
 
 
 class Staging:
+    """Hands batches to a part's writer in order, once their tensors have reached the host."""
+
     def __init__(self, writer: PartWriter) -> None:
         self.wait_s = 0.0
         self._writer = writer

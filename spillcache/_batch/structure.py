@@ -19,10 +19,12 @@ from spillcache._store.format import tree
 if TYPE_CHECKING:
     from torch.nn.utils.rnn import PackedSequence
 
+Members = Mapping[Any, object]  # by keys that are not checked yet
+
 _MAX_LOOKS = 100_000
 
 
-def members(value: object) -> Mapping[Any, object] | None:
+def members(value: object) -> Members | None:
     """A mapping, dataclass, named tuple or DataFrame, by key. `None` for anything else."""
     if isinstance(value, dict | Mapping):
         return value
@@ -45,7 +47,7 @@ def is_packed(value: object) -> TypeGuard["PackedSequence"]:
     return rnn is not None and isinstance(value, rnn.PackedSequence)
 
 
-def is_sequence(value: object) -> TypeGuard[Sequence[Any]]:
+def is_sequence(value: object) -> TypeGuard[Sequence[object]]:
     """Whether `value` is a list or tuple whose entries stand on their own."""
     return isinstance(value, list | tuple) and not is_packed(value)
 
@@ -57,7 +59,7 @@ def is_key_value_cache(value: object) -> bool:
 
 
 def plainly_rows(entries: Sequence[object]) -> bool:
-    """Whether these are strings, or a list of numbers or of lists of numbers."""
+    """Whether the entries are strings, or a list of numbers or of lists of numbers."""
     kinds = set(map(type, entries)) - {lists.NONE}
     if not kinds or text.dtype_of(kinds):
         return bool(kinds)
@@ -156,7 +158,7 @@ def too_deep() -> UnsuitableError:
     )
 
 
-def children(value: object) -> Iterable[tuple[Any, Any]] | None:
+def children(value: object) -> Iterable[tuple[object, object]] | None:
     """The keys or positions of any container, with its members. `None` for anything else."""
     if (found := members(value)) is not None:
         return found.items()

@@ -73,7 +73,7 @@ def _scores(value: object) -> AnyArray:
     return array
 
 
-def _of_rows(rows: Iterable[Any], top: _Choice, *, shapeless: bool = False) -> Parts:
+def _of_rows(rows: Iterable[object], top: _Choice, *, shapeless: bool = False) -> Parts:
     """`shapeless`: a row like `torch.Tensor([])` has no last axis to fall short on, and stays empty."""
     rows = list(rows)
     given = [

@@ -6,7 +6,7 @@ import itertools
 import numbers
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
@@ -23,6 +23,8 @@ from spillcache._store.format.topk import PARTS
 from spillcache._store.format.tree import Key, Keys, Tree
 from spillcache._store.write import schema
 from spillcache._store.write.schema import Leaf, Tally
+
+T = TypeVar("T")
 
 _MAX_NODES = 10 * tree.MAX_FIELDS
 
@@ -43,13 +45,9 @@ class Evidence(NamedTuple):
 
 
 class Walk:
-    def __init__(
-        self,
-        rules: Rules,
-        before: Tally,
-        context: Context,
-        evidence: Evidence | None,
-    ) -> None:
+    """Visits one batch, and gathers its leaves and what was left out."""
+
+    def __init__(self, rules: Rules, before: Tally, context: Context, evidence: Evidence | None) -> None:
         """Without `evidence`, a value that needs some is left out, and `undecided` is set."""
         self.leaves: dict[str, Leaf] = {}
         self.empties: set[Keys] = set()
@@ -212,7 +210,7 @@ class Walk:
         return self._field(replace(rows, items=self._context.reader.adopted(items)), keys, rule)
 
     def _items(self, items: Sequence[object], keys: Keys, known: Tree, rule: Rule) -> _Node:
-        """One item for each sample. Items that are structure give a field for each of their leaves."""
+        """Visit an item for each sample. Items that are structure give a field for each of their leaves."""
         if not items:
             self.empties.add(keys)
             self.nones.append(rule.path)
@@ -346,7 +344,7 @@ def _contents(value: object) -> Mapping[object, object] | None:
 def _explain(leaf: Leaf, number: int, path: str) -> Leaf:
     """Have a leaf word the faults that show only while its data is converted."""
 
-    def explained(items: Iterable[Any]) -> Iterator[Any]:
+    def explained(items: Iterable[T]) -> Iterator[T]:
         with _refusing(number, path):
             yield from items
 

@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
 
@@ -10,13 +9,14 @@ from spillcache._base.selections import Axes, Shape
 from spillcache._lazy import operations
 from spillcache._lazy.graph.evaluation import Memo
 from spillcache._lazy.graph.source import Source
-from spillcache._lazy.nodes.expressions import widened
 from spillcache._lazy.passes import tiling
 from spillcache._lazy.ragged.source import Ragged
 from spillcache._lazy.reduce import catalog
 from spillcache._lazy.reduce.catalog import Reduction
 from spillcache._lazy.reduce.reducers import Reducer
 from spillcache._lazy.reduce.reductions import collect
+
+Result = np.ndarray | np.generic | Source
 
 
 def reduce(
@@ -27,20 +27,21 @@ def reduce(
     where: Source | None = None,
     name: str = "",
     **options: object,
-) -> Any:
+) -> Result:
     """The result of one of NumPy's reductions. It is a source while a ragged axis is left."""
     reducer = catalog.reducer_for(function, source, axis, where is not None, **options)
     if len(reducer.axes) == source.ndim and not where:  # so the shape makes no difference
         flat = isinstance(source, Ragged) and source.row_ndim and function in catalog.POSITIONS
         if simpler := operations.raveled(source) if flat else source.unreshaped:
             result = reduce(simpler, function, None, False, None, name, **options)
+            assert not isinstance(result, Source)  # no axis is left
             return np.reshape(result, (1,) * source.ndim * keepdims)[()]
     return results(source, name or function.__name__, reducer, keepdims, where)[0]
 
 
 def results(
     source: Source, name: str, reducer: Reducer, keepdims: bool, where: Source | None
-) -> Sequence[Any]:
+) -> Sequence[Result]:
     """Each of the reducer's results. `name` is what the caller asked for."""
     if isinstance(source, Ragged) and 0 not in reducer.axes:
         lazy = operations.reduced(source, reducer, keepdims, where)
@@ -56,7 +57,7 @@ def results(
     shape = tuple(length for at, length in enumerate(shape) if keepdims or at not in reducer.axes)
     dense, reducer.axes, mask = operations.over_samples(source, reducer.axes, where)
     _announce(source, name, reducer, reducer.result_shape(dense.shape))
-    found = Memo.current().run(collect, widened(dense), reducer, mask)
+    found = Memo.current().run(collect, operations.widened(dense), reducer, mask)
     if isinstance(source, Ragged) and reducer.finds:  # from among the values, to among the samples
         found[-1] = source.offsets.find(found[-1].ravel())[0]
     return [result.reshape(shape)[()] for result in found]

@@ -10,11 +10,12 @@ from numpy.lib.array_utils import normalize_axis_index
 from numpy.typing import DTypeLike
 
 from spillcache._base import dtypes
-from spillcache._base.selections import Selection, compose
+from spillcache._base.dtypes import is_narrow
+from spillcache._base.selections import Selection, compose, is_all
 from spillcache._lazy.graph import alignment, keys
 from spillcache._lazy.graph.source import Source
 from spillcache._lazy.nodes import expressions, selecting
-from spillcache._lazy.nodes.expressions import Elementwise, is_narrow
+from spillcache._lazy.nodes.expressions import Elementwise
 from spillcache._lazy.nodes.selecting import Concatenated
 from spillcache._lazy.nodes.shaping import reshaped, squeezed
 from spillcache._lazy.passes import tiling
@@ -42,7 +43,7 @@ def settled(ragged: Ragged) -> Source:
 
 
 def elementwise(function: Callable[..., Any], operands: Sequence[object]) -> Source:
-    """An operand is a source or a scalar."""
+    """A function of each element of the operands, which are sources or scalars."""
     ragged = next((operand for operand in operands if isinstance(operand, Ragged)), None)
     if ragged is None:
         return Elementwise(function, operands)
@@ -55,7 +56,7 @@ def elementwise(function: Callable[..., Any], operands: Sequence[object]) -> Sou
 
 
 def _beside(ragged: Ragged, source: Source) -> Ragged | np.ndarray:
-    """As in NumPy, axes line up from the last. So `source` has the samples only if it has every axis."""
+    """An operand beside ragged rows. Axes line up from the last, so it has the samples only with all."""
     ndim, wanted = source.ndim, ragged.ndim
     if ndim == wanted and (isinstance(source, Ragged) or source.shape[0] != 1 or ragged.shape[0] == 1):
         return as_ragged(source)
@@ -77,6 +78,11 @@ def converted(source: Source, dtype: DTypeLike) -> Source:
     return expressions.cast(source, dtype)
 
 
+def widened(source: Source) -> Source:
+    """The source in a dtype that NumPy computes well in: narrow floats as float32."""
+    return converted(source, np.float32) if is_narrow(source.row_dtype) else source
+
+
 def rows_taken(source: Source, rows: Selection) -> Source:
     if type(source) is TakenRows:
         return TakenRows(source.ragged, compose(source.rows, rows))
@@ -88,7 +94,8 @@ def subscripted(source: Source, key: object) -> Source:
     if not isinstance(source, Ragged):
         return selecting.indexed(source, key)
     rows, inner = keys.of_ragged(key, source.shape[0], source.row_ndim)
-    if isinstance(rows, int) or not all(item is None or isinstance(item, int | slice) for item in inner):
+    basic = tuple(item for item in inner if item is None or isinstance(item, int | slice))
+    if isinstance(rows, int) or len(basic) < len(inner):
         raise IndexError(
             "lazy[...] of a ragged array takes a slice, positions or a mask for the samples, and slices, "
             f"integers and None for the other axes, got {key!r:.100}. Load with r[key], or use map_rows."
@@ -97,17 +104,15 @@ def subscripted(source: Source, key: object) -> Source:
     for axis, item in enumerate((item for item in inner if item is not None), 1):
         if (length := next(lengths)) is not None and isinstance(item, int):
             keys.position(item, length, axis)
-    if not (isinstance(rows, range) and rows == range(source.shape[0])):
+    if not is_all(rows, source.shape[0]):
         source = rows_taken(source, rows)
     assert isinstance(source, Ragged)
-    return source if all(item == slice(None) for item in inner) else settled(RowsSliced(source, inner))
+    return source if all(item == slice(None) for item in basic) else settled(RowsSliced(source, basic))
 
 
 def reduced(source: Source, reducer: Reducer, keepdims: bool, where: Source | None = None) -> list[Source]:
     """The reducer's results, over axes other than the samples."""
-    if is_narrow(source.row_dtype):
-        source = converted(source, np.float32)
-    outputs = range(len(reducer.dtypes))
+    source, outputs = widened(source), range(len(reducer.dtypes))
     if not isinstance(source, Ragged):
         mask = where and mask_for(source, where)
         return [
@@ -142,7 +147,7 @@ def over_samples(
 
 
 def broadcast(*sources: Source) -> list[Source]:
-    """Each in the shape of them all. A row that one lacks is missing from all."""
+    """Each source in the shape of them all. A row that one lacks is missing from all."""
     return [elementwise(functools.partial(_broadcast_block, at), sources) for at in range(len(sources))]
 
 
@@ -177,7 +182,7 @@ def all_values(source: Source) -> Source:
 
 
 def has_gaps(source: Source) -> bool:
-    """Whether it has one value for each sample, and lacks some. Positions in `joined` then skip those."""
+    """Whether a source of one value for each sample lacks some. Positions in `joined` then skip those."""
     return not source.row_ndim and source.offsets.total < source.shape[0]
 
 
@@ -205,7 +210,7 @@ def times(source: Source, matrix: np.ndarray) -> Source:
             f"got shapes {shape} and {matrix.shape}"
         )
     columns = matrix[:, None] if matrix.ndim == 1 else matrix
-    reducer = Dot(len(shape) - 1, columns.astype(np.float32) if is_narrow(columns.dtype) else columns)
+    reducer = Dot(len(shape) - 1, expressions.wide_block(columns))
     reducer.dtypes = [(np.empty((0, 0), dtype) @ np.empty((0, 0), matrix.dtype)).dtype]
     return reduced(source, reducer, matrix.ndim == 2)[0]
 
@@ -220,7 +225,6 @@ def concatenated(sources: Sequence[Source], axis: int) -> Source:
     rows = list(map(as_ragged, sources))
     if not axis:
         return ConcatenatedRows(rows)
-    require_same_rows(
-        rows, (at for at in range(rows[0].row_ndim) if at != axis - 1), "joining along another axis"
-    )
+    others = [at for at in range(rows[0].row_ndim) if at != axis - 1]
+    require_same_rows(rows, others, "joining along another axis")
     return RowsConcatenated(rows, axis)

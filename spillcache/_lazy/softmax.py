@@ -4,8 +4,7 @@ import numpy as np
 
 from spillcache._base.selections import Axes, Box, axes_of
 from spillcache._lazy.graph.source import Source
-from spillcache._lazy.nodes.expressions import is_narrow
-from spillcache._lazy.operations import converted, elementwise, reduced
+from spillcache._lazy.operations import converted, elementwise, reduced, widened
 from spillcache._lazy.ragged.source import Ragged
 from spillcache._lazy.reduce import arithmetic
 from spillcache._lazy.reduce.arithmetic import Where
@@ -21,15 +20,15 @@ def log_softmax(source: Source, axis: Axes) -> Source:
 
 
 def logsumexp(source: Source, axis: Axes) -> Source:
-    """The result keeps the reduced axes."""
+    """The log of the sum of each lane's exponentials. It keeps the reduced axes."""
     return elementwise(_logsumexp, _with_normalisers(source, axis)[1:])
 
 
 def _with_normalisers(source: Source, axis: Axes) -> list[Source]:
     """The values as floats of at least 32 bits, and the normaliser of each of their lanes."""
-    dtype, axes = source.row_dtype, axes_of(axis, source.ndim)
-    if is_narrow(dtype) or dtype.kind in "biu":
-        source = converted(source, np.float32 if is_narrow(dtype) else np.float64)
+    source, axes = widened(source), axes_of(axis, source.ndim)
+    if (dtype := source.row_dtype).kind in "biu":
+        source = converted(source, np.float64)
     elif dtype.kind != "f":
         raise TypeError(f"softmax and its kin need real numbers, got {dtype}")
     if isinstance(source, Ragged) and 0 in axes:

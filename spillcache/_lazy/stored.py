@@ -1,7 +1,6 @@
 """An array in the dtype that it is stored in, which tensors and writers want, and NumPy is not given."""
 
 import operator
-from typing import Any
 
 import numpy as np
 
@@ -42,7 +41,7 @@ class _WidenedRows(Widening, rowwise.RowsElementwise):
     pass
 
 
-def widened(source: Source) -> Source:
+def as_read(source: Source) -> Source:
     """The source as it would read once stored: bfloat16 and float8 as float32."""
     if source.row_dtype.name not in dtypes.AS_BITS:
         return source
@@ -60,7 +59,7 @@ def moved_inputs(source: Source) -> list[Source]:
 
 
 def as_stored(source: Source) -> Source:
-    """The same values in their stored dtype, if nothing was computed from them. Otherwise `source`."""
+    """A source's values in their stored dtype, if nothing was computed from them. Otherwise `source`."""
     twins: dict[int, Source] = {}
     for each in walk([source]):
         if isinstance(each, Widening):
@@ -80,13 +79,13 @@ def stored_dtype(source: Source) -> np.dtype:
 
 
 def for_tensors(source: Source) -> Source:
-    """torch can compute in bfloat16, and has the float8 types, so tensors get those as they are stored."""
+    """The source that tensors are made from: bfloat16 and float8 as stored, since torch has those."""
     if source.row_dtype != np.float32:
         return source
     return twin if (twin := as_stored(source)).row_dtype.name in dtypes.AS_BITS else source
 
 
-def _swapped(argument: Any, twins: dict[int, Source | None]) -> Any:
+def _swapped(argument: object, twins: dict[int, Source | None]) -> object:
     if isinstance(argument, list) and argument and isinstance(argument[0], Source):
         return [_swapped(each, twins) for each in argument]
     return twins.get(id(argument)) or argument

@@ -16,7 +16,7 @@ from spillcache._base.index import as_index
 from spillcache._base.progress import bar
 from spillcache._lazy.array import operands
 from spillcache._lazy.array.arrays import LazyArray, RaggedArray
-from spillcache._lazy.array.output import NUMPY, Output
+from spillcache._lazy.array.output import NUMPY, Device, Output
 from spillcache._lazy.graph.keys import rows_of
 from spillcache._lazy.passes import epochs
 from spillcache._lazy.ragged.source import Ragged
@@ -34,12 +34,17 @@ from spillcache._view.training.collate import Collate
 from spillcache._view.training.ranks import Ranks
 
 if TYPE_CHECKING:
+    import pandas
+    import pyarrow
+    import xarray
+    import zarr
+
     from spillcache._view.training.loader import Loader
 
 _INTEGER = re.compile("0|-?[1-9][0-9]*")
 
 
-class _Fields(Mapping[str, Any]):
+class _Fields(Mapping[str, LazyArray | RaggedArray]):
     """Every field by its path. A lazy array is made when it is first asked for."""
 
     def __init__(self, table: Table, output: Output) -> None:
@@ -94,7 +99,7 @@ class _Branch(Mapping[Key, Any]):
         known = [path for _, path in tree.leaves(self._node)]
         raise KeyError(f"there is no {key!r} here. The fields are: {checks.listed(known)}.{hint}")
 
-    def _value(self, node: Tree, keys: Keys) -> Any:
+    def _value(self, node: Tree, keys: Keys) -> object:
         if isinstance(node, dict):
             return _Branch(self._fields, node, keys)
         if isinstance(node, tuple):
@@ -106,11 +111,8 @@ def _descend(node: Tree, path: str, keys: Keys) -> tuple[Tree, Keys] | None:
     """The node at a path, in which keys may hold slashes of their own."""
     for name in itertools.accumulate(path.split("/"), "{}/{}".format):
         for key in (name, *([int(name)] if _INTEGER.fullmatch(name) else ())):
-            if not (
-                key in node
-                if isinstance(node, dict)
-                else isinstance(node, tuple) and isinstance(key, int) and 0 <= key < len(node)
-            ):
+            in_tuple = isinstance(node, tuple) and isinstance(key, int) and 0 <= key < len(node)
+            if not (in_tuple or (isinstance(node, dict) and key in node)):
                 continue
             if name == path:
                 return tree.child(node, key), (*keys, key)
@@ -133,17 +135,14 @@ class CacheView(_Branch):
     def __init__(self, table: Table, output: Output = NUMPY) -> None:
         self._table, self._snapshot, self._output = table, table.subset.snapshot, output
         whole = table.tree
-        top: Iterable[tuple[Key, Tree]] = [(tree.BARE[0], whole)]
-        if not isinstance(whole, str):
-            top = (
-                (str(key) if isinstance(whole, tuple) else key, node) for key, node in tree.children(whole)
-            )
-        super().__init__(
-            _Fields(table, output), {key: node for key, node in top if any(tree.leaves(node))}, ()
-        )
+        if isinstance(whole, tuple):
+            whole = {str(at): node for at, node in enumerate(whole)}
+        nodes = tree.children({tree.BARE[0]: whole} if isinstance(whole, str) else whole)
+        top = {key: node for key, node in nodes if any(tree.leaves(node))}
+        super().__init__(_Fields(table, output), top, ())
         self._samples: Samples | None = None
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> tuple[object, ...]:
         return CacheView, (self._table, self._output)
 
     def __repr__(self) -> str:
@@ -215,7 +214,7 @@ class CacheView(_Branch):
             )
         return Batches(self._table, self._output)
 
-    def take(self, rows: Any) -> "CacheView":
+    def take(self, rows: object) -> "CacheView":
         """A lazy view of the per-sample fields, at the samples that a slice, positions or a mask choose."""
         chosen = rows_of(operands.key(rows, self._table.origin), self.num_samples)
         if isinstance(chosen, int):
@@ -224,7 +223,7 @@ class CacheView(_Branch):
             )
         return CacheView(self._table.take(chosen), self._output)
 
-    def loc(self, indices: Any) -> "CacheView":
+    def loc(self, indices: object) -> "CacheView":
         """`take`, by position in the data set or by name. It lines up views that hold different samples."""
         try:
             wanted = as_index(indices, "loc")
@@ -273,7 +272,7 @@ class CacheView(_Branch):
             saved = save([self._table], dest, budget_gb, compression, storage_options, report, overwrite)
         return CacheView(saved, self._output)
 
-    def torch(self, device: Any = None) -> "CacheView":
+    def torch(self, device: Device = None) -> "CacheView":
         """The same view, reading tensors."""
         return CacheView(self._table, Output(True, device))
 
@@ -334,7 +333,7 @@ class CacheView(_Branch):
         return Loader(table, collate, batch_size, shuffle, seed, drop_last, Ranks(rank, world_size))
 
     def compute(
-        self, metric: metrics.Metric, *paths: Any, batch_size: int | None = None, ragged: str = "tensors"
+        self, metric: metrics.Metric, *paths: object, batch_size: int | None = None, ragged: str = "tensors"
     ) -> Any:
         """Reset a metric, stream fields as tensors through its `update`, and return its `compute()`.
 
@@ -352,7 +351,7 @@ class CacheView(_Branch):
         """The mean of a per-batch value, weighted by batch size, or by the per-batch field `weights`."""
         return per_batch.batch_mean(self._table, path, weights)
 
-    def to_pandas(self, keys: Iterable[str] | None = None) -> Any:
+    def to_pandas(self, keys: Iterable[str] | None = None) -> "pandas.DataFrame":
         """A DataFrame of the fields that have one number or string for each sample."""
         return frames.data_frame(self._table, keys)
 
@@ -360,11 +359,11 @@ class CacheView(_Branch):
         """Each field's range, mean, spread, NaNs and histogram, in one pass. It prints as a table."""
         return describing.describe(self._table, keys, progress)
 
-    def to_arrow(self, keys: Iterable[str] | None = None) -> Any:
+    def to_arrow(self, keys: Iterable[str] | None = None) -> "pyarrow.RecordBatchReader":
         """A `pyarrow.RecordBatchReader` that streams the per-sample fields, in this view's order."""
         return arrow.reader(self._table, self._table.matching(keys))
 
-    def __arrow_c_stream__(self, requested_schema: Any = None) -> Any:
+    def __arrow_c_stream__(self, requested_schema: object = None) -> object:
         return self.to_arrow().__arrow_c_stream__(requested_schema)
 
     def export(
@@ -378,13 +377,13 @@ class CacheView(_Branch):
         """Stream the per-sample fields into a `.parquet` file, or one field into a `.npy` file."""
         files.export(self._table, dest, keys, overwrite, progress)
 
-    def as_zarr(self) -> Any:
+    def as_zarr(self) -> "zarr.Group":
         """A read-only `zarr.Group` over this view, as it reads. Nothing is copied."""
         from spillcache._view.exports import zarr_store  # zarr is slow to import
 
         return zarr_store.group(self._table)
 
-    def to_xarray(self) -> Any:
+    def to_xarray(self) -> "xarray.Dataset":
         """A lazy `xarray.Dataset`, with the index as its `sample` coordinate."""
         require("xarray", "xarray")
         from spillcache._view.exports.dataset import dataset

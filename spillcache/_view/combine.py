@@ -17,7 +17,7 @@ from spillcache._view.fields import tables
 
 
 def stack(arrays: Iterable[object], axis: int = 0) -> Any:
-    """A lazy array of these, along a new axis. Ragged arrays stack along any axis but 0.
+    """A lazy array of the `arrays`, along a new axis. Ragged arrays stack along any axis but 0.
 
     ensemble = spillcache.stack([run["logits"] for run in runs], axis=1).lazy.mean(axis=1)
     """
@@ -29,15 +29,14 @@ def stack(arrays: Iterable[object], axis: int = 0) -> Any:
     if not ragged and len(shapes := {source.shape for source in sources}) > 1:
         raise ValueError(f"all input arrays must have the same shape, got {checks.listed(sorted(shapes))}")
     key = (*[slice(None)] * axis, None)
-    return wrap(
-        operations.concatenated([operations.subscripted(source, key) for source in sources], axis), output
-    )
+    sources = [operations.subscripted(source, key) for source in sources]
+    return wrap(operations.concatenated(sources, axis), output)
 
 
 def concatenate(items: Iterable[object], axis: int = 0) -> Any:
     """A lazy array of these arrays along an axis, or a view of the samples of one view after another."""
     items = _listed("concatenate", items)
-    if not any(isinstance(item, CacheView) for item in items):
+    if not (views := [item for item in items if isinstance(item, CacheView)]):
         sources, output = _sources(items)
         return wrap(operations.concatenated(sources, axis), output)
     if others := [type(item).__name__ for item in items if not isinstance(item, CacheView)]:
@@ -46,10 +45,10 @@ def concatenate(items: Iterable[object], axis: int = 0) -> Any:
         raise ValueError(
             f"views concatenate along their samples, axis 0, got axis={axis}. To add fields, use assign."
         )
-    return CacheView(tables.concatenated(list(map(table_of, items))), items[0]._output)
+    return CacheView(tables.concatenated(list(map(table_of, views))), views[0]._output)
 
 
-def _listed(name: str, items: Iterable[object]) -> list[Any]:
+def _listed(name: str, items: Iterable[object]) -> list[object]:
     if isinstance(items, Array | Mapping):
         raise TypeError(f"{name} needs a list, got one {type(items).__name__}")
     if not (items := list(items)):

@@ -1,7 +1,8 @@
 """Descriptions of caches and views, as text and as HTML. They read no field's values."""
 
 import json
-from typing import Any, NamedTuple
+from collections.abc import Mapping
+from typing import NamedTuple
 
 from spillcache._base import printing
 from spillcache._base.printing import counted, printable
@@ -20,7 +21,7 @@ class Description(NamedTuple):
     title: str
     facts: list[str]
     fields: list[Facts]
-    attrs: dict[str, Any]
+    attrs: Mapping[str, object]
 
 
 def of_table(table: Table, kind: str = "CacheView", *, state: bool = True) -> Description:

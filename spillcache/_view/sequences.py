@@ -36,7 +36,7 @@ class Samples(Sequence[Any]):
             return self._read(range(rows, rows + 1))[0]
         return Samples(self._table.take(rows), self._output)
 
-    def __getitems__(self, positions: Sequence[int]) -> list[Any]:
+    def __getitems__(self, positions: Sequence[int]) -> list[object]:
         """`DataLoader` asks for a batch at once, so that samples in one chunk share its decoding."""
         rows = keys.rows_of(list(positions), len(self))
         assert not isinstance(rows, int)

@@ -210,6 +210,8 @@ def test_compare_lines_samples_up_by_name(pair):
     assert spillcache.compare(a.loc(NAMES[1:]), b.loc(NAMES[:0:-1])).equal
     report = spillcache.compare(a, changed)
     assert a.take(report["x"].worst).index.tolist() == ["zebra"]
+    assert "x: the worst are 'zebra'" in str(report)
+    assert "worst" not in str(report).splitlines()[1]
     assert (report.samples_only_in_a.tolist(), report.samples_only_in_b.tolist()) == (NAMES[:1], ["bee"])
 
 

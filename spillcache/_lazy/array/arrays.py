@@ -21,13 +21,16 @@ from spillcache._lazy.array.output import Device, Output
 from spillcache._lazy.array.reducing import Lazy
 from spillcache._lazy.graph import keys
 from spillcache._lazy.graph.evaluation import read_only
-from spillcache._lazy.graph.source import Source, walk
-from spillcache._lazy.nodes.expressions import cast, is_narrow
+from spillcache._lazy.graph.source import Source, pickled
+from spillcache._lazy.nodes.expressions import cast
 from spillcache._lazy.nodes.shaping import in_order, moved, reshaped, transposed
 from spillcache._lazy.numpy import calls
 from spillcache._lazy.passes import epochs, indexing, iteration, tiling
 from spillcache._lazy.ragged.rectangular import padded
 from spillcache._lazy.ragged.source import Ragged, RowObjects
+
+if TYPE_CHECKING:
+    import dask.array
 
 _MAX_LOADED_MASK = 1 << 20  # loading a short mask of rows first lets the read skip chunks
 
@@ -36,7 +39,7 @@ class Array(Operators):
     """A lazy array of either kind. Axis 0 is its rows."""
 
     def __reduce__(self) -> tuple[object, ...]:
-        return _unpickle, (walk([self._source]), type(self), self._source, self._output)
+        return pickled([self._source], type(self), self._source, self._output)
 
     def __len__(self) -> int:
         return self._source.shape[0]
@@ -107,8 +110,7 @@ class Array(Operators):
             raise TypeError(
                 f"bins must be a number of bins or their edges, got {bins!r}, which needs all the data"
             )
-        values: Any = self.astype(np.float32) if is_narrow(self.dtype) else self
-        return np.histogram(values, bins, range)
+        return np.histogram(self._wrap(operations.widened(self._source)), bins, range)
 
     # Rows and tokens
 
@@ -145,20 +147,22 @@ class Array(Operators):
     # Expressions
 
     def astype(self, dtype: DTypeLike) -> Self:
-        return type(self)(operations.converted(self._source, dtype), self._output)
+        return self._like(operations.converted(self._source, dtype))
 
     def clip(self, min: ArrayLike | None = None, max: ArrayLike | None = None) -> Any:
         return self._apply(np.clip, self, min, max)
 
-    def round(self, decimals: int = 0) -> Any:
-        return self._apply(functools.partial(np.round, decimals=decimals), self)
+    def round(self, decimals: int = 0) -> Self:
+        return self._like(
+            operations.elementwise(functools.partial(np.round, decimals=decimals), [self._source])
+        )
 
-    def softmax(self, axis: Axes = -1) -> Any:
+    def softmax(self, axis: Axes = -1) -> Self:
         """Lazy and stable, as are `log_softmax` and `logsumexp`. Narrower floats give float32."""
-        return self._wrap(softmax.softmax(self._source, axis))
+        return self._like(softmax.softmax(self._source, axis))
 
-    def log_softmax(self, axis: Axes = -1) -> Any:
-        return self._wrap(softmax.log_softmax(self._source, axis))
+    def log_softmax(self, axis: Axes = -1) -> Self:
+        return self._like(softmax.log_softmax(self._source, axis))
 
     def logsumexp(self, axis: Axes = -1, keepdims: bool = False) -> Any:
         """A number, if no axis is left."""
@@ -178,6 +182,10 @@ class Array(Operators):
 
     def _wrap(self, source: Source) -> Any:
         return wrap(source, self._output)
+
+    def _like(self, source: Source) -> Self:
+        """The public array for a source of this one's kind, dense or ragged."""
+        return type(self)(source, self._output)
 
     def _numbers(self, member: str) -> Source:
         """The source, for a member that needs rows of numbers."""
@@ -247,7 +255,7 @@ class LazyArray(Array):
 
         from spillcache._lazy.array import arrow
 
-        values = calls.load(stored.widened(self._source))
+        values = calls.load(stored.as_read(self._source))
         array = arrow.nested(pyarrow.array(values.reshape(-1), type if self.ndim == 1 else None), self.shape)
         return array if type is None else array.cast(type)
 
@@ -255,13 +263,12 @@ class LazyArray(Array):
         self, size: int, *, shuffle: bool = False, seed: int | None = None, drop_last: bool = False
     ) -> Iterator[Any]:
         """Arrays of `size` rows, read ahead. A shuffle mixes randomly chosen chunks within the budget."""
-        return (
-            self._output(block) for (block,) in epochs.batches([self._shown], size, shuffle, seed, drop_last)
-        )
+        batches = epochs.batches([self._shown], size, shuffle, seed, drop_last)
+        return (self._output(block) for (block,) in batches)
 
-    def to_dask(self, dtype: DTypeLike | None = None) -> Any:
+    def to_dask(self, dtype: DTypeLike | None = None) -> "dask.array.Array":
         """A Dask array, whose blocks fit the view's budget and can be read by other processes."""
-        source = stored.widened(self._source) if dtype is None else operations.converted(self._source, dtype)
+        source = stored.as_read(self._source) if dtype is None else operations.converted(self._source, dtype)
         return exports.dask_array(source)
 
     # What a RaggedArray has, so that one piece of code serves both
@@ -283,15 +290,15 @@ class LazyArray(Array):
         if not (new := stand_in.reshape(*shape, order=order).shape):
             raise ValueError("a lazy array has at least one axis. For its one value, use squeeze().")
         if (source := in_order(self._source, order)) is self._source and order not in ("F", "f"):
-            return LazyArray(reshaped(source, new), self._output)
-        return LazyArray(transposed(reshaped(source, new[::-1])), self._output)
+            return self._like(reshaped(source, new))
+        return self._like(transposed(reshaped(source, new[::-1])))
 
     def transpose(self, *axes: Any) -> "LazyArray":
         given = axes[0] if len(axes) == 1 and not isinstance(axes[0], numbers.Integral) else axes or None
         picks = range(self.ndim)[::-1] if given is None else normalize_axis_tuple(given, self.ndim)
         if len(picks) != self.ndim:
             raise ValueError(f"axes don't match array: it has {self.ndim}, got {given}")
-        return LazyArray(moved(self._source, picks), self._output)
+        return self._like(moved(self._source, picks))
 
     @property
     def T(self) -> "LazyArray":  # noqa: N802
@@ -305,7 +312,7 @@ class LazyArray(Array):
         """The value itself, if no axis is left."""
         if not (shape := np.broadcast_to(False, self.shape).squeeze(axis).shape):
             return self[(0,) * self.ndim]
-        return LazyArray(reshaped(self._source, shape), self._output)
+        return self._like(reshaped(self._source, shape))
 
     def map(self, fn: Callable[..., object], *others: object, block_rows: int | None = None) -> Any:
         """A lazy array of `fn` applied to matching blocks of rows of this array and of `others`.
@@ -330,7 +337,7 @@ class RaggedArray(Array):
     """
 
     def __array__(self, dtype: DTypeLike | None = None, copy: bool | None = None) -> np.ndarray:
-        """Without this, NumPy would load every row before it found that they differ."""
+        """Refuse at once, or NumPy would load every row before it found that they differ."""
         raise self._source.not_one_array()
 
     if not TYPE_CHECKING:
@@ -358,9 +365,8 @@ class RaggedArray(Array):
             if not isinstance(source, Ragged) or not source.row_ndim:
                 raise IndexError(f"too many indices: each row of {self._source.name} is a single value")
             source = RowObjects(source, tuple(inner))
-        found = self._output.rows(
-            tiling.load(source, (range(rows, rows + 1) if isinstance(rows, int) else rows,))
-        )
+        box = (range(rows, rows + 1) if isinstance(rows, int) else rows,)
+        found = self._output.rows(tiling.load(source, box))
         return found[0] if isinstance(rows, int) else found
 
     def tolist(self) -> list[Any]:
@@ -403,7 +409,3 @@ class RaggedArray(Array):
 def wrap(source: Source, output: Output) -> Any:
     """The public array for a source."""
     return (RaggedArray if isinstance(source, Ragged) else LazyArray)(source, output)
-
-
-def _unpickle(graph: list[Source], kind: type[Array], source: Source, output: Output) -> Array:
-    return kind(source, output)

@@ -12,7 +12,6 @@ from spillcache._base.ragged import row_sizes
 from spillcache._base.selections import Selection, Shape, as_slice, edges_of, everything, fitting
 from spillcache._lazy import operations
 from spillcache._lazy.graph.source import Source, budget_of
-from spillcache._lazy.nodes.expressions import is_narrow
 from spillcache._lazy.passes import iteration, tiling
 from spillcache._lazy.ragged.source import Ragged
 
@@ -43,13 +42,12 @@ class ArrowColumn:
     """Converts blocks of rows of one source, which errors call `name`."""
 
     def __init__(self, name: str, source: Source, dtype_name: str | None) -> None:
-        if is_narrow(source.row_dtype):  # Arrow has float16, but DuckDB does not
-            source = operations.converted(source, np.float32)
+        source = operations.widened(source)  # Arrow has float16, but DuckDB does not
         self.source, self._name, self._dtype_name = source, name, dtype_name
         self.type = self.convert(np.empty((0, *source.shape[1:]), source.dtype)).type
 
     def convert(self, rows: np.ndarray) -> pa.Array:
-        if self.source.row_dtype.kind == "O":
+        if self.source.is_text:
             return self._texts(rows)
         if isinstance(self.source, Ragged):
             return self._ragged(self.source, rows)
@@ -106,15 +104,14 @@ def batches(columns: Sequence[ArrowColumn]) -> Iterator[list[pa.Array]]:
     windows = iteration.Windows([column.source for column in columns])
     most = min(max(budget_of(windows.sources).nbytes // 16, _LEAST_BATCH_NBYTES), _MOST_BATCH_NBYTES)
     for blocks in windows.read(_announced(windows)):
-        for part in map(
-            as_slice, fitting(edges_of(functools.reduce(np.add, map(_row_nbytes, blocks))), most)
-        ):
+        edges = edges_of(functools.reduce(np.add, map(_row_nbytes, blocks)))
+        for part in map(as_slice, fitting(edges, most)):
             yield [column.convert(block[part]) for column, block in zip(columns, blocks, strict=True)]
         del blocks
 
 
 def _announced(windows: iteration.Windows) -> Iterator[Selection]:
-    """The windows. Arrow cannot split a row."""
+    """The rows of each window, with a warning for one that is too large: Arrow cannot split it."""
     warned, budget = False, budget_of(windows.sources)
     for rows in windows.cut():
         nbytes = windows.loaded_nbytes(rows) if len(rows) == 1 and not warned else 0
@@ -126,7 +123,7 @@ def _announced(windows: iteration.Windows) -> Iterator[Selection]:
 
 
 def _row_nbytes(rows: np.ndarray) -> np.ndarray:
-    """What each takes on its way out. Parquet's writer adds some bytes to every number, however small."""
+    """What each row takes on its way out. Parquet's writer adds some bytes to every number, however small."""
 
     def nbytes(row: object) -> int:
         if isinstance(row, np.ndarray):

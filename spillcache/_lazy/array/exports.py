@@ -1,13 +1,16 @@
 """Handing data to Dask."""
 
 import os
-from typing import Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 
 from spillcache._base.extras import require
 from spillcache._lazy.graph.source import Source
 from spillcache._lazy.passes import indexing, tiling
+
+if TYPE_CHECKING:
+    import dask.array
 
 _DASK_BLOCK_NBYTES = 1 << 25
 
@@ -21,7 +24,7 @@ class _Sliceable:
         return indexing.read(self._source, key)
 
 
-def dask_array(source: Source) -> Any:
+def dask_array(source: Source) -> "dask.array.Array":
     array = require("dask.array", "dask")
     rows, *inner = tiling.chunk_shape(source, min(source.budget.nbytes // 2, _DASK_BLOCK_NBYTES))
     if source.whole:

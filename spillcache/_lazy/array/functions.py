@@ -68,7 +68,7 @@ class _OnBlocks:
         return [named[name] for name in self._form[1]]
 
     def _is_several(self, result: object) -> bool:
-        """Whether this is a tuple of results. One with a value for each row is one result, as a list is."""
+        """Whether `result` is several. A tuple with a value for each row is one result, as a list is."""
         if not isinstance(result, tuple):
             return False
         if self._form:
@@ -94,9 +94,8 @@ class _OnRows(_OnBlocks):
     def __call__(self, *blocks: np.ndarray) -> list[np.ndarray]:
         with self._as_when_mapped():
             rows = [list(map(_row, self._results(row))) for row in zip(*blocks, strict=True)]
-        return [
-            self._block(number, column) for number, column in enumerate(list(zip(*rows, strict=True)) or [()])
-        ]
+        columns = list(zip(*rows, strict=True)) or [()]
+        return [self._block(number, column) for number, column in enumerate(columns)]
 
     def _is_several(self, result: object) -> bool:
         return isinstance(result, tuple)

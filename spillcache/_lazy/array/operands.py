@@ -1,7 +1,5 @@
 """What callers pass beside lazy arrays, as sources."""
 
-from typing import Any
-
 import numpy as np
 
 from spillcache._base.budget import Budget
@@ -15,7 +13,7 @@ from spillcache._lazy.ragged.source import Ragged
 
 
 def source_of(value: object) -> Source | None:
-    """That of a lazy array of either kind."""
+    """The source of a lazy array of either kind. `None` for any other value."""
     source = vars(value).get("_source") if hasattr(value, "__dict__") else None
     return source if isinstance(source, Source) else None
 
@@ -30,7 +28,7 @@ def rows(value: object, budget: Budget) -> Source:
     return source_of(value) or from_rows(value, budget)
 
 
-def key(value: Any, origin: Origin | None = None, row_axis: int = 0, ndim: int = 1) -> Any:
+def key(value: object, origin: Origin | None = None, row_axis: int = 0, ndim: int = 1) -> object:
     """An index, with its lazy arrays loaded: indexing is the caller's own request, so size never warns.
 
     `origin` is that of the array's samples, which lie along `row_axis`. A mask of them must be of the same
@@ -52,7 +50,7 @@ def key(value: Any, origin: Origin | None = None, row_axis: int = 0, ndim: int =
     return tuple(loaded) if isinstance(value, tuple) else loaded[0]
 
 
-def key_of(source: Source, value: object) -> Any:
+def key_of(source: Source, value: object) -> object:
     return key(value, source.origin, source.row_axis, source.ndim)
 
 

@@ -30,6 +30,8 @@ def _both(function: Function, outputs: int = 1) -> tuple[_Operator, _Operator]:
 
 
 class Operators(Reductions):
+    """An operator gives a lazy array, which is ragged if any operand is."""
+
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: object, **options: object) -> Any:
         return self._public(dispatch.call_ufunc(ufunc, method, _sources(inputs), _unwrapped(options)))
 
@@ -37,9 +39,8 @@ class Operators(Reductions):
         return self._public(dispatch.call_function(function, _unwrapped(args), _unwrapped(options)))
 
     def __matmul__(self, other: object) -> Any:
-        return self.__array_ufunc__(
-            np.matmul, "__call__", self, other if isinstance(other, Operators) else plain(other)
-        )
+        right = other if isinstance(other, Operators) else plain(other)
+        return self.__array_ufunc__(np.matmul, "__call__", self, right)
 
     def __rmatmul__(self, other: object) -> Any:
         return self.__array_ufunc__(np.matmul, "__call__", plain(other), self)

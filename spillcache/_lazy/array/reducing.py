@@ -1,5 +1,6 @@
 """The reductions of both kinds of array, which give their results, and `Lazy`, whose own stay lazy."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -7,12 +8,15 @@ from numpy.typing import DTypeLike
 
 from spillcache._base.selections import Axes
 from spillcache._lazy import aggregates, operations
+from spillcache._lazy.aggregates import Result
 from spillcache._lazy.array import operands
 from spillcache._lazy.array.output import NUMPY, Output
 from spillcache._lazy.graph.source import Source
 from spillcache._lazy.numpy import calls, dispatch
 from spillcache._lazy.reduce.catalog import Reduction, reducer_for, top_reducer
 from spillcache._lazy.reduce.reducers import Reducer
+
+Out = np.ndarray | None
 
 
 class Reductions:
@@ -30,7 +34,7 @@ class Reductions:
         self,
         axis: Axes = None,
         dtype: DTypeLike | None = None,
-        out: np.ndarray | None = None,
+        out: Out = None,
         keepdims: bool = False,
         initial: object = None,
         where: object = True,
@@ -41,7 +45,7 @@ class Reductions:
         self,
         axis: Axes = None,
         dtype: DTypeLike | None = None,
-        out: np.ndarray | None = None,
+        out: Out = None,
         keepdims: bool = False,
         *,
         where: object = True,
@@ -52,7 +56,7 @@ class Reductions:
         self,
         axis: Axes = None,
         dtype: DTypeLike | None = None,
-        out: np.ndarray | None = None,
+        out: Out = None,
         ddof: float = 0,
         keepdims: bool = False,
         *,
@@ -64,7 +68,7 @@ class Reductions:
         self,
         axis: Axes = None,
         dtype: DTypeLike | None = None,
-        out: np.ndarray | None = None,
+        out: Out = None,
         ddof: float = 0,
         keepdims: bool = False,
         *,
@@ -75,7 +79,7 @@ class Reductions:
     def min(
         self,
         axis: Axes = None,
-        out: np.ndarray | None = None,
+        out: Out = None,
         keepdims: bool = False,
         initial: object = None,
         where: object = True,
@@ -85,41 +89,23 @@ class Reductions:
     def max(
         self,
         axis: Axes = None,
-        out: np.ndarray | None = None,
+        out: Out = None,
         keepdims: bool = False,
         initial: object = None,
         where: object = True,
     ) -> Any:
         return self._reduce(np.max, axis, out, keepdims, where, initial=initial)
 
-    def any(
-        self,
-        axis: Axes = None,
-        out: np.ndarray | None = None,
-        keepdims: bool = False,
-        *,
-        where: object = True,
-    ) -> Any:
+    def any(self, axis: Axes = None, out: Out = None, keepdims: bool = False, *, where: object = True) -> Any:
         return self._reduce(np.any, axis, out, keepdims, where)
 
-    def all(
-        self,
-        axis: Axes = None,
-        out: np.ndarray | None = None,
-        keepdims: bool = False,
-        *,
-        where: object = True,
-    ) -> Any:
+    def all(self, axis: Axes = None, out: Out = None, keepdims: bool = False, *, where: object = True) -> Any:
         return self._reduce(np.all, axis, out, keepdims, where)
 
-    def argmin(
-        self, axis: int | None = None, out: np.ndarray | None = None, *, keepdims: bool = False
-    ) -> Any:
+    def argmin(self, axis: int | None = None, out: Out = None, *, keepdims: bool = False) -> Any:
         return self._reduce(np.argmin, axis, out, keepdims, True)
 
-    def argmax(
-        self, axis: int | None = None, out: np.ndarray | None = None, *, keepdims: bool = False
-    ) -> Any:
+    def argmax(self, axis: int | None = None, out: Out = None, *, keepdims: bool = False) -> Any:
         return self._reduce(np.argmax, axis, out, keepdims, True)
 
     def topk(self, k: int, axis: int = -1, largest: bool = True) -> tuple[Any, Any]:
@@ -128,30 +114,25 @@ class Reductions:
         NaN counts as the largest. Equal values come in no set order.
         """
         reducer = top_reducer(self._source, k, axis, largest)
-        values, positions = self._results("topk", reducer, True, None)
+        values, positions = self._public(self._results("topk", reducer, True, None))
         return values, positions
 
     def _reduce(
         self, function: Reduction, axis: Axes, out: object, keepdims: bool, where: object, **options: object
     ) -> Any:
         mask = None if where is True else operands.array(where, self._source.budget)
-        result = self._result(function, axis, keepdims, mask, options)
+        result = self._public(self._result(function, axis, keepdims, mask, **options))
         return result if out is None else calls.written(out, result, function.__name__)
 
     def _result(
-        self,
-        function: Reduction,
-        axis: Axes,
-        keepdims: bool,
-        where: Source | None,
-        options: dict[str, object],
-    ) -> Any:
-        return self._public(aggregates.reduce(self._source, function, axis, keepdims, where, "", **options))
+        self, function: Reduction, axis: Axes, keepdims: bool, where: Source | None, **options: object
+    ) -> object:
+        return aggregates.reduce(self._source, function, axis, keepdims, where, "", **options)
 
-    def _results(self, name: str, reducer: Reducer, keepdims: bool, where: Source | None) -> list[Any]:
-        return list(map(self._public, aggregates.results(self._source, name, reducer, keepdims, where)))
+    def _results(self, name: str, reducer: Reducer, keepdims: bool, where: Source | None) -> Sequence[Result]:
+        return aggregates.results(self._source, name, reducer, keepdims, where)
 
-    def _public(self, result: Any) -> Any:
+    def _public(self, result: object) -> Any:
         """A result, in which each source has become an array."""
         return dispatch.replaced(result, Source, self._wrap)
 
@@ -173,25 +154,20 @@ class Lazy(Reductions):
     def __repr__(self) -> str:
         return f"{self._array!r}.lazy"
 
-    def __getitem__(self, key: Any) -> Any:
+    def __getitem__(self, key: object) -> Any:
         return self._wrap(operations.subscripted(self._source, operands.key_of(self._source, key)))
 
     __iter__ = None  # or Python would make one out of `__getitem__`
 
     def _result(
-        self,
-        function: Reduction,
-        axis: Axes,
-        keepdims: bool,
-        where: Source | None,
-        options: dict[str, object],
-    ) -> Any:
+        self, function: Reduction, axis: Axes, keepdims: bool, where: Source | None, **options: object
+    ) -> object:
         if axis is None:
             raise self._over_rows(function.__name__)
         reducer = reducer_for(function, self._source, axis, where is not None, **options)
         return self._results(function.__name__, reducer, keepdims, where)[0]
 
-    def _results(self, name: str, reducer: Reducer, keepdims: bool, where: Source | None) -> list[Any]:
+    def _results(self, name: str, reducer: Reducer, keepdims: bool, where: Source | None) -> Sequence[Result]:
         source = self._source
         if (0 in reducer.axes and source.row_axis == 0) or len(reducer.axes) == source.ndim:
             raise self._over_rows(name)
@@ -199,7 +175,7 @@ class Lazy(Reductions):
             empty = np.empty([int(axis not in reducer.axes) for axis in range(source.ndim)])
             with np.errstate(all="ignore"):
                 reducer.of_block(0, empty)  # the likes of `max` raise now, and not when they are read
-        return [self._wrap(result) for result in operations.reduced(source, reducer, keepdims, where)]
+        return operations.reduced(source, reducer, keepdims, where)
 
     def _over_rows(self, name: str) -> ValueError:
         return ValueError(

@@ -19,7 +19,7 @@ class Origin:
     index: Index
 
     def taken(self, positions: Selection, count: int) -> "Origin":
-        """That of some of `count` rows. Tokens carry the origin of all their samples, whichever are taken."""
+        """The origin of some of `count` rows. Tokens carry that of all their samples, whichever are taken."""
         return Origin(self.cache, self.index.take(positions)) if count == len(self.index) else self
 
 
@@ -35,14 +35,14 @@ S = TypeVar("S", bound=_OfSamples)
 
 
 def concatenated(origins: Sequence[Origin | None]) -> Origin | None:
-    """That of several arrays, one after another."""
+    """The origin of several arrays, one after another."""
     index = indices.concatenated([origin.index if origin else None for origin in origins])
     caches = " + ".join(dict.fromkeys(origin.cache for origin in origins if origin))
     return None if index is None else Origin(caches, index)
 
 
 def mismatch(origins: Iterable[Origin | None], *, within_cache: bool = False) -> str | None:
-    """What is wrong, if anything. Two choices from one cache are taken to be paired on purpose."""
+    """Why the origins do not pair, if so. Two choices from one cache are taken to be paired on purpose."""
     known = list(filter(None, origins))
     for first, other in itertools.product(known[:1], known[1:]):
         if first.index is other.index or (first.cache == other.cache and not within_cache):

@@ -116,10 +116,10 @@ class Memo:
 
     @classmethod
     def current(cls) -> "Memo":
-        """That of the pass which this call is part of, or a new one."""
+        """The memo of the pass which this call is part of, or a new one."""
         return cls._current.get(None) or cls()
 
-    def run(self, function: Callable[..., T], *args: Any) -> T:
+    def run(self, function: Callable[..., T], *args: object) -> T:
         """Call `function` as part of this memo's pass."""
         token, meter = self._current.set(self), ReadMeter.current.set(self.meter)
         try:

@@ -1,12 +1,15 @@
 """NumPy's index expressions, checked and put in one form. Nothing here reads."""
 
 import operator
+from types import EllipsisType
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from spillcache._base.selections import Selection, Shape
 from spillcache._base.tensors import as_numpy, is_array
+
+Item = int | slice | np.ndarray | EllipsisType | None  # one part of a key
 
 _VALID = "only integers, slices (`:`), ellipsis (`...`), None and integer or boolean arrays are valid indices"
 
@@ -71,12 +74,12 @@ def rows_of(key: object, count: int) -> int | Selection:
     return parse(item, (count,)).axes[0]
 
 
-def of_ragged(key: object, count: int, row_ndim: int) -> tuple[int | Selection, tuple[Any, ...]]:
+def of_ragged(key: object, count: int, row_ndim: int) -> tuple[int | Selection, tuple[Item, ...]]:
     """A key for rows of differing shapes: which rows, and an item for each of their axes."""
     items, spare = _items(key, 1 + row_ndim)
     at = next((at for at, item in enumerate(items) if item is ...), len(items))
-    first, *inner = items[:at] + [slice(None)] * spare + items[at + 1 :]
-    return rows_of(first, count), tuple(inner)
+    items[at : at + 1] = [slice(None)] * spare
+    return rows_of(items[0], count), tuple(items[1:])
 
 
 def position(value: int, length: int, axis: int = 0) -> int:
@@ -85,7 +88,7 @@ def position(value: int, length: int, axis: int = 0) -> int:
     return value + length if value < 0 else value
 
 
-def _items(key: object, ndim: int) -> tuple[list[Any], int]:
+def _items(key: object, ndim: int) -> tuple[list[Item], int]:
     """The parts of a key, and how many axes they leave."""
     items = [item_of(item) for item in (key if isinstance(key, tuple) else (key,))]
     if sum(item is ... for item in items) > 1:
@@ -95,7 +98,7 @@ def _items(key: object, ndim: int) -> tuple[list[Any], int]:
     return items, ndim - used
 
 
-def item_of(item: Any) -> Any:
+def item_of(item: Any) -> Item:
     if item is None or item is ... or isinstance(item, slice) or type(item) is int:
         return item
     array = as_numpy(item)

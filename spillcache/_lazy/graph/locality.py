@@ -1,5 +1,6 @@
 """How an array's rows lie in storage, which decides the order to read them in, and how many at a time."""
 
+import functools
 from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
@@ -25,16 +26,21 @@ class Locality:
         self.scattered = not isinstance(order.rows, range)
         self.find_shared = find_shared
 
+    @staticmethod
+    def sequential(count: int, row_nbytes: float = 0, chunk_rows: int = 1) -> "Locality":
+        """The locality of `count` rows that are read as they are stored."""
+        return Locality(Order(range(count)), row_nbytes, chunk_rows)
+
     @property
     def shared(self) -> "Locality":
-        """That of the same rows in all the fields stored beside these. A shuffle follows it."""
+        """The locality of the same rows in all the fields of their cache, which a shuffle follows."""
         return self.find_shared() if self.find_shared else self
 
     def stored(self, positions: Selection) -> Selection:
         return self.order.stored(positions)
 
     def sweep(self, places: Selection) -> Selection:
-        """The positions that a pass over all of them, in stored order, meets at these places."""
+        """The positions that a pass over all rows, in stored order, meets at these places."""
         return self.order.sweep(places)
 
     def visit(self, rows: Selection, step: int) -> Iterator[Selection]:
@@ -45,12 +51,11 @@ class Locality:
         return self._in_order(Order(self.stored(positions)), positions)
 
     def scaled(self, count: int) -> "Locality":
-        """That of the same bytes as `count` rows, which are read as they come."""
+        """The locality of the same bytes as `count` rows, which are read as they come."""
         ratio = max(count, 1) / max(len(self.order.rows), 1)
-        nbytes, chunk_rows = self.row_nbytes / ratio, max(1, int(self.chunk_rows * ratio))
-        return Locality(
-            Order(range(count)), nbytes, chunk_rows, find_shared=lambda: self.shared.scaled(count)
-        )
+        scaled = self.sequential(count, self.row_nbytes / ratio, max(1, int(self.chunk_rows * ratio)))
+        scaled.find_shared = lambda: self.shared.scaled(count)
+        return scaled
 
     def _in_order(self, order: Order, positions: Selection) -> "Locality":
         return Locality(
@@ -59,7 +64,7 @@ class Locality:
 
 
 def end_to_end(parts: Sequence[Locality]) -> Locality:
-    """That of several arrays, one after another."""
+    """The locality of several arrays, one after another."""
     heaviest = max(parts, key=lambda part: part.row_nbytes)
     rows: Selection = range(sum(len(part.order.rows) for part in parts))
     firsts = edges_of([part.stored_rows for part in parts])
@@ -95,6 +100,18 @@ def least_window(
             return Pace(step, passes)
         step = min(2 * step, most)
     return Pace(step, 1)
+
+
+def rereads(rows: Selection, step: int, chunk_rows: int, stored_rows: int) -> float:
+    """About how many times over a column is read if `rows` of it are gathered `step` at a time."""
+    samples = functools.partial(consecutive_windows, range(len(rows)))
+    column = Locality(Order(rows), 1, chunk_rows, stored_rows)
+    return least_window([column], samples, len(rows), step, step).passes
+
+
+def consecutive_windows(rows: Selection, step: int) -> list[Selection]:
+    """The first, middle and last window of a pass that takes `rows` in turn, `step` at a time."""
+    return [rows[at : at + step] for at in np.linspace(0, len(rows) - step, 3, dtype=np.int64).tolist()]
 
 
 def _passes_over(localities: Sequence[Locality], windows: Sequence[Selection], count: float) -> float:

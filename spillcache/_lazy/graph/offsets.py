@@ -14,10 +14,12 @@ from spillcache._base.selections import (
     cuts,
     edges_of,
     expand_runs,
+    is_all,
     unbroken,
 )
 from spillcache._lazy.graph.locality import Locality
 
+RUN_OVERHEAD_NBYTES = 160  # what planning the read of one run of tokens holds
 _MAX_TABLE_ROWS = 1 << 18
 _MAX_SORTED_TOKENS = 1 << 20
 _SORTING_NBYTES = 256  # sorting a token takes as long as reading this much
@@ -26,7 +28,7 @@ Lengths = Callable[[Selection], np.ndarray]
 
 
 class Offsets:
-    """Those of `count` rows of `length` tokens each."""
+    """The offsets of `count` rows of `length` tokens each."""
 
     def __init__(self, count: int, length: int) -> None:
         self.count, self.total, self._length = count, count * length, length
@@ -40,7 +42,7 @@ class Offsets:
         return np.divmod(as_array(tokens), max(self._length, 1))
 
     def swept(self, locality: Locality) -> "Offsets":
-        """Those of the same rows in stored order."""
+        """The offsets of the same rows in stored order."""
         return self
 
     def locality(self, rows: Locality) -> Locality:
@@ -54,7 +56,7 @@ class Offsets:
 
 
 class UnevenOffsets(Offsets):
-    """Rows in stored order are cheap to look up again, so the table has only the first of each page."""
+    """Offsets of ragged rows. In stored order they are cheap to look up, so each page keeps only one."""
 
     def __init__(self, lengths: Lengths, locality: Locality) -> None:
         self._lengths, self.count = lengths, len(locality.order.rows)
@@ -96,8 +98,7 @@ class UnevenOffsets(Offsets):
         return len(tokens) + min(len(tokens) * (self._page - 1), self.count)
 
     def swept(self, locality: Locality) -> Offsets:
-        in_order = Locality(Order(range(self.count)))
-        return UnevenOffsets(lambda places: self.spans(locality.sweep(places))[1], in_order)
+        return UnevenOffsets(lambda at: self.spans(locality.sweep(at))[1], Locality.sequential(self.count))
 
     def _pages_under(self, tokens: Selection) -> np.ndarray:
         first, last = self._table.searchsorted((tokens[0], tokens[-1]), "right") - 1
@@ -141,7 +142,7 @@ class _TokenLocality(Locality):
         return tokens
 
     def visit(self, rows: Selection, step: int) -> Iterator[Selection]:
-        if isinstance(rows, range) and rows == self.order.rows:
+        if is_all(rows, len(self.order)):
             return map(self.sweep, cuts(rows, step))
         return self.taken(rows).visit(range(len(rows)), step)
 

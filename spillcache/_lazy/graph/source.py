@@ -9,8 +9,7 @@ import numpy as np
 
 from spillcache._base.budget import VIEW_NBYTES, Budget
 from spillcache._base.errors import SpillCacheError
-from spillcache._base.order import Order
-from spillcache._base.selections import Box, Shape, shape_of
+from spillcache._base.selections import Box, Selection, Shape, everything, shape_of
 from spillcache._lazy.graph.alignment import Origin
 from spillcache._lazy.graph.facts import Facts
 from spillcache._lazy.graph.locality import Locality
@@ -18,7 +17,7 @@ from spillcache._lazy.graph.offsets import Offsets
 
 RowShape = tuple[int | None, ...]  # `None` for an axis that varies
 
-_OBJECT_NBYTES = 64
+OBJECT_NBYTES = 64
 _UNSET = Budget(VIEW_NBYTES, 1)
 
 
@@ -54,7 +53,7 @@ class Source:
         source._arguments = arguments
         return source
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> tuple[type[Self], tuple[object, ...]]:
         return type(self), self._arguments
 
     @property
@@ -85,8 +84,12 @@ class Source:
         return self.shape[0], *self.row_shape
 
     @property
+    def is_text(self) -> bool:
+        return self.row_dtype.kind == "O"
+
+    @property
     def name(self) -> str:
-        """What an error calls it."""
+        """What an error calls this source."""
         return f"field {name!r}" if (name := self.facts().name) else "this array"
 
     @property
@@ -101,7 +104,7 @@ class Source:
 
     @property
     def locality(self) -> Locality:
-        return self.localities[0] if self.localities else Locality(Order(range(self.shape[self.row_axis])))
+        return self.localities[0] if self.localities else Locality.sequential(self.shape[self.row_axis])
 
     @functools.cached_property
     def offsets(self) -> Offsets:
@@ -113,6 +116,10 @@ class Source:
         """These values as a source whose `compute` gives an ndarray."""
         return self
 
+    def whole_rows(self, rows: Selection) -> Request:
+        """The request for all of each of these rows."""
+        return Request(self, (rows, *everything(self.shape[1:])))
+
     def needs(self, box: Box) -> Sequence[Request]:
         return ()
 
@@ -120,7 +127,7 @@ class Source:
         """The values at `box`, given those that `needs` asked for. What it keeps must be read-only."""
         raise NotImplementedError
 
-    def row(self, position: int) -> Any:
+    def row(self, position: int) -> object:
         """One row, with no planning, or `NotImplemented` if there is no quick way to it."""
         return NotImplemented
 
@@ -128,7 +135,7 @@ class Source:
         """The size of what `compute` gives for inputs of `given` bytes."""
         count = math.prod(shape_of(box))
         # Strings are taken to be as long as those that they are made from.
-        return max(count * _OBJECT_NBYTES, given) if self.dtype == object else count * self.dtype.itemsize
+        return max(count * OBJECT_NBYTES, given) if self.dtype == object else count * self.dtype.itemsize
 
     def work_nbytes(self, box: Box, given: float) -> float:
         """What `compute` takes beside its inputs and its result."""
@@ -159,12 +166,12 @@ class Source:
 
 
 def budget_of(sources: Iterable[Source]) -> Budget:
-    """That of the first that comes from a view."""
+    """The budget of the first source that comes from a view."""
     return next((source.budget for source in sources if source.budget is not _UNSET), _UNSET)
 
 
 def localities_of(sources: Iterable[Source]) -> list[Locality]:
-    """One for each order that these are stored in, heaviest first."""
+    """A locality for each order that the sources are stored in, heaviest first."""
     found = sorted((each for s in sources for each in s.localities), key=lambda each: -each.row_nbytes)
     by_order: dict[int, Locality] = {}
     for locality in found:
@@ -173,7 +180,7 @@ def localities_of(sources: Iterable[Source]) -> list[Locality]:
 
 
 def unreshaped(sources: Sequence[Source]) -> list[Source]:
-    """The same values, lined up as they are, in a shape nearer to the stored one if they share one.
+    """The sources, still lined up, in a shape nearer to the stored one if they share one.
 
     Flattening a transposed array interleaves its stored rows, so that each tile would need all of them.
     """
@@ -183,8 +190,17 @@ def unreshaped(sources: Sequence[Source]) -> list[Source]:
     return found if len(found) == len(sources) and len({s.shape for s in found}) == 1 else list(sources)
 
 
+def pickled(sources: Iterable[Source], kind: type, *arguments: object) -> tuple[object, ...]:
+    """The `__reduce__` of an object that holds sources. Inputs go first, so that any depth pickles."""
+    return _unpickled, (walk(sources), kind, *arguments)
+
+
+def _unpickled(graph: list[Source], kind: type, *arguments: object) -> object:
+    return kind(*arguments)
+
+
 def walk(sources: Iterable[Source]) -> list[Source]:
-    """These and all beneath them, each after its inputs. In that order a graph of any depth pickles."""
+    """The sources and all beneath them, each after its inputs."""
     found: dict[int, Source] = {}
     stack = [(source, False) for source in sources]
     while stack:

@@ -2,13 +2,11 @@
 
 import numpy as np
 
-from spillcache._base.budget import Budget
+from spillcache._base.budget import SPARE_NBYTES, Budget
 from spillcache._base.selections import Box, outer_key
 from spillcache._base.tensors import as_numpy
 from spillcache._lazy.graph.evaluation import read_only
 from spillcache._lazy.graph.source import Source
-
-_QUIET_COPY_NBYTES = 1 << 24  # part of what any operation may take beside its budget
 
 
 class Constant(Source):
@@ -40,7 +38,7 @@ def snapshot(value: object, budget: Budget) -> np.ndarray:
     if isinstance(value, list | tuple | range) or _is_frozen(values):
         return values
     distinct = values[*(slice(None if stride else 1) for stride in values.strides), ...]
-    if distinct.nbytes > _QUIET_COPY_NBYTES:
+    if distinct.nbytes > SPARE_NBYTES:
         way = "An array is used in place if it is read-only, as after values.setflags(write=False)."
         budget.announce(distinct.nbytes, "copying this operand", way)
     return np.broadcast_to(distinct.copy(), values.shape)

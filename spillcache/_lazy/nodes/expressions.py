@@ -2,19 +2,19 @@
 
 import functools
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any
 
 import numpy as np
 from numpy.typing import DTypeLike
 
-from spillcache._base import dtypes, kernel
+from spillcache._base import kernel
+from spillcache._base.dtypes import is_narrow
 from spillcache._base.selections import Box
 from spillcache._lazy.graph import alignment
 from spillcache._lazy.graph.source import Request, Source, unreshaped
 
 
 class Elementwise(Source):
-    def __init__(self, function: Callable[..., Any], operands: Sequence[object]) -> None:
+    def __init__(self, function: Callable[..., np.ndarray], operands: Sequence[object]) -> None:
         """An operand is a source or a scalar."""
         sources = [operand for operand in operands if isinstance(operand, Source)]
         self._function, self._operands = function, operands
@@ -42,25 +42,20 @@ class Elementwise(Source):
         self._derive(sources, [source for source in stored if moved(source, source.axes)[0] == self.row_axis])
         self.whole = frozenset(axis for source in sources for axis in moved(source, source.whole))
         if (simpler := unreshaped(sources)) != sources:
-            self.unreshaped = Elementwise(
-                function, [simpler.pop(0) if isinstance(o, Source) else o for o in operands]
-            )
+            operands = [simpler.pop(0) if isinstance(o, Source) else o for o in operands]
+            self.unreshaped = Elementwise(function, operands)
 
     def needs(self, box: Box) -> Sequence[Request]:
         requests = []
         for source in self.inputs:
             axes = zip(source.shape, self.shape[-len(source.shape) :], box[-len(source.shape) :], strict=True)
-            requests.append(
-                Request(source, tuple(wanted if n == whole else range(1) for n, whole, wanted in axes))
-            )
+            own = tuple(wanted if n == whole else range(1) for n, whole, wanted in axes)
+            requests.append(Request(source, own))
         return requests
 
     def compute(self, box: Box, inputs: list[np.ndarray]) -> np.ndarray:
         blocks = iter(inputs)
-        values: np.ndarray = self._function(
-            *(next(blocks) if isinstance(o, Source) else o for o in self._operands)
-        )
-        return values
+        return self._function(*(next(blocks) if isinstance(o, Source) else o for o in self._operands))
 
 
 def cast(source: Source, dtype: DTypeLike) -> Source:
@@ -78,9 +73,9 @@ def as_type(dtype: DTypeLike, block: np.ndarray) -> np.ndarray:
     return out
 
 
-def is_narrow(dtype: np.dtype) -> bool:
-    """NumPy is slow with floats narrower than float32, adds in them, and does not sort all of them."""
-    return dtype == np.float16 or dtype.name in dtypes.AS_BITS
+def wide_block(block: np.ndarray) -> np.ndarray:
+    """The block in a dtype that NumPy computes well in: narrow floats as float32."""
+    return as_type(np.float32, block) if is_narrow(block.dtype) else block
 
 
 def widened(source: Source) -> Source:

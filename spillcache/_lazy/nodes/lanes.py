@@ -7,15 +7,15 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from spillcache._base.budget import Budget
+from spillcache._base.budget import SPARE_NBYTES, Budget
+from spillcache._base.dtypes import is_narrow
 from spillcache._base.selections import Box, Shape, by_part, outer_key, shape_of, tile_shape
 from spillcache._lazy.graph.evaluation import Memo
 from spillcache._lazy.graph.source import Request, Source
 from spillcache._lazy.nodes.constants import Constant
-from spillcache._lazy.nodes.expressions import is_narrow
+from spillcache._lazy.nodes.expressions import wide_block
 from spillcache._lazy.passes import tiling
 
-_SPARE_NBYTES = 1 << 24  # of what any operation may take beside its budget
 _COPIES = 2  # that NumPy's functions make of what they are given
 
 
@@ -40,9 +40,7 @@ def probed(function: Callable[..., np.ndarray], *stand_ins: np.ndarray) -> np.nd
         try:
             return np.asarray(function(*stand_ins))
         except TypeError:
-            return np.asarray(
-                function(*(s.astype(np.float32) if is_narrow(s.dtype) else s for s in stand_ins))
-            )
+            return np.asarray(function(*map(wide_block, stand_ins)))
 
 
 def working_itemsize(dtype: np.dtype) -> int:
@@ -55,14 +53,14 @@ def lane_nbytes(shape: Shape, dtype: np.dtype, axes: Sequence[int]) -> int:
 
 
 def announce_lane(budget: Budget, nbytes: int, caller: str) -> None:
-    if nbytes > budget.nbytes + 2 * _SPARE_NBYTES:
+    if nbytes > budget.nbytes + 2 * SPARE_NBYTES:
         way = "Stream it with a.topk(...), a.map(...) or a.iter_batches(...), or go along a shorter axis."
         budget.announce(nbytes, f"holding the whole of the axis for {caller}", way)
 
 
 def strip_nbytes(budget: Budget) -> int:
     """Two strips are held at a time, beside the tiles."""
-    return max(min(budget.nbytes, budget.nbytes // 4 + _SPARE_NBYTES // 2), tiling.LEAST_TILE_NBYTES)
+    return max(min(budget.nbytes, budget.nbytes // 4 + SPARE_NBYTES // 2), tiling.LEAST_TILE_NBYTES)
 
 
 class Along(Source):
@@ -123,29 +121,25 @@ class Strips(Source):
             numbers, own, places = zip(*parts, strict=True)
             strip = tuple(range(*edges[at : at + 2]) for edges, at in zip(self._edges, numbers, strict=True))
             load = functools.partial(tiling.load, self.inputs[0], strip)
-            held = Memo.current().get(self, strip, self.budget.nbytes + _SPARE_NBYTES, load)
+            held = Memo.current().get(self, strip, self.budget.nbytes + SPARE_NBYTES, load)
             out[outer_key(places)] = held[outer_key(own)]
         return out
 
 
 def _from_first_of(source: Source, axes: Sequence[int]) -> list[int]:
-    """The axes of the least part of storage that holds all of these."""
+    """The axes of the least part of storage that holds all of `axes`."""
     return list(itertools.dropwhile(lambda axis: axis not in axes, source.axes))
 
 
 def _for_lanes(source: Source, axes: Sequence[int]) -> Source:
     inner = _from_first_of(source, axes)
     fits = lane_nbytes(source.shape, source.dtype, inner) <= tiling.allowance(source.budget)
-    if (
-        isinstance(source, Constant | Strips)
-        or len(inner) == len(axes)
-        or (fits and source.row_axis not in axes)
-    ):
-        return source
-    return Strips(source, axes) if all(source.shape) else source
+    needless = len(inner) == len(axes) or (fits and source.row_axis not in axes) or not all(source.shape)
+    return source if needless or isinstance(source, Constant | Strips) else Strips(source, axes)
 
 
 def load(along: Along) -> np.ndarray:
+    """All of a kernel's result, in fewer passes than its tiles would take."""
     if len(along.kernel.axes) == len(along.shape):
         return np.asarray(along.kernel(*map(tiling.load_all, along.inputs)), along.dtype)
     out, first = np.empty(along.shape, along.dtype), along.inputs[0]

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from spillcache._base.selections import Box, Selection, Shape, as_key, cuts, everything, outer_key, shape_of
+from spillcache._base.selections import Box, Selection, Shape, as_key, cuts, outer_key, shape_of
 from spillcache._lazy.graph.evaluation import Memo, evaluate, footprint, read_only
 from spillcache._lazy.graph.source import Request, Source
 from spillcache._lazy.passes import tiling
@@ -78,7 +78,7 @@ class _Calls(Source):
         return results[0] if len(results) == 1 else list(map(np.concatenate, zip(*results, strict=True)))
 
     def _rows(self, rows: Selection) -> list[Request]:
-        return [Request(source, (rows, *everything(source.shape[1:]))) for source in self.inputs]
+        return [source.whole_rows(rows) for source in self.inputs]
 
     def _too_wide(self, row: Selection) -> bool:
         """Whether the inputs, though they must be whole, are best computed in tiles."""

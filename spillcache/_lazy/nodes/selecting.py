@@ -1,7 +1,6 @@
 """Sources that choose among the values of others: slices, repeated rows, and concatenations."""
 
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
 
@@ -13,7 +12,7 @@ from spillcache._base.selections import (
     compact,
     compose,
     edges_of,
-    everything,
+    is_all,
     replaced,
     shape_of,
 )
@@ -34,7 +33,7 @@ class Sliced(Source):
         self._axes, self.whole = source.axes, source.whole
         self._derive([source], [source])
         rows, count = box[self.row_axis], source.shape[self.row_axis]
-        if not (isinstance(rows, range) and rows == range(count)):
+        if not is_all(rows, count):
             self.localities = [locality.taken(rows) for locality in source.localities]
             self.origin = source.origin and source.origin.taken(rows, count)
 
@@ -53,10 +52,10 @@ def sliced(source: Source, box: Box) -> Source:
 
 
 def taken(source: Source, rows: Selection) -> Source:
-    return sliced(source, (rows, *everything(source.shape[1:])))
+    return sliced(*source.whole_rows(rows))
 
 
-def indexed(source: Source, key: Any) -> Source:
+def indexed(source: Source, key: object) -> Source:
     """`source[key]`, for a key with at most one array, of one axis."""
     parsed = keys.parse(key, source.shape)
     arrays = [axis for axis, taken in enumerate(parsed.axes) if isinstance(taken, np.ndarray)]
@@ -99,9 +98,8 @@ class Repeated(Source):
 class Concatenated(Source):
     def __init__(self, sources: Sequence[Source], axis: int) -> None:
         # NumPy itself checks the shapes, and says what dtype comes out.
-        self.dtype = np.concatenate(
-            [np.empty(replaced(s.shape, axis, 0), s.dtype) for s in sources], axis
-        ).dtype
+        empties = [np.empty(replaced(s.shape, axis, 0), s.dtype) for s in sources]
+        self.dtype = np.concatenate(empties, axis).dtype
         self._axis, self._edges = axis, edges_of([source.shape[axis] for source in sources]).tolist()
         self.shape = replaced(sources[0].shape, axis, self._edges[-1])
         self._axes = max(sources, key=lambda source: source.locality.row_nbytes).axes

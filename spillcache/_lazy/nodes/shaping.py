@@ -63,7 +63,7 @@ def transposed(source: Source) -> Source:
 
 
 def in_order(source: Source, order: str) -> Source:
-    """With its axes moved so that C order is NumPy's `order`. Stored order counts as that of memory."""
+    """The source with its axes moved so that C order is NumPy's `order`. Storage counts as memory."""
     np.empty(0).ravel(order)  # type: ignore[arg-type]  # checks it
     order, stored = (order or "C").upper(), [axis for axis in source.axes if source.shape[axis] > 1]
     if order == "F" or (order == "A" and stored == sorted(stored, reverse=True)):
@@ -140,10 +140,8 @@ class Split(Source):
 
     def __init__(self, source: Source, axis: int, length: int) -> None:
         self._axis, self._length = axis, length
-        self.shape, self.dtype = (
-            replaced(source.shape, axis, source.shape[axis] // length, length),
-            source.dtype,
-        )
+        self.shape = replaced(source.shape, axis, source.shape[axis] // length, length)
+        self.dtype = source.dtype
 
         def now(axes: Iterable[int]) -> list[int]:
             return [new for at in axes for new in ([at, at + 1] if at == axis else [at + (at > axis)])]
@@ -164,9 +162,8 @@ class Split(Source):
         return [Request(self.inputs[0], replaced(box, self._axis, joined, count=2))]
 
     def work_nbytes(self, box: Box, given: float) -> float:
-        return (
-            0 if self._unbroken(box) else _POSITION_NBYTES * len(box[self._axis]) * len(box[self._axis + 1])
-        )
+        rows, within = box[self._axis : self._axis + 2]
+        return 0 if self._unbroken(box) else _POSITION_NBYTES * len(rows) * len(within)
 
     def compute(self, box: Box, inputs: list[np.ndarray]) -> np.ndarray:
         return inputs[0].reshape(shape_of(box))

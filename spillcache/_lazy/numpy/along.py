@@ -7,12 +7,14 @@ from typing import Any
 
 import numpy as np
 
+from spillcache._base.dtypes import is_narrow
 from spillcache._base.rereads import MAX_QUIET_PASSES
 from spillcache._base.selections import Axes, as_slice, axes_of, cuts, replaced
 from spillcache._lazy import operations
+from spillcache._lazy.aggregates import Result
 from spillcache._lazy.graph.source import Source, budget_of
 from spillcache._lazy.nodes import lanes
-from spillcache._lazy.nodes.expressions import cast, is_narrow
+from spillcache._lazy.nodes.expressions import cast
 from spillcache._lazy.nodes.lanes import Along, Kernel
 from spillcache._lazy.numpy import calls
 from spillcache._lazy.numpy.calls import Function
@@ -22,6 +24,8 @@ from spillcache._lazy.ragged.rows import as_ragged
 from spillcache._lazy.ragged.rowwise import Emptied
 from spillcache._lazy.ragged.source import Ragged
 from spillcache._lazy.reduce import ranking
+
+Options = dict[str, Any]  # a function's other arguments, by name
 
 _MEDIANS = (np.median, np.nanmedian)
 _PERCENTILES = (np.percentile, np.nanpercentile)
@@ -44,22 +48,17 @@ _RANKING_COST = 3  # of a pass that counts keys, against one that fills a strip
 class _Call:
     """A function with its arguments, whose result keeps every axis. `q` goes on the first reduced one."""
 
-    def __init__(self, function: Function, axis: Axes, names: Sequence[str], options: dict[str, Any]) -> None:
+    def __init__(self, function: Function, axis: Axes, names: Sequence[str], options: Options) -> None:
         self._function, self._axis, self._names, self._options = function, axis, names, options
 
     def __call__(self, block: np.ndarray, *others: np.ndarray) -> np.ndarray:
         options = self._options | dict(zip(self._names, others, strict=True))
         axes = axes_of(self._axis, block.ndim)
         if self._function in _QUANTILES and not block.size:  # as its mean is, an empty row's median is NaN
-            result = self(
-                np.zeros([1 if axis in axes else n or 1 for axis, n in enumerate(block.shape)], block.dtype)
-            )
-            if result.dtype.kind not in "biu":
-                return np.full(
-                    [result.shape[at] if at in axes else n for at, n in enumerate(block.shape)],
-                    np.nan,
-                    result.dtype,
-                )
+            lane = [1 if axis in axes else n or 1 for axis, n in enumerate(block.shape)]
+            if (result := self(np.zeros(lane, block.dtype))).dtype.kind not in "biu":
+                shape = [result.shape[at] if at in axes else n for at, n in enumerate(block.shape)]
+                return np.full(shape, np.nan, result.dtype)
         if self._function in _QUANTILES and len(axes) == 1:
             # NumPy sorts with vector instructions, several times as fast as it selects among unsorted values.
             block = np.array(np.moveaxis(block, axes[0], -1), order="C")
@@ -75,7 +74,7 @@ class _Call:
 
 def along(
     function: Function, array: object, /, axis: Any = ..., *, keepdims: bool = False, **options: Any
-) -> calls.Result:
+) -> Result:
     if axis is ...:
         axis = -1 if function in _LAST_AXIS else None
     options.pop("overwrite_input", None)
@@ -104,10 +103,9 @@ def along(
     if function in _QUANTILES and _better_ranked(source, kernel.axes, options):
         result = _ranked(function, source, kernel.axes, options)
     else:
-        ragged = any(isinstance(each, Ragged) for each in (source, *others))
-        found = (
-            _of_rows(kernel, [source, *others], reduces) if ragged else of_dense(kernel, [source, *others])
-        )
+        sources = [source, *others]
+        ragged = any(isinstance(each, Ragged) for each in sources)
+        found = _of_rows(kernel, sources, reduces) if ragged else of_dense(kernel, sources)
         if isinstance(found, Source):
             return _still_ragged(found, axes if reduces and not keepdims else (), options)
         result = np.moveaxis(found[..., None], kernel.axes[0] if "q" in options else -1, 0)
@@ -118,14 +116,14 @@ def along(
 
 
 def _fits_its_result(function: Function, source: Source, axes: Sequence[int]) -> bool:
-    """Whether this is a sort or a running total, of lanes too long to copy."""
+    """Whether a call is a sort or a running total, of lanes too long to copy."""
     sorts = function in _SORTS and not is_narrow(source.dtype)
     if len(axes) > 1 or not (sorts or function in _RUNNING or function.__name__ == "accumulate"):
         return False
     return lanes.lane_nbytes(source.shape, source.dtype, axes) > lanes.strip_nbytes(source.budget)
 
 
-def _in_place(function: Any, source: Source, axis: int, options: dict[str, Any]) -> np.ndarray:
+def _in_place(function: Any, source: Source, axis: int, options: Options) -> np.ndarray:
     dtype = source.dtype if function in _SORTS else calls.result_dtype(function, source, axis=axis, **options)
     out = calls.array_of(cast(source, dtype))
     if function in _SORTS:
@@ -160,14 +158,14 @@ def _of_rows(kernel: Kernel, sources: Sequence[Source], reduces: bool) -> np.nda
     return calls.result_of(operations.settled(RowsAlong(kernel, rows, reduces)))
 
 
-def _still_ragged(source: Source, dropped: Sequence[int], options: dict[str, Any]) -> calls.Result:
+def _still_ragged(source: Source, dropped: Sequence[int], options: Options) -> Result:
     if np.ndim(options.get("q", 0)):
         raise ValueError("a result that is ragged keeps its samples on axis 0, so ask for one q at a time")
     key = tuple(0 if axis in dropped else slice(None) for axis in range(source.ndim))
     return calls.result_of(operations.subscripted(source, key))
 
 
-def _better_ranked(source: Source, axes: tuple[int, ...], options: dict[str, Any]) -> bool:
+def _better_ranked(source: Source, axes: tuple[int, ...], options: Options) -> bool:
     """Whether a lane is too large to hold, or the strips would be too many."""
     method, room = options.get("method", "linear"), lanes.strip_nbytes(source.budget)
     if isinstance(source, Ragged) or source.dtype.kind in "bc" or method not in ranking.POSITIONS:
@@ -179,7 +177,7 @@ def _better_ranked(source: Source, axes: tuple[int, ...], options: dict[str, Any
     return strips > _RANKING_COST * passes or strips > MAX_QUIET_PASSES >= passes
 
 
-def _ranked(function: Function, source: Source, axes: tuple[int, ...], options: dict[str, Any]) -> np.ndarray:
+def _ranked(function: Function, source: Source, axes: tuple[int, ...], options: Options) -> np.ndarray:
     dtype = calls.result_dtype(function, source, **options)
     q = np.asarray(options.get("q", 0.5), np.float64).ravel() / (100 if function in _PERCENTILES else 1)
     shape = (len(q), *(1 if axis in axes else n for axis, n in enumerate(source.shape)))

@@ -9,6 +9,7 @@ from numpy.typing import DTypeLike
 
 from spillcache._base.selections import Axes, axes_of, replaced
 from spillcache._lazy import operations
+from spillcache._lazy.aggregates import Result
 from spillcache._lazy.graph import alignment
 from spillcache._lazy.graph.source import Source, budget_of
 from spillcache._lazy.nodes.constants import plain
@@ -34,7 +35,7 @@ def join(
     /,
     axis: int | None = 0,
     dtype: DTypeLike | None = None,
-    casting: Any = "same_kind",
+    casting: "np._CastingKind" = "same_kind",
 ) -> np.ndarray:
     calls.covered(isinstance(arrays, list | tuple) and all(map(calls.ndim, arrays)))
     sources = list(map(calls.dense, arrays))
@@ -57,7 +58,7 @@ def join(
 
 
 def take(
-    function: Function, a: object, /, indices: object, axis: int | None = None, mode: Any = "raise"
+    function: Function, a: object, /, indices: object, axis: int | None = None, mode: "np._ModeKind" = "raise"
 ) -> object:
     calls.covered(isinstance(a, Source))
     source = calls.flat(a) if axis is None else calls.dense(a)
@@ -84,7 +85,7 @@ def take_along_axis(function: Function, arr: object, /, indices: object, axis: i
         source, axis = calls.flat(arr), 0
     calls.covered(axis is not None)
     if (axis := normalize_axis_index(axis or 0, source.ndim)) != source.row_axis:
-        calls.covered(source.row_dtype.kind != "O")
+        calls.covered(not source.is_text)
         return along.along(function, source, indices=indices, axis=axis)
     calls.covered(calls.dense(source).ndim == calls.ndim(indices))
     if (given := calls.dense(indices)).dtype.kind not in "iu":
@@ -95,7 +96,7 @@ def take_along_axis(function: Function, arr: object, /, indices: object, axis: i
     return indexing.read(source, replaced(tuple(others), axis, tiling.load_all(given)))
 
 
-def flip(function: Function, m: Source, /, axis: Axes = None) -> calls.Result:
+def flip(function: Function, m: Source, /, axis: Axes = None) -> Result:
     calls.result_dtype(function, m)
     axes = {np.flipud: (0,), np.fliplr: (1,)}.get(function) or axes_of(axis, m.ndim)
     key = tuple(slice(None, None, -1 if at in axes else None) for at in range(m.ndim))
@@ -103,7 +104,7 @@ def flip(function: Function, m: Source, /, axis: Axes = None) -> calls.Result:
 
 
 def ravel(function: Function, a: Source, /, order: str = "C") -> np.ndarray:
-    """Its rows are read in stored order, whatever order they go in."""
+    """`np.ravel` reads the rows in stored order, whatever order they go in."""
     return calls.array_of(in_order(calls.dense(a), order)).reshape(-1)
 
 

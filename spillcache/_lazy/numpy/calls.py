@@ -21,7 +21,6 @@ from spillcache._lazy.ragged.source import Ragged
 T = TypeVar("T")
 Function = Callable[..., Any]
 Handlers = dict[Function, Function]
-Result = np.ndarray | np.generic | Source
 
 caller: contextvars.ContextVar[str] = contextvars.ContextVar("caller", default="")
 
@@ -50,7 +49,7 @@ def dense(value: object) -> Source:
 
 
 def operands(values: Iterable[object]) -> list[object]:
-    """Those of an elementwise function. Python's scalars stay as they are, and so do not widen the dtype."""
+    """The operands of an elementwise function. Python's scalars stay, so that they do not widen the dtype."""
     values = list(values)
     budget = budget_of(value for value in values if isinstance(value, Source))
 
@@ -118,7 +117,7 @@ def array_of(result: Source) -> np.ndarray:
 
 
 def result_of(result: Source) -> np.ndarray | Source:
-    """An ndarray. What is still ragged stays lazy."""
+    """A function's result as an ndarray, unless it is still ragged: then it stays lazy."""
     return result if isinstance(result, Ragged) else array_of(result)
 
 

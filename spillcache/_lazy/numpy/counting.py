@@ -8,6 +8,7 @@ import numpy as np
 from numpy.lib.array_utils import normalize_axis_index
 from numpy.typing import DTypeLike
 
+from spillcache._base.dtypes import is_narrow
 from spillcache._base.selections import (
     Box,
     as_array,
@@ -21,7 +22,7 @@ from spillcache._base.selections import (
 from spillcache._lazy import operations
 from spillcache._lazy.graph.source import Source, unreshaped
 from spillcache._lazy.nodes import selecting
-from spillcache._lazy.nodes.expressions import Elementwise, cast, is_narrow, widened
+from spillcache._lazy.nodes.expressions import Elementwise, cast, widened
 from spillcache._lazy.numpy import calls
 from spillcache._lazy.numpy.calls import Function, T
 from spillcache._lazy.passes import indexing, tiling
@@ -95,7 +96,7 @@ def histogram(
     dtype = np.dtype(np.intp) if weights is None else sources[1].dtype
     total = np.zeros(len(edges) - 1, catalog.accumulator(np.add, dtype))
 
-    def counted(values: np.ndarray, *weights: np.ndarray) -> tuple[Any, Any]:
+    def counted(values: np.ndarray, *weights: np.ndarray) -> tuple[Any, np.ndarray | int]:
         """Some bins, and what each gains."""
         amounts = weights[0].astype(total.dtype) if weights else None
         if len(total) <= len(values):
@@ -109,9 +110,9 @@ def histogram(
 
     for places, amounts in _of_tiles(counted, source, *sources[1:]):
         np.add.at(total, places, amounts)
-    return (
-        total / np.diff(edges).astype(float) / total.sum() if density else total.astype(dtype, copy=False)
-    ), edges
+    if density:
+        return total / np.diff(edges).astype(float) / total.sum(), edges
+    return total.astype(dtype, copy=False), edges
 
 
 def unique(
@@ -160,23 +161,22 @@ def _places(distinct: np.ndarray, values: np.ndarray) -> np.ndarray:
 
 
 def nonzero(function: Function, a: object, /) -> np.ndarray | tuple[np.ndarray, ...]:
-    """It counts first, so that the positions go straight into the result."""
-    mask = cast(
-        calls.flat(a) if function is np.flatnonzero and isinstance(a, Ragged) else calls.dense(a), bool
-    )
-    shape = (1 if function is np.flatnonzero else mask.ndim, indexing.count_true(mask))
+    """`nonzero` and its kin count first, so that the positions go straight into the result."""
+    flat = function is np.flatnonzero
+    mask = cast(calls.flat(a) if flat and isinstance(a, Ragged) else calls.dense(a), bool)
+    shape = (1 if flat else mask.ndim, indexing.count_true(mask))
     calls.announce(mask, shape, np.intp)
     if (out := np.empty(shape, np.intp)).size:
         indexing.find_true(mask, out[0])
     for part in map(as_slice, cuts(range(out.shape[1] if len(out) > 1 else 0))):
         out[:, part] = np.unravel_index(out[0, part], mask.shape)
-    return out[0] if function is np.flatnonzero else out.T if function is np.argwhere else tuple(out)
+    return out[0] if flat else out.T if function is np.argwhere else tuple(out)
 
 
 def reduceat(
     function: Any, array: object, /, indices: object, axis: int = 0, dtype: DTypeLike | None = None
 ) -> np.ndarray:
-    """For segments that follow one another."""
+    """`ufunc.reduceat`, for segments that follow one another."""
     source, ufunc, starts = calls.dense(array), function.__self__, np.asarray(calls.loaded(indices))
     calls.covered(catalog.merges(ufunc) and all(source.shape))
     axis = normalize_axis_index(axis, source.ndim)

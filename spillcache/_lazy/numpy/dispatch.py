@@ -9,10 +9,10 @@ from typing import Any
 
 import numpy as np
 
+from spillcache._base.dtypes import is_narrow
 from spillcache._lazy.graph import alignment
 from spillcache._lazy.graph.evaluation import Memo
 from spillcache._lazy.graph.source import Source
-from spillcache._lazy.nodes.expressions import is_narrow
 from spillcache._lazy.numpy import along, arranging, calls, counting, elementwise, multiplying, summaries
 from spillcache._lazy.numpy.calls import Function, NotCoveredError
 from spillcache._lazy.reduce import catalog
@@ -87,7 +87,7 @@ def _call(
     arguments: dict[str, object],
     given: tuple[Sequence[object], Mapping[str, object]],
 ) -> object:
-    """`arguments` are those that were `given`, by name, and the first of them is the first."""
+    """Stream a call, or else load its arrays. `arguments` are what was `given`, by name and in order."""
     sources: list[Source] = []
     if function not in _UNPAIRED and function.__name__ not in ("outer", "reduceat"):
         replaced(given, Source, sources.append)

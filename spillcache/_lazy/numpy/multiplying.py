@@ -6,6 +6,7 @@ import math
 import numpy as np
 
 from spillcache._lazy import operations
+from spillcache._lazy.aggregates import Result
 from spillcache._lazy.graph import alignment
 from spillcache._lazy.graph.source import Source
 from spillcache._lazy.nodes.constants import snapshot
@@ -17,8 +18,8 @@ from spillcache._lazy.ragged.source import Ragged
 from spillcache._lazy.reduce.products import contract
 
 
-def matmul(function: Function, left: object, /, right: object) -> calls.Result:
-    """It stays lazy if it keeps the rows of `left`."""
+def matmul(function: Function, left: object, /, right: object) -> Result:
+    """The product stays lazy if it keeps the rows of `left`."""
     b = calls.dense(right)
     if isinstance(left, Source) and b.ndim <= 2 and left.ndim >= (2 if left.row_axis == 0 else 3):
         _require_paired(left, b)
@@ -36,8 +37,7 @@ def _product(a: Source, b: Source) -> np.ndarray:
     # The larger is streamed. The other is held, unless both are cut along the axis that they share.
     streams_left = a.ndim > 2 or _weight(a) > _weight(b)
     if a.ndim <= 2 and (a.row_axis == a.ndim - 1 if streams_left else b.row_axis == 0):
-        contracted: np.ndarray = contract(a, b, calls.caller.get())
-        return contracted
+        return contract(a, b, calls.caller.get())
     if streams_left:
         return calls.array_of(operations.times(a, calls.load(b)))
     return calls.array_of(transposed(operations.times(transposed(b), calls.load(a).T)))
@@ -54,7 +54,7 @@ def _weight(source: Source) -> int:
     return math.prod(source.shape) if source.localities else 0
 
 
-def dot(function: Function, a: object, /, b: object) -> calls.Result:
+def dot(function: Function, a: object, /, b: object) -> Result:
     """`dot`, `inner` and `vdot`, where they are a product of matrices."""
     left, right = calls.source(a), calls.source(b)
     if function is np.vdot:
@@ -70,7 +70,7 @@ def dot(function: Function, a: object, /, b: object) -> calls.Result:
     return _product(left, right).astype(dtype, copy=False)
 
 
-def vecdot(function: Function, left: object, /, right: object) -> calls.Result:
+def vecdot(function: Function, left: object, /, right: object) -> Result:
     a, b = calls.dense(left), calls.dense(right)
     calls.covered(all(a.shape + b.shape))
     return _over_last_axes(np.vecdot, a, b, 1)[..., 0][()]

@@ -8,6 +8,7 @@ from numpy.typing import DTypeLike
 
 from spillcache._base.selections import Axes, axes_of
 from spillcache._lazy import aggregates, operations
+from spillcache._lazy.aggregates import Result
 from spillcache._lazy.graph.source import Source
 from spillcache._lazy.nodes.lanes import probed
 from spillcache._lazy.nodes.selecting import Concatenated
@@ -26,12 +27,11 @@ def reduction(
     where: object = True,
     correction: float | None = None,
     **options: object,
-) -> Any:
+) -> Result:
     """Each function of the catalog, and `ufunc.reduce`."""
     calls.covered("mean" not in options and (correction is None or "ddof" not in options))
-    calls.covered(
-        not isinstance(ufunc := getattr(function, "__self__", None), np.ufunc) or catalog.merges(ufunc)
-    )
+    ufunc = getattr(function, "__self__", None)
+    calls.covered(not isinstance(ufunc, np.ufunc) or catalog.merges(ufunc))
     source, options = calls.source(a), {"ddof": correction} | options
     mask = None if where is True else _beside(source, where)
     return aggregates.reduce(source, function, axis, keepdims, mask, calls.caller.get(), **options)
@@ -47,11 +47,13 @@ def _each(function: Function, *values: object) -> Any:
     return operations.elementwise(function, values) if lazy else function(*values)
 
 
-def ptp(function: Function, a: Source, /, axis: Axes = None, keepdims: bool = False) -> Any:
+def ptp(function: Function, a: Source, /, axis: Axes = None, keepdims: bool = False) -> object:
     return _each(np.subtract, *(reduction(extreme, a, axis, keepdims) for extreme in (np.max, np.min)))
 
 
-def count_nonzero(function: Function, a: Source, /, axis: Axes = None, keepdims: bool = False) -> Any:
+def count_nonzero(
+    function: Function, a: Source, /, axis: Axes = None, keepdims: bool = False
+) -> Result | int:
     count = reduction(np.sum, operations.converted(a, bool), axis, keepdims, dtype=np.intp)
     return count if axis is not None or keepdims else type(function(np.ones(1)))(count)
 
@@ -63,7 +65,7 @@ def norm(
     ord: float | str | None = None,
     axis: Axes = None,
     keepdims: bool = False,
-) -> Any:
+) -> Result:
     if function is np.linalg.norm and len(axes_of(axis, x.ndim)) > 1 and ord not in (None, "fro", "f"):
         calls.result_dtype(function, x, ord=ord, axis=axis)
         return along.along(function, x, axis, keepdims=keepdims, ord=ord)
@@ -78,7 +80,7 @@ def average(
     weights: object = None,
     returned: bool = False,
     keepdims: bool = False,
-) -> Any:
+) -> Result | tuple[Result, Result]:
     a = calls.source(a)
     axes, shape = axes_of(axis, a.ndim), a.full_shape
     calls.covered(0 not in shape or None in shape)
@@ -100,10 +102,9 @@ def average(
         raise ZeroDivisionError("Weights sum to zero, can't be normalized")
     total = reduction(np.sum, _each(np.multiply, a, weights), axes, keepdims=keepdims)
     as_result = operator.methodcaller("astype", dtype)
-    mean = _each(
-        as_result, _each(np.divide, total, calls.source(scale) if isinstance(total, Source) else scale)
-    )
-    if returned and isinstance(mean, np.ndarray):
+    divisor = calls.source(scale) if isinstance(total, Source) else scale
+    mean = _each(as_result, _each(np.divide, total, divisor))
+    if returned and isinstance(mean, np.ndarray) and not isinstance(scale, Source):
         scale = np.broadcast_to(scale, mean.shape)
     return (mean, _each(as_result, scale)) if returned else mean
 
@@ -117,7 +118,7 @@ def cov(
     bias: bool = False,
     ddof: int | None = None,
     dtype: DTypeLike | None = None,
-) -> Any:
+) -> np.ndarray:
     sources = [calls.dense(each) for each in (m, y) if each is not None]
     calls.covered(all(s.ndim <= 2 and s.shape[0] != 1 for s in sources) and not (ddof or 0) % 1)
     # Observations by variables.
@@ -132,7 +133,7 @@ def cov(
 
 def corrcoef(
     function: Function, x: object, /, y: object = None, rowvar: bool = True, dtype: DTypeLike | None = None
-) -> Any:
+) -> object:
     covariance = cov(np.cov, x, y, rowvar, dtype=dtype)
     if not covariance.ndim:
         return covariance / covariance

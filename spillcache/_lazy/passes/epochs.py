@@ -16,7 +16,6 @@ from typing import NamedTuple
 import numpy as np
 
 from spillcache._base import checks
-from spillcache._base.order import Order
 from spillcache._base.selections import (
     Selection,
     as_array,
@@ -153,7 +152,7 @@ class Epochs:
         return _batched(windows, self._shuffled(windows, start), 1, sizes)
 
     def _begins(self, batches: Selection) -> np.ndarray:
-        """How many rows come before each. The last is short, and the last two if it would be empty."""
+        """How many rows come before each batch. The last is short, and the last two if it would be empty."""
         numbers = as_array(batches)
         begins: np.ndarray = np.minimum(numbers * self._size, self._share - (self.num_batches - numbers))
         return begins
@@ -170,7 +169,7 @@ class Epochs:
         return _fitted(windows, own, piece, windows.step(range(self._count), self._size) // self._size)
 
     def _shuffled(self, windows: Windows, start: Position) -> Iterator[_Piece]:
-        """Each window is mixed by itself. Fields that are lighter than the rest read several at once."""
+        """A shuffled pass. Each window is mixed by itself, and light fields read several at once."""
         done, worker = divmod(start.batch, start.workers)
         own = range(worker, self.num_batches, start.workers)
         most = max(1, min(start.window_rows // 2, self._share // (_LEAST_RUNS * start.workers)))
@@ -180,7 +179,7 @@ class Epochs:
             step, firsts = max(1, start.window_rows // min(most, start.run_rows)), runs.edges[:-1]
         else:
             step, firsts = max(1, start.window_rows // self._size), edges_of(self._sizes(own))[:-1]
-            locality = next(iter(windows.localities), Locality(Order(range(self._count))))
+            locality = next(iter(windows.localities), Locality.sequential(self._count))
         edges, passed = np.append(firsts[::step], count), self._count_rows(own[:done])
         room = windows.nbytes / windows.row_nbytes
         left = range(int(np.searchsorted(edges, passed, "right")) - 1, len(edges) - 1)
@@ -219,12 +218,12 @@ class Epochs:
 
 
 def shared_locality(sources: Sequence[Source], beside: Locality | None = None) -> Locality:
-    """That of the heaviest cache beneath the sources, if there is any."""
+    """The shared locality of the heaviest cache beneath the sources, if there is any."""
     found = [*([beside] if beside else []), *(each.shared for each in Windows(sources).localities)]
     if found:
         return max(found, key=lambda locality: locality.row_nbytes)
     count = sources[0].shape[0] if sources else 0
-    return Locality(Order(range(count)), chunk_rows=1 + count // _MAX_UNSTORED_RUNS)
+    return Locality.sequential(count, chunk_rows=1 + count // _MAX_UNSTORED_RUNS)
 
 
 def _fitted(
@@ -273,7 +272,7 @@ def _batched(windows: Windows, pieces: Iterator[_Piece], unit: int, sizes: Itera
 
 
 def _pick(block: np.ndarray, places: Selection) -> np.ndarray:
-    """Those rows, in memory that does not keep the others alive."""
+    """Some rows of a block, in memory that does not keep the others alive."""
     if not isinstance(places, range):
         return block.take(places, axis=0)
     return block if len(places) == len(block) else block[as_key(places)].copy()

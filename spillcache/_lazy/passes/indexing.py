@@ -29,13 +29,12 @@ from spillcache._lazy.passes import tiling
 _FINDING_NBYTES = 24  # for each element of a tile
 
 
-def read(source: Source, key: Any) -> Any:
-    is_row = type(key) is int or isinstance(key, np.integer)
-    if (
-        is_row
-        and (row := source.row(keys.position(operator.index(key), source.shape[0]))) is not NotImplemented
-    ):
-        return row
+def read(source: Source, key: object) -> Any:
+    """`source[key]`, loaded."""
+    if type(key) is int or isinstance(key, np.integer):
+        row = source.row(keys.position(operator.index(key), source.shape[0]))
+        if row is not NotImplemented:
+            return row
     axes, basic_shape, _, points_shape, points_axis, scalar = keys.parse(key, source.shape)
     box = [range(axis, axis + 1) if isinstance(axis, int) else axis for axis in axes]
     if points_shape is None:

@@ -4,14 +4,13 @@ import functools
 import itertools
 import math
 from collections.abc import Iterable, Iterator, Sequence
-from typing import Any
 
 import numpy as np
 
 from spillcache._base import threads
-from spillcache._base.selections import Selection, compose, cuts, everything, expand_runs, fitted
+from spillcache._base.selections import Selection, cuts, expand_runs, fitted
 from spillcache._lazy.graph.evaluation import Memo
-from spillcache._lazy.graph.locality import Pace, least_window
+from spillcache._lazy.graph.locality import Pace, consecutive_windows, least_window
 from spillcache._lazy.graph.source import Source, budget_of, localities_of
 from spillcache._lazy.passes import tiling
 
@@ -50,8 +49,7 @@ class Windows:
         return max(self.row_nbytes, sum(locality.row_nbytes for locality in self.localities))
 
     def loaded_nbytes(self, rows: Selection) -> float:
-        boxes = ((source, (rows, *everything(source.shape[1:]))) for source in self.sources)
-        return sum(self.memo.run(tiling.loaded_nbytes, source, box) for source, box in boxes)
+        return sum(self.memo.run(tiling.loaded_nbytes, *source.whole_rows(rows)) for source in self.sources)
 
     def fullness(self, rows: Selection) -> float:
         """Above 1 if these rows are too large for a window."""
@@ -62,10 +60,7 @@ class Windows:
         most = max(1, int(self.nbytes / self.row_nbytes) // unit) * unit
         least = min(_STREAMING_NBYTES / self.row_nbytes, _MOST_STORED_NBYTES / self.work_nbytes)
 
-        def samples(step: int) -> list[Selection]:
-            starts = np.linspace(0, len(rows) - step, 3, dtype=np.int64).tolist()
-            return [compose(rows, range(at, at + step)) for at in starts]
-
+        samples = functools.partial(consecutive_windows, rows)
         step = min(most, max(1, int(least) // unit) * unit)
         return least_window(self.localities, samples, len(rows), step, most)
 
@@ -100,7 +95,8 @@ class Windows:
         return self.read(self.cut())
 
 
-def rows(sources: Sequence[Source]) -> Iterator[list[Any]]:
+def rows(sources: Sequence[Source]) -> Iterator[list[object]]:
+    """Each row of the sources, in memory that does not keep its window alive."""
     for blocks in Windows(sources):
         alone = len(blocks[0]) == 1
         for at in range(len(blocks[0])):

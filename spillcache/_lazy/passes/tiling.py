@@ -9,7 +9,6 @@ import numpy as np
 
 from spillcache._base import machine, threads
 from spillcache._base.budget import Budget
-from spillcache._base.order import Order
 from spillcache._base.selections import (
     PAGE_ROWS,
     Box,
@@ -29,15 +28,14 @@ from spillcache._base.selections import (
 )
 from spillcache._lazy.graph.evaluation import Memo, evaluate, footprint
 from spillcache._lazy.graph.locality import Locality, least_window
-from spillcache._lazy.graph.source import Request, Source, budget_of, localities_of, walk
+from spillcache._lazy.graph.source import OBJECT_NBYTES, Request, Source, budget_of, localities_of, walk
 
 T = TypeVar("T")
 
 # Tiles stay in the CPU's cache between decoding and use, and are large enough to hide Python's overhead.
 LEAST_TILE_NBYTES, TILE_NBYTES = 1 << 20, 1 << 22
 SCATTERED_ROW_NBYTES = 64  # for the positions of a row that is not read in stored order
-_OBJECT_NBYTES = 64
-_TRIAL_ROWS = 256
+TRIAL_ROWS = 256  # that are measured, to judge all by
 _UNEVEN_TRIALS = 4
 
 
@@ -68,7 +66,7 @@ class Tiling:
         self.axes = [axis for axis in sources[0].axes if axis < len(box)]
         self._main = main = self.axes[0]
         localities = localities_of(source for source in sources if source.row_axis == main)
-        self._locality = localities[0] if localities else Locality(Order(range(sources[0].shape[main])))
+        self._locality = localities[0] if localities else Locality.sequential(sources[0].shape[main])
         self._scattered = self._locality.scattered or not isinstance(box[main], range)
         self._fixed = frozenset(whole)
         self._room: float = 2 * allowance(budget)  # for a tile of several rows
@@ -133,7 +131,7 @@ class Tiling:
         main, rows = self._main, self._box[self._main]
         if main in self._fixed:
             return None
-        step = _TRIAL_ROWS
+        step = TRIAL_ROWS
         # A tile's fixed costs make the rows of a short trial seem dearer than they are, so try longer ones.
         for _ in range(_UNEVEN_TRIALS if self._uneven else 1):
             trial = range(min(len(rows), step))
@@ -171,9 +169,7 @@ class Tiling:
 
 def chunk_shape(source: Source, nbytes: int) -> Shape:
     """A box of about `nbytes` that is worth a read of its own, for a reader that cuts the source itself."""
-    itemsize = (
-        source.locality.row_nbytes + _OBJECT_NBYTES if source.dtype == object else source.dtype.itemsize
-    )
+    itemsize = source.locality.row_nbytes + OBJECT_NBYTES if source.dtype == object else source.dtype.itemsize
     rows, *inner = tile_shape(source.shape, max(1, int(nbytes / itemsize)))
     if rows < source.shape[0]:
         rows = rows - rows % source.locality.chunk_rows or rows
@@ -205,12 +201,10 @@ def load_rows(sources: Sequence[Source], rows: Selection) -> list[np.ndarray]:
     together = [s for s in sources if s.identity in beneath and s.row_axis == 0 and all(s.shape[1:])]
     found: dict[int, np.ndarray] = {}
     if len(together) > 1:
-        nbytes = sum(loaded_nbytes(s, (rows, *everything(s.shape[1:]))) for s in together)
+        nbytes = sum(loaded_nbytes(*s.whole_rows(rows)) for s in together)
         machine.require_memory(nbytes, "loading these rows")
         found = dict(zip(map(id, together), _fill(together, (rows,)), strict=True))
-    return [
-        found.pop(id(s)) if id(s) in found else load(s, (rows, *everything(s.shape[1:]))) for s in sources
-    ]
+    return [found.pop(id(s)) if id(s) in found else load(*s.whole_rows(rows)) for s in sources]
 
 
 def loaded_nbytes(source: Source, box: Box) -> float:
@@ -226,10 +220,9 @@ def loaded_nbytes(source: Source, box: Box) -> float:
 def in_order(sources: Sequence[Source], function: Callable[..., T], work_nbytes: float = 0) -> Iterator[T]:
     """`function(*blocks)` of consecutive pieces of sources of one shape, in C order, whatever that costs."""
     shape, budget = sources[0].shape, budget_of(sources)
-    trial = (range(min(shape[0], _TRIAL_ROWS)), *(range(min(n, 1)) for n in shape[1:]))
-    nbytes = max(
-        1, work_nbytes + sum(loaded_nbytes(source, trial) for source in sources) / max(len(trial[0]), 1)
-    )
+    trial = (range(min(shape[0], TRIAL_ROWS)), *(range(min(n, 1)) for n in shape[1:]))
+    each = sum(loaded_nbytes(source, trial) for source in sources) / max(len(trial[0]), 1)
+    nbytes = max(1, work_nbytes + each)
     memo = Memo.current()
 
     def piece(key: tuple[slice, ...]) -> T:

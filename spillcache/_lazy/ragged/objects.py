@@ -6,7 +6,7 @@ from collections.abc import Iterable, Sequence
 
 import numpy as np
 
-from spillcache._base import checks, threads
+from spillcache._base import checks, dtypes, threads
 from spillcache._base.budget import Budget
 from spillcache._base.scratch import Scratch
 from spillcache._base.selections import (
@@ -35,7 +35,7 @@ def from_rows(value: object, budget: Budget) -> Source:
         values = plain(value)
         if not values.ndim:
             raise TypeError(f"expected an array or a list with a row for each sample, got {value!r:.100}")
-        if values.dtype.kind not in "OUST":
+        if not dtypes.is_text(values.dtype):
             return Constant(snapshot(values, budget), budget)
         return from_rows(values.tolist(), budget)
     if any(map(_is_text, value)):
@@ -68,9 +68,8 @@ def _is_text(row: object) -> bool:
 
 
 def _from_arrays(rows: Sequence[np.ndarray | None], budget: Budget) -> Ragged:
-    telling = [row for row in rows if row is not None and row.size] or [
-        row for row in rows if row is not None
-    ]
+    present = [row for row in rows if row is not None]
+    telling = [row for row in present if row.size] or present
     if len(counts := {row.ndim for row in telling}) > 1:
         raise ValueError(f"all rows must have the same number of axes, got {sorted(counts)}")
     row_ndim = counts.pop() if counts else 1

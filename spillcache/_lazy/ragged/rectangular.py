@@ -23,8 +23,8 @@ from spillcache._base.selections import (
     unbroken,
 )
 from spillcache._base.tensors import as_numpy
-from spillcache._lazy.graph.boxes import RUN_OVERHEAD_NBYTES
 from spillcache._lazy.graph.evaluation import evaluate
+from spillcache._lazy.graph.offsets import RUN_OVERHEAD_NBYTES
 from spillcache._lazy.graph.source import Request, Source
 from spillcache._lazy.passes.tiling import limit
 from spillcache._lazy.ragged.source import Ragged, Reading
@@ -53,14 +53,12 @@ class Padded(Reading):
             shape = shapes[together[places[0]]].tolist()
             if boxes := self._overlap(shape, axes):
                 block = inputs[0].stacked(places, tuple(shape[: len(axes)]))
-                out[outer_key((together[places], *boxes[1]))] = block[
-                    outer_key((range(len(block)), *boxes[0]))
-                ]
+                part = block[outer_key((range(len(block)), *boxes[0]))]
+                out[outer_key((together[places], *boxes[1]))] = part
         for at in np.flatnonzero(alone).tolist():
             if boxes := self._overlap(shapes[at].tolist(), axes):
-                out[outer_key((range(at, at + 1), *boxes[1]))] = self.load_alone(
-                    int(box[0][at]), boxes[0], alone.sum()
-                )
+                part = self.load_alone(int(box[0][at]), boxes[0], alone.sum())
+                out[outer_key((range(at, at + 1), *boxes[1]))] = part
         return out
 
     def _overlap(self, shape: list[int], axes: list[tuple[Selection, Selection]]) -> tuple[Box, Box] | None:
@@ -75,13 +73,10 @@ class Padded(Reading):
 
 
 def padded(ragged: Ragged, value: object, side: str) -> Source:
-    """A float field rounds `value`, and any other must hold it exactly."""
+    """The rows padded to the largest. A float field rounds `value`, and any other must hold it exactly."""
     given, dtype = as_numpy(value), ragged.row_dtype
-    if (
-        not given.ndim
-        and given.dtype.name in dtypes.NUMBERS
-        and (given.dtype.kind != "c" or dtype.kind == "c")
-    ):
+    is_number = not given.ndim and given.dtype.name in dtypes.NUMBERS
+    if is_number and (given.dtype.kind != "c" or dtype.kind == "c"):
         with np.errstate(all="ignore"):
             cast = given.astype(dtype)
         if dtype.kind not in "biu" or cast.item() == given.item():

@@ -5,7 +5,6 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from spillcache._base.order import Order
 from spillcache._base.ragged import RaggedBlock, block_of, row_sizes
 from spillcache._base.selections import (
     Box,
@@ -17,7 +16,6 @@ from spillcache._base.selections import (
     compact,
     compose,
     edges_of,
-    everything,
     run_positions,
     shape_of,
 )
@@ -29,9 +27,9 @@ from spillcache._lazy.graph.source import Request, RowShape, Source
 from spillcache._lazy.nodes.expressions import cast
 from spillcache._lazy.nodes.selecting import taken
 from spillcache._lazy.nodes.shaping import reshaped
+from spillcache._lazy.passes.tiling import TRIAL_ROWS
 from spillcache._lazy.ragged.source import Ragged, RowLayout, RowObjects
 
-_TRIAL_ROWS = 256
 _POSITION_NBYTES = 8
 
 
@@ -45,7 +43,7 @@ class Uniform(Ragged):
         self._derive([source], [source] if source.row_axis == 0 else [])
 
     def needs(self, box: Box) -> Sequence[Request]:
-        return [Request(self._source, box + everything(self._source.shape[1:]))]
+        return [self._source.whole_rows(box[0])]
 
     def layout_from(self, rows: Selection, layouts: list[RowLayout]) -> RowLayout:
         return RowLayout(self._shapes(rows), np.full(len(rows), self._row_nbytes))
@@ -66,14 +64,14 @@ def as_ragged(source: Source) -> Ragged:
 
 def row_footprint(source: Source) -> float:
     """What computing a row of a dense source takes, to judge by the first few."""
-    trial = range(min(source.shape[0], _TRIAL_ROWS))
+    trial = range(min(source.shape[0], TRIAL_ROWS))
     if not trial or not all(source.shape):
         return 0
-    return footprint([Request(source, (trial, *everything(source.shape[1:])))]).peak / len(trial)
+    return footprint([source.whole_rows(trial)]).peak / len(trial)
 
 
 class Forwarded(Ragged):
-    """The rows that it asks of its one operand."""
+    """A source that gives the rows which it asks of its one operand."""
 
     def layout_from(self, rows: Selection, layouts: list[RowLayout]) -> RowLayout:
         return layouts[0]
@@ -175,14 +173,12 @@ class _Cut(Ragged):
         raise NotImplementedError
 
     def needs(self, box: Box) -> Sequence[Request]:
-        tokens = self._tokens(box[0])
-        box = (tokens, *everything(self._values.shape[1:]))
-        return [Request(self._values, box)] if all(shape_of(box)) else []
+        request = self._values.whole_rows(self._tokens(box[0]))
+        return [request] if all(shape_of(request.box)) else []
 
     def layout_from(self, rows: Selection, layouts: list[RowLayout]) -> RowLayout:
-        return RowLayout(
-            self.shapes_of(rows), self._offsets.spans(rows)[1] * (self._token_nbytes + _POSITION_NBYTES)
-        )
+        nbytes = self._offsets.spans(rows)[1] * (self._token_nbytes + _POSITION_NBYTES)
+        return RowLayout(self.shapes_of(rows), nbytes)
 
     def compute(self, box: Box, inputs: list[np.ndarray]) -> RaggedBlock:
         return block_of(inputs[0] if inputs else np.empty(0, self.row_dtype), self.shapes_of(box[0]))
@@ -228,7 +224,7 @@ class Listed(_Cut):
     """Rows of known `shapes`, whose elements lie end to end in `values`."""
 
     def __init__(self, values: Source, shapes: np.ndarray, row_ndim: int) -> None:
-        sizes, in_order = row_sizes(shapes), Locality(Order(range(len(shapes))))
+        sizes, in_order = row_sizes(shapes), Locality.sequential(len(shapes))
         super().__init__(values, UnevenOffsets(lambda rows: sizes[as_key(rows)], in_order))
         self._shapes, self.row_ndim, self.optional = shapes, row_ndim, bool((shapes < 0).any())
         self._derive([values], [])

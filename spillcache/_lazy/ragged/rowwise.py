@@ -9,7 +9,7 @@ import functools
 import itertools
 import math
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 
@@ -24,8 +24,12 @@ from spillcache._lazy.ragged.source import Ragged, RowLayout
 from spillcache._lazy.reduce.reducers import Reducer
 from spillcache._lazy.reduce.reductions import Reduced, mask_for
 
+L = TypeVar("L")  # the length of an axis: one for all rows, one for each, or `None` if it varies
+
 
 class RowWise(Ragged):
+    """An operation on each row of its operands."""
+
     _work_nbytes = 0  # for each element of an operand
 
     def __init__(
@@ -118,10 +122,8 @@ class RowsElementwise(RowWise):
         """An operand is a ragged source, a scalar, or an ndarray that meets the last axes of every row."""
         self._function, self._all = function, operands
         ragged = [operand for operand in operands if isinstance(operand, Ragged)]
-        ndim, constants = (
-            ragged[0].row_ndim,
-            [o.shape for o in operands if isinstance(o, np.ndarray) and o.ndim],
-        )
+        ndim = ragged[0].row_ndim
+        constants = [o.shape for o in operands if isinstance(o, np.ndarray) and o.ndim]
         shapes = [r.row_shape for r in ragged] + [(1,) * (ndim - len(shape)) + shape for shape in constants]
         # For each axis, the first operand that is not broadcast along it.
         self._deciding = [
@@ -136,9 +138,8 @@ class RowsElementwise(RowWise):
             np.empty(0, o.row_dtype if isinstance(o, Ragged) else o.dtype) if _has_axes(o) else o
             for o in operands
         )
-        super().__init__(
-            ragged, row_shape, function(*empties).dtype, ndim - max(map(len, constants), default=0)
-        )
+        untouched = ndim - max(map(len, constants), default=0)
+        super().__init__(ragged, row_shape, function(*empties).dtype, untouched)
 
     def on_block(self, *blocks: np.ndarray) -> np.ndarray:
         given = iter(blocks)
@@ -167,9 +168,8 @@ class RowsReduced(RowWise):
         self._reducer, self._output, self._keepdims = reducer, output, keepdims
         self._work_nbytes = reducer.work_nbytes
         row_shape = tuple(self._result(operands[0].row_shape))
-        super().__init__(
-            operands, row_shape, reducer.dtypes[output], reducer.axes[0] - 1 if reducer.axes else 0
-        )
+        untouched = reducer.axes[0] - 1 if reducer.axes else 0
+        super().__init__(operands, row_shape, reducer.dtypes[output], untouched)
 
     def on_block(self, *blocks: np.ndarray) -> np.ndarray:
         if blocks[0].size:
@@ -193,7 +193,7 @@ class RowsReduced(RowWise):
     def axes_from(self, *shapes: np.ndarray) -> list[np.ndarray | int]:
         return self._result(shapes[0].T[: self._operands[0].row_ndim])
 
-    def _result(self, lengths: Iterable[Any]) -> list[Any]:
+    def _result(self, lengths: Iterable[L]) -> list[L | int]:
         axes, length = self._reducer.axes, self._reducer.length
         return [
             length if at in axes else n for at, n in enumerate(lengths, 1) if self._keepdims or at not in axes
@@ -268,11 +268,8 @@ class RowsFlattened(RowWise):
         return reshaped(moved(rows[0], [0, *self._merged, *self._kept]), flat)
 
     def axes_from(self, *shapes: np.ndarray) -> list[np.ndarray | int]:
-        lengths = shapes[0].T
-        return [
-            row_sizes(lengths[[at - 1 for at in self._merged]].T),
-            *(lengths[at - 1] for at in self._kept),
-        ]
+        merged = row_sizes(shapes[0][:, [at - 1 for at in self._merged]])
+        return [merged, *(shapes[0][:, at - 1] for at in self._kept)]
 
 
 class RowsConcatenated(RowWise):

@@ -20,9 +20,8 @@ from spillcache._base.selections import (
     hashable,
     outer_key,
 )
-from spillcache._lazy.graph.boxes import RUN_OVERHEAD_NBYTES
 from spillcache._lazy.graph.evaluation import Memo, evaluate
-from spillcache._lazy.graph.offsets import UnevenOffsets
+from spillcache._lazy.graph.offsets import RUN_OVERHEAD_NBYTES, UnevenOffsets
 from spillcache._lazy.graph.source import Request, RowShape, Source
 from spillcache._lazy.nodes.shaping import squeezed
 from spillcache._lazy.passes import indexing, tiling
@@ -90,10 +89,8 @@ class Ragged(Source):
             if (shapes[:, 0] == 0).any():
                 least[0] = 0
             if len(shapes := shapes[shapes[:, 0] > 0]):
-                least, largest = (
-                    np.minimum(least, shapes.min(axis=0)),
-                    np.maximum(largest, shapes.max(axis=0)),
-                )
+                least = np.minimum(least, shapes.min(axis=0))
+                largest = np.maximum(largest, shapes.max(axis=0))
         if not largest[0]:
             least = largest = padded
         return Bounds(*(tuple(each.tolist()) for each in (least, largest, padded)))
@@ -170,7 +167,7 @@ class _Aspect(Source):
             Request(_Aspect(source, self._method), rows) for source, rows in self._ragged.operands(box[0])
         ]
 
-    def compute(self, box: Box, inputs: list[Any]) -> Any:
+    def compute(self, box: Box, inputs: list[object]) -> object:
         return getattr(self._ragged, self._method)(box[0], inputs)
 
 
@@ -200,7 +197,7 @@ class Reading(Source):
         raise NotImplementedError
 
     def division(self, box: Box) -> Division:
-        """A tile asks several times: to see that it fits, to plan, and to compute."""
+        """Which rows of a box go alone. It is kept, since a tile asks to fit, to plan and to compute."""
         if (found := self._divisions.get(key := tuple(map(hashable, box)))) is None:
             rows, in_part = self.wanted(box)
             nbytes = self._ragged.layout(rows).nbytes

@@ -11,7 +11,7 @@ from typing import Literal
 import numpy as np
 
 from spillcache._base import kernel
-from spillcache._lazy.nodes.expressions import is_narrow
+from spillcache._base.dtypes import is_narrow
 
 Where = np.ndarray | Literal[True]
 
@@ -56,10 +56,10 @@ def exponentials(block: np.ndarray, axes: tuple[int, ...], largest: np.ndarray) 
 
 def squared(values: np.ndarray) -> np.ndarray:
     """The squared magnitudes. `values` is overwritten."""
-    result: np.ndarray = (
-        values.real**2 + values.imag**2 if values.dtype.kind == "c" else np.square(values, out=values)
-    )
-    return result
+    if values.dtype.kind == "c":
+        return np.asarray(values.real**2 + values.imag**2)
+    np.square(values, out=values)
+    return values
 
 
 def fold_runs(ufunc: np.ufunc, values: np.ndarray, starts: np.ndarray, dtype: np.dtype | None) -> np.ndarray:

@@ -49,7 +49,7 @@ class _Limit:
 
 @functools.cache
 def _libraries() -> "ThreadpoolController":
-    """Those with a pool of their own. Under OpenMP a limit is one thread's, and another could not lift it."""
+    """The libraries with a pool of their own. Under OpenMP, only the thread that set a limit lifts it."""
     import threadpoolctl
 
     return threadpoolctl.ThreadpoolController().select(threading_layer="pthreads")

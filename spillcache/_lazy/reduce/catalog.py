@@ -8,15 +8,15 @@ import numpy as np
 from numpy.lib.array_utils import normalize_axis_index
 
 from spillcache._base import checks
+from spillcache._base.dtypes import is_narrow
 from spillcache._base.selections import Axes, axes_of
 from spillcache._lazy.graph.source import Source
-from spillcache._lazy.nodes.expressions import is_narrow
 from spillcache._lazy.nodes.lanes import probed
 from spillcache._lazy.reduce import arithmetic
 from spillcache._lazy.reduce.reducers import Fold, Mean, NanExtreme, Norm, Reducer, Spread
-from spillcache._lazy.reduce.searches import ArgExtreme, Leaders, NanArgExtreme, Top
+from spillcache._lazy.reduce.searches import ArgExtreme, Leaders, NanArgExtreme, Top, too_many
 
-Reduction = Callable[..., Any]  # one of `REDUCTIONS` or `NORMS`, or a ufunc's `reduce`
+Reduction = Callable[..., np.ndarray]  # one of `REDUCTIONS` or `NORMS`, or a ufunc's `reduce`
 
 _FOLDS: dict[Reduction, np.ufunc] = {
     **dict.fromkeys([np.sum, np.nansum], np.add),
@@ -51,9 +51,8 @@ def reducer_for(function: Reduction, source: Source, axis: Axes, masked: bool, /
     reducer: Reducer
     if function in POSITIONS:
         shape = tuple(length or 1 for length in source.full_shape)
-        reducer = (NanArgExtreme if skips_nan else ArgExtreme)(
-            axes, function in (np.argmax, np.nanargmax), shape
-        )
+        largest = function in (np.argmax, np.nanargmax)
+        reducer = (NanArgExtreme if skips_nan else ArgExtreme)(axes, largest, shape)
     elif function in _MEANS:
         reducer = Mean(axes, wide(dtype), skips_nan)
     elif function in _SPREADS:
@@ -78,7 +77,7 @@ def top_reducer(source: Source, k: int, axis: int, largest: bool) -> Reducer:
     axis = normalize_axis_index(axis, source.ndim)
     k, length = checks.integer("k", k, least=0), source.full_shape[axis]
     if length is not None and k > length:
-        raise ValueError(f"k must be at most {length}, the length of axis {axis}, got {k}")
+        raise too_many(k, length, axis)
     few = arithmetic.is_compiled(source.row_dtype) and Leaders.suits(k, length or 0)
     reducer = (Leaders if few else Top)(axis, k, largest)
     reducer.dtypes = [source.row_dtype, np.dtype(np.int64)]

@@ -5,13 +5,13 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from spillcache._base.order import Order
+from spillcache._base.dtypes import is_narrow
 from spillcache._base.selections import Box, as_slice, cuts
 from spillcache._lazy.graph import alignment
 from spillcache._lazy.graph.locality import Locality, least_window
 from spillcache._lazy.graph.source import Source, budget_of, localities_of
-from spillcache._lazy.nodes.expressions import cast, is_narrow, widened
-from spillcache._lazy.nodes.shaping import Moved, moved
+from spillcache._lazy.nodes.expressions import cast, widened
+from spillcache._lazy.nodes.shaping import Moved, transposed
 from spillcache._lazy.passes import tiling
 from spillcache._lazy.passes.tiling import TILE_NBYTES, Tiling, allowance
 from spillcache._lazy.reduce import blas
@@ -28,14 +28,10 @@ def contract(left: Source, right: Source, caller: str) -> np.ndarray:
             f"matmul needs a shared axis of one length, got shapes {left.shape} and {right.shape}"
         )
     dtype = (np.empty((0, 0), left.dtype) @ np.empty((0, 0), right.dtype)).dtype
-    sources = [moved(left, range(len(left.shape))[::-1]), right]
+    sources = [transposed(left), right]
     alignment.require_aligned(source.origin for source in sources if source.row_axis == 0)
     # Given one array twice, BLAS does half the work.
-    twice = (
-        isinstance(left, Moved)
-        and len(left.shape) == len(right.shape)
-        and left.inputs[0].identity == right.identity
-    )
+    twice = isinstance(left, Moved) and left.ndim == right.ndim and left.inputs[0].identity == right.identity
     sources = [cast(source, np.float64) if is_narrow(source.dtype) else source for source in sources]
     # Each block's product has the precision of its dtype, and their sum loses no more.
     total = _zeros(sources, accumulator(np.add, dtype), caller)
@@ -85,7 +81,7 @@ def _blocks(sources: Sequence[Source], itemsize: int) -> Iterator[list[np.ndarra
     most = max(step, budget_of(sources).nbytes // (3 * itemsize * widest))
     # A locality is that of the stored rows, which in a transposed operand are not the shared axis.
     localities = localities_of(source for source in sources if source.row_axis == 0)
-    lead = localities[0] if localities else Locality(Order(shared))
+    lead = localities[0] if localities else Locality.sequential(len(shared))
     if any(map(_crosswise, sources)):
         step = most
     if len(localities) > 1:  # only one of several orders can be followed

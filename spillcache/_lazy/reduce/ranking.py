@@ -11,9 +11,10 @@ from typing import TypeVar
 
 import numpy as np
 
+from spillcache._base.dtypes import is_narrow
 from spillcache._base.selections import Box, as_array, everything, tiles
 from spillcache._lazy.graph.source import Source
-from spillcache._lazy.nodes.expressions import is_narrow, widened
+from spillcache._lazy.nodes.expressions import widened
 from spillcache._lazy.nodes.selecting import sliced
 from spillcache._lazy.passes.tiling import Tiling
 

@@ -4,12 +4,11 @@ import functools
 import itertools
 import math
 from collections.abc import Iterator, Sequence
-from typing import NamedTuple, TypeVar
 
 import numpy as np
 
 from spillcache._base import machine, threads
-from spillcache._base.selections import Box, compose, outer_key, shape_of, tile_shape, tiles
+from spillcache._base.selections import Box, compose, groups, outer_key, shape_of, tile_shape, tiles
 from spillcache._lazy.graph import alignment
 from spillcache._lazy.graph.evaluation import Memo, footprint
 from spillcache._lazy.graph.source import Request, Source
@@ -18,8 +17,6 @@ from spillcache._lazy.nodes.expressions import Elementwise
 from spillcache._lazy.nodes.selecting import sliced
 from spillcache._lazy.passes.tiling import Tiling, allowance, limit
 from spillcache._lazy.reduce.reducers import Partial, Reducer
-
-T = TypeVar("T")
 
 _SUMMARY_NBYTES = 48  # for each element of a summary: its parts, and those of the next few tiles
 _SHARED_ROW_NBYTES = 1 << 22
@@ -69,10 +66,8 @@ def _one_pass(
 ) -> None:
     # A tile's summary is as large as the tile unless the tile is long on a reduced axis.
     most = allowance(source.budget) // (2 * source.dtype.itemsize)
-    extents = dict(
-        zip(source.axes, tile_shape(tuple(source.shape[at] for at in source.axes), most), strict=True)
-    )
-    shrinks = math.prod(extents[axis] for axis in reducer.axes)
+    extents = tile_shape(tuple(source.shape[at] for at in source.axes), most)
+    shrinks = math.prod(extents[source.axes.index(axis)] for axis in reducer.axes)
     summary_nbytes = _SUMMARY_NBYTES * reducer.length // max(shrinks, 4 * reducer.length)
     # Shorter tiles mean more summaries to combine, so those first take what room there is beside a tile.
     share = 2 * allowance(source.budget) / limit(source.budget)
@@ -91,8 +86,9 @@ def _one_pass(
         for result, values in zip(results, reducer.finish(summary), strict=True):
             result[key] = values
 
-    def summarise_all(job: _Job) -> tuple[_Job, Partial]:
-        return job, functools.reduce(reducer.combine, map(summarise, job.tiles))
+    def summarise_all(job: tuple[int, list[Box]]) -> tuple[int, Box, Partial]:
+        """Some tiles of one numbered part of the result."""
+        return job[0], job[1][0], functools.reduce(reducer.combine, map(summarise, job[1]))
 
     if source.row_axis in kept and all(grid.steps[axis] >= len(box[axis]) for axis in reduced):
         threads.run_all(lambda tile: finish(tile, summarise(tile)), grid.tiles(), grid.width)
@@ -106,29 +102,20 @@ def _one_pass(
     count = len(box[source.row_axis]) // grid.steps[source.row_axis] if cut == {source.row_axis} else 1
     together = max(1, min(count // (4 * grid.width), reducer.tiles_together))
     jobs = (
-        _Job(number, [tuple((rows | part | rest)[axis] for axis in range(len(box))) for rest in rests])
+        (number, [tuple((rows | part | rest)[axis] for axis in range(len(box))) for rest in rests])
         for rows in grid.product(outer)
         for number, part in enumerate(grid.product(kept))
-        for rests in _batched(grid.product(inner), together)
+        for rests in groups(grid.product(inner), together)
     )
     parts: dict[int, tuple[Box, Partial]] = {}
-    for job, summary in threads.map_in_order(summarise_all, jobs, grid.width):
-        if job.part in parts:
-            summary = reducer.combine(parts[job.part][1], summary)
+    for number, tile, summary in threads.map_in_order(summarise_all, jobs, grid.width):
+        if number in parts:
+            summary = reducer.combine(parts[number][1], summary)
         elif parts and not side_by_side:
             finish(*parts.popitem()[1])
-        parts[job.part] = job.tiles[0], summary
+        parts[number] = tile, summary
     while parts:
         finish(*parts.popitem()[1])
-
-
-class _Job(NamedTuple):
-    part: int  # of the result
-    tiles: list[Box]
-
-
-def _batched(items: Iterator[T], size: int) -> Iterator[list[T]]:
-    return iter(lambda: list(itertools.islice(items, size)), [])
 
 
 class Reduced(Source):

@@ -60,7 +60,18 @@ class NanArgExtreme(ArgExtreme):
         return summary[1:2]
 
 
-class Top(Reducer):
+class _TopK(Reducer):
+    """The `k` largest or least values along an axis, best first, and their positions."""
+
+    tiles_together = 1  # only one summary knows the best so far
+    finds = True
+
+    def __init__(self, axis: int, k: int, largest: bool) -> None:
+        super().__init__((axis,))
+        self.length, self._axis, self._largest = k, axis, largest
+
+
+class Top(_TopK):
     """`topk`. NaN counts as the largest value, as it does in sorting.
 
     A summary is a list of pieces, which are values and positions, and the worst value that is among the
@@ -68,13 +79,6 @@ class Top(Reducer):
     """
 
     work_nbytes = 8
-    tiles_together = 1  # only one summary knows the best so far
-    finds = True
-
-    def __init__(self, axis: int, k: int, largest: bool) -> None:
-        super().__init__((axis,))
-        self.length = k
-        self._axis, self._largest = axis, largest
 
     def summarise(self, block: np.ndarray, tile: Box, where: Where) -> Partial:
         places = self._best(block)
@@ -101,7 +105,7 @@ class Top(Reducer):
         return self._picked(best, np.flip(ranks, self._axis) if self._largest else ranks)
 
     def _selected(self, pieces: list[Partial]) -> Partial:
-        """The best of these, which it lets go of first."""
+        """The best of the pieces, which are let go of first."""
         joined = tuple(np.concatenate(arrays, self._axis) for arrays in zip(*pieces, strict=True))
         pieces.clear()
         return self._picked(joined, self._best(joined[0]))
@@ -118,19 +122,11 @@ class Top(Reducer):
         return tuple(np.take_along_axis(array, places, self._axis) for array in arrays)
 
 
-class Leaders(Reducer):
+class Leaders(_TopK):
     """`topk` of a few values, by the kernel. It keeps the best so far, and looks only at what beats them.
 
     A summary is those leaders, if there are any yet, and a block that has still to challenge them.
     """
-
-    tiles_together = 1  # leaders are not merged with leaders
-    finds = True
-
-    def __init__(self, axis: int, k: int, largest: bool) -> None:
-        super().__init__((axis,))
-        self.length = k
-        self._axis, self._largest = axis, largest
 
     @staticmethod
     def suits(k: int, length: int) -> bool:

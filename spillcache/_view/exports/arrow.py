@@ -1,13 +1,16 @@
 """Fields as a stream of Arrow record batches."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import TYPE_CHECKING
 
 from spillcache._base.extras import require
 from spillcache._view.fields.table import Table
 
+if TYPE_CHECKING:
+    import pyarrow
 
-def reader(table: Table, paths: Sequence[str]) -> Any:
+
+def reader(table: Table, paths: Sequence[str]) -> "pyarrow.RecordBatchReader":
     pa = require("pyarrow", "arrow")
     from spillcache._lazy.array.arrow import ArrowColumn, batches
 

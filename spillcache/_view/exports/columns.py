@@ -7,10 +7,6 @@ from spillcache._store.format.record import Scope
 from spillcache._view.fields.table import Table
 
 
-def is_text(source: Source) -> bool:
-    return source.row_dtype.kind == "O"
-
-
 def dimensions(table: Table, path: str, name: str) -> list[str]:
     """Names for the axes of a field that goes by `name`. Only those of samples and of batches are shared."""
     scope, source = table.types[path].scope, table.source(path)

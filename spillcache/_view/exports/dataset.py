@@ -51,13 +51,13 @@ class _Values(BackendArray):
     def __init__(self, source: Source) -> None:
         self.shape, self.dtype, self._source = source.shape, source.dtype, source
 
-    def __deepcopy__(self, memo: Any) -> "_Values":
+    def __deepcopy__(self, memo: object) -> "_Values":
         return self
 
-    def __getitem__(self, key: Any) -> Any:
+    def __getitem__(self, key: indexing.ExplicitIndexer) -> object:
         return indexing.explicit_indexing_adapter(key, self.shape, indexing.IndexingSupport.OUTER, self._read)
 
-    def _read(self, key: tuple[Any, ...]) -> np.ndarray:
+    def _read(self, key: tuple[int | slice | np.ndarray, ...]) -> np.ndarray:
         axes = [
             compact(part.astype(np.int64)) if isinstance(part, np.ndarray) else range(length)[part]
             for part, length in zip(key, self.shape, strict=True)

@@ -1,11 +1,12 @@
 """The fields with one value for each sample, as a pandas `DataFrame`."""
 
 import math
-from typing import Any
+from types import ModuleType
+from typing import TYPE_CHECKING
 
 import numpy as np
 
-from spillcache._base import machine
+from spillcache._base import dtypes, machine
 from spillcache._base.extras import require
 from spillcache._base.selections import everything
 from spillcache._lazy.graph.source import Source
@@ -13,10 +14,11 @@ from spillcache._lazy.passes import tiling
 from spillcache._lazy.ragged.source import Ragged
 from spillcache._view.fields.table import Table
 
-_EXACT_INTEGERS = 2**53  # in a float64
+if TYPE_CHECKING:
+    from pandas import DataFrame
 
 
-def data_frame(table: Table, keys: object) -> Any:
+def data_frame(table: Table, keys: object) -> "DataFrame":
     pandas = require("pandas", "pandas")
     paths = table.matching(keys)
     sources = {path: table.source(path) for path in paths if _is_column(table.source(path))}
@@ -45,7 +47,7 @@ def _is_column(source: Source) -> bool:
     return source.optional and {*source.bounds.least, *source.bounds.largest} == {1}
 
 
-def _column(pandas: Any, source: Source, values: np.ndarray) -> Any:
+def _column(pandas: ModuleType, source: Source, values: np.ndarray) -> object:
     dtype = source.row_dtype
     if dtype == np.float16:  # pandas cannot sort or describe those
         dtype = np.dtype(np.float32)
@@ -54,10 +56,7 @@ def _column(pandas: Any, source: Source, values: np.ndarray) -> Any:
     rows = [None if row is None else dtype.type(row.flat[0]) for row in values]
     present = [row for row in rows if row is not None]
     # Beside a missing row pandas makes integers floats, which would round these.
-    if (
-        dtype.kind in "iu"
-        and len(present) < len(rows)
-        and any(abs(int(n)) > _EXACT_INTEGERS for n in present)
-    ):
+    has_gaps = dtype.kind in "iu" and len(present) < len(rows)
+    if has_gaps and any(abs(int(n)) > dtypes.EXACT_INTEGERS for n in present):
         return pandas.array(rows, "Int64" if dtype.kind == "i" else "UInt64")
     return np.fromiter(rows, object, len(rows))

@@ -30,7 +30,7 @@ _TEXT = {
 
 
 class ArrayNode:
-    """A dense source in uncompressed chunks. `text` is its dtype, if it is one of those."""
+    """A dense source in uncompressed chunks. `text` is its text dtype, if it has one."""
 
     def __init__(
         self, source: Source, dimensions: Sequence[str], text: str | None = None, optional: bool = False
@@ -57,11 +57,8 @@ class ArrayNode:
         found = metadata.array(name, self._source.shape, self._chunks, [metadata.BYTES])
         if self._text:
             kind, codec = _TEXT[self._text]
-            found |= {
-                "data_type": kind,
-                "fill_value": "",
-                "codecs": [{"name": codec.codec_id, "configuration": {}}],
-            }
+            codecs = [{"name": codec.codec_id, "configuration": {}}]
+            found |= {"data_type": kind, "fill_value": "", "codecs": codecs}
         return found | {"dimension_names": list(self._dimensions)}
 
     def chunk(self, cell: tuple[int, ...]) -> bytes | memoryview:
@@ -77,9 +74,8 @@ class ArrayNode:
             rows += [None] * (self._chunks[0] - len(rows))  # which the codecs store as empty
             return memoryview(_TEXT[self._text][1].encode(np.fromiter(rows, object)))
         if values.shape != self._chunks:
-            values = np.pad(
-                values, [(0, step - n) for step, n in zip(self._chunks, values.shape, strict=True)]
-            )
+            padding = [(0, step - n) for step, n in zip(self._chunks, values.shape, strict=True)]
+            values = np.pad(values, padding)
         return np.ascontiguousarray(values).reshape(-1).view(np.uint8).data
 
 
@@ -94,9 +90,8 @@ def nodes_of(table: Table) -> Nodes:
         dimensions = columns.dimensions(table, path, name)
         text = kind.dtype if kind.dtype in dtypes.TEXT else None
         if isinstance(source, Ragged):
-            nodes |= {
-                f"{directory}/{key}": part for key, part in _ragged(source, dimensions[0], name).items()
-            }
+            parts = _ragged(source, dimensions[0], name)
+            nodes |= {f"{directory}/{key}": part for key, part in parts.items()}
         elif text and kind.optional:
             nodes[f"{directory}/values"] = ArrayNode(source, dimensions, text, optional=True)
             nodes[f"{directory}/missing"] = ArrayNode(Elementwise(np.equal, [source, None]), dimensions)
@@ -118,11 +113,14 @@ def _ragged(source: Ragged, rows: str, name: str) -> dict[str, ArrayNode]:
     values = operations.raveled(source) if flat else operations.joined(source)
 
     @functools.cache
-    def offsets() -> np.ndarray:
+    def edges() -> np.ndarray:
         lengths = np.empty(source.shape, np.int64)
         for places, shapes in source.shape_pages():
             lengths[as_key(places)] = row_sizes(shapes if flat else shapes[:, :1])
         return edges_of(lengths)
+
+    def offsets(box: Box) -> np.ndarray:
+        return edges()[as_key(box[0])].copy()
 
     def shapes(box: Box) -> np.ndarray:
         return np.array(source.regular(source.layout(box[0]).shapes)[:, as_key(box[1])])
@@ -131,9 +129,7 @@ def _ragged(source: Ragged, rows: str, name: str) -> dict[str, ArrayNode]:
     axes = [f"{name}_axis{axis + 1}" for axis in range(len(values.shape))]
     return {
         "values": ArrayNode(values, axes),
-        "offsets": ArrayNode(
-            _Generated((count + 1,), lambda box: offsets()[as_key(box[0])].copy()), [f"{name}_offsets"]
-        ),
+        "offsets": ArrayNode(_Generated((count + 1,), offsets), [f"{name}_offsets"]),
         "shapes": ArrayNode(_Generated((count, width), shapes), [rows, f"{name}_axes"]),
     }
 
@@ -141,9 +137,7 @@ def _ragged(source: Ragged, rows: str, name: str) -> dict[str, ArrayNode]:
 class _Generated(Source):
     """Integers, or strings, that a function gives for any box."""
 
-    def __init__(
-        self, shape: tuple[int, ...], function: Callable[[Box], np.ndarray], text: bool = False
-    ) -> None:
+    def __init__(self, shape: Shape, function: Callable[[Box], np.ndarray], text: bool = False) -> None:
         self.shape, self._function, self.dtype = shape, function, np.dtype(object if text else np.int64)
 
     def compute(self, box: Box, inputs: list[np.ndarray]) -> np.ndarray:

@@ -4,7 +4,7 @@ import os
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from spillcache._base import series
+from spillcache._base import dtypes, series
 from spillcache._base.budget import Budget
 from spillcache._base.tensors import is_array, is_chunked
 from spillcache._lazy.array import operands
@@ -22,7 +22,7 @@ from spillcache._view.fields.types import as_field
 
 def fields(
     table: Table,
-    values: Mapping[Any, Any],
+    values: Mapping[Any, object],
     check: Callable[[Table, Given], Given] | None = None,
     keys: Keys = (),
 ) -> list[Given]:
@@ -60,7 +60,7 @@ def _source(value: object, budget: Budget, read_at_once: bool) -> Source:
         return Listed(Constant(value.values.copy(), budget), value.shapes, value.row_ndim)
     if read_at_once and is_array(value) and not operands.source_of(value):  # so it needs no copy
         value = plain(value)
-        if value.ndim and value.dtype.kind not in "OUST":
+        if value.ndim and not dtypes.is_text(value.dtype):
             return Constant(value, budget)
     if isinstance(value, list | tuple):
         value = [os.fsdecode(row) if isinstance(row, os.PathLike) else row for row in value]

@@ -1,14 +1,12 @@
 """A dense field as a source."""
 
-from typing import Any
-
 import numpy as np
 
 from spillcache._base import machine
 from spillcache._base.selections import PAGE_ROWS, Box, as_key, ascending, compose, shape_of, unbroken
 from spillcache._store.format import topk
 from spillcache._store.read.snapshot import Subset
-from spillcache._view.fields.numbers import NumberSource
+from spillcache._view.fields.stored import NumberSource
 
 
 class DenseSource(NumberSource):
@@ -22,7 +20,7 @@ class DenseSource(NumberSource):
     def compute(self, box: Box, inputs: list[np.ndarray]) -> np.ndarray:
         return self._read(box).view(self.dtype)
 
-    def row(self, position: int) -> Any:
+    def row(self, position: int) -> object:
         if not self._small_rows:
             return NotImplemented
         return self.field.dense_row(int(self.order.rows[position]), self.decoded).view(self.dtype)[()]
@@ -56,7 +54,7 @@ class DenseTopK(DenseSource):
         bits = self._read((*box[:-1], range(self.shape[-1] + 1)))
         return topk.unpacked(bits, self.field.dtype_name)[..., as_key(box[-1])]
 
-    def row(self, position: int) -> Any:
+    def row(self, position: int) -> object:
         if not self._small_rows:
             return NotImplemented
         return topk.unpacked(self.field.dense_row(int(self.order.rows[position])), self.field.dtype_name)

@@ -4,7 +4,6 @@ import functools
 import math
 import weakref
 from collections.abc import Hashable, Sequence
-from typing import Any
 
 import numpy as np
 
@@ -15,6 +14,7 @@ from spillcache._base.selections import (
     Box,
     Selection,
     Shape,
+    as_array,
     compact,
     edges_of,
     expand_runs,
@@ -22,14 +22,14 @@ from spillcache._base.selections import (
     shape_of,
     unbroken,
 )
-from spillcache._lazy.graph.boxes import RUN_OVERHEAD_NBYTES, box_runs, planning_nbytes
+from spillcache._lazy.graph.offsets import RUN_OVERHEAD_NBYTES
 from spillcache._lazy.graph.source import Request, RowShape, Source
 from spillcache._lazy.ragged.rectangular import Joined
 from spillcache._lazy.ragged.source import Ragged, RowLayout
 from spillcache._store.format import topk
 from spillcache._store.read.fields import FieldReader
 from spillcache._store.read.snapshot import Subset
-from spillcache._view.fields.numbers import NumberSource
+from spillcache._view.fields.stored import NumberSource
 
 _PAGE_ROWS = 1024
 _row_shapes: weakref.WeakKeyDictionary[FieldReader, RowShape] = weakref.WeakKeyDictionary()
@@ -73,7 +73,7 @@ class RaggedSource(NumberSource, Ragged):
         """These runs of the flat sequence, end to end."""
         return self.field.take_runs(starts, lengths, self.decoded).view(self.row_dtype)
 
-    def row(self, position: int) -> Any:
+    def row(self, position: int) -> object:
         starts, shapes = self.locate(range(position, position + 1))
         if shapes[0, 0] < 0:
             return None
@@ -113,6 +113,8 @@ class RaggedTopK(RaggedSource):
 
 
 class _StoredRow(Source):
+    """One row, as a dense source with a first axis of length 1."""
+
     direct = True
 
     def __init__(self, rows: RaggedSource, start: int, shape: Shape) -> None:
@@ -120,13 +122,15 @@ class _StoredRow(Source):
         self._rows, self._start = rows, start
 
     def work_nbytes(self, box: Box, given: float) -> float:
-        return planning_nbytes(self.shape, box)
+        return _planning_nbytes(self.shape, box)
 
     def compute(self, box: Box, inputs: list[np.ndarray]) -> np.ndarray:
         return _read_boxes(self._rows, np.array([self._start]), self.shape, box)[0, ...]
 
 
 class _JoinedField(Joined):
+    """The tokens of a stored field, read straight from its flat sequence."""
+
     direct = True
     _ragged: RaggedSource
 
@@ -138,12 +142,8 @@ class _JoinedField(Joined):
         return "joined", self._ragged.identity
 
     def work_nbytes(self, box: Box, given: float) -> float:
-        nbytes = RUN_OVERHEAD_NBYTES * self._offsets.lookups(box[0])
-        return (
-            nbytes
-            if self._whole_tokens(box)
-            else nbytes + len(box[0]) * planning_nbytes(self.shape[1:], box[1:])
-        )
+        each = 0 if self._whole_tokens(box) else _planning_nbytes(self.shape[1:], box[1:])
+        return RUN_OVERHEAD_NBYTES * self._offsets.lookups(box[0]) + len(box[0]) * each
 
     def compute(self, box: Box, inputs: list[RaggedBlock]) -> np.ndarray:
         rows, firsts, counts = self._offsets.runs(box[0])
@@ -160,6 +160,29 @@ class _JoinedField(Joined):
 
 def _read_boxes(rows: RaggedSource, starts: np.ndarray, shape: Shape, box: Box) -> np.ndarray:
     """The same box of each of several arrays of one shape, which begin at `starts`."""
-    sources, length = box_runs(shape, box)
+    sources, length = _box_runs(shape, box)
     sources = np.add.outer(starts, sources).ravel()
     return rows.runs(sources, np.full(len(sources), length)).reshape(len(starts), *shape_of(box))
+
+
+def _box_runs(shape: Shape, box: Box) -> tuple[np.ndarray, int]:
+    """Where each run of the box starts, in C order, and the length of all."""
+    split = _outer_axes(shape, box)
+    starts = np.zeros(1, np.int64)
+    for axis, (length, selection) in enumerate(zip(shape, box, strict=True)):
+        starts = np.add.outer(starts * length, as_array(selection if axis < split else selection[:1])).ravel()
+    return starts, math.prod(shape_of(box[split:]))
+
+
+def _planning_nbytes(shape: Shape, box: Box) -> int:
+    return RUN_OVERHEAD_NBYTES * math.prod(shape_of(box[: _outer_axes(shape, box)]))
+
+
+def _outer_axes(shape: Shape, box: Box) -> int:
+    """How many axes lie outside a run."""
+    axis = len(shape)
+    while axis and unbroken(box[axis - 1]):
+        axis -= 1
+        if len(box[axis]) != shape[axis]:
+            break
+    return axis

@@ -1,7 +1,9 @@
-"""What the sources of stored fields share: a field, and the order of its rows in a view."""
+"""What the sources of stored fields share: a field, the order of its rows in a view, and its dtypes."""
 
 import functools
 from collections.abc import Hashable
+
+import numpy as np
 
 from spillcache._base import dtypes
 from spillcache._base.order import Order
@@ -9,6 +11,7 @@ from spillcache._lazy.graph.alignment import Origin
 from spillcache._lazy.graph.facts import Facts
 from spillcache._lazy.graph.locality import Locality
 from spillcache._lazy.graph.source import Source
+from spillcache._lazy.stored import Widening
 from spillcache._store.format.record import Scope
 from spillcache._store.read.fields import FieldReader
 from spillcache._store.read.snapshot import Subset
@@ -48,8 +51,41 @@ class FieldSource(Source):
         return id(self.subset), self.field.path, self._as_written
 
 
+class NumberSource(FieldSource, Widening):
+    """A field of numbers, dense or ragged."""
+
+    def __init__(self, subset: Subset, path: str, as_written: bool, widen: bool) -> None:
+        """With `widen` it gives the field's read type, and otherwise its stored type."""
+        super().__init__(subset, path, as_written)
+        kind, stored = self.field.type, self.field.dtype_name
+        self.row_dtype = dtypes.in_numpy(kind.read_as if widen else stored)
+        self._widens = widen and kind.read_as != stored and not kind.packed_topk
+        # What the store is asked for.
+        self.decoded = self.row_dtype if self._widens else self.field.stored_dtype
+
+    def facts(self) -> Facts:
+        facts, read = super().facts(), self.field.type.read_as
+        return facts if read == facts.dtype else facts._replace(notes=(*facts.notes, f"reads as {read}"))
+
+    @property
+    def identity(self) -> Hashable:
+        return super().identity, self._widens
+
+    @property
+    def stored(self) -> Source:
+        return self._narrow if self._widens else self
+
+    @property
+    def stored_dtype(self) -> np.dtype:
+        return dtypes.in_numpy(self.field.dtype_name)
+
+    @functools.cached_property
+    def _narrow(self) -> Source:
+        return type(self)(self.subset, self.field.path, self._as_written, False)
+
+
 def locality_of(subset: Subset) -> Locality:
-    """That of all per-sample fields as one: they weigh what they do once read, and lie as the heaviest."""
+    """The locality of all per-sample fields as one, which weigh as they read and lie as the heaviest."""
     fields = list(subset.per_sample.values())
     if not fields:
         return Locality(subset.order)

@@ -4,7 +4,7 @@ import collections
 import itertools
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from spillcache._base import checks, dtypes, globs
 from spillcache._base.budget import Budget
@@ -13,7 +13,7 @@ from spillcache._base.selections import Selection
 from spillcache._lazy import operations
 from spillcache._lazy.graph.alignment import Origin
 from spillcache._lazy.graph.locality import Locality
-from spillcache._lazy.graph.source import Source, walk
+from spillcache._lazy.graph.source import Source, pickled
 from spillcache._lazy.passes import epochs
 from spillcache._store.format import topk, tree
 from spillcache._store.format.record import FieldType, Scope
@@ -34,6 +34,8 @@ class Given(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class OwnSamples:
+    """The samples of a table that no longer has those of its subset."""
+
     count: int
     index: Index | None
 
@@ -64,8 +66,8 @@ class Table:
         self._sources = {path: each.source for path, each in self.given.items()}
 
     def __reduce__(self) -> tuple[object, ...]:
-        graph = walk(each.source for each in self.given.values())
-        return _unpickle, (graph, self.subset, None if self.plain else self.tree, self.given, self._samples)
+        sources, shown = (each.source for each in self.given.values()), None if self.plain else self.tree
+        return pickled(sources, Table, self.subset, shown, self.given, self._samples)
 
     @property
     def num_samples(self) -> int:
@@ -86,7 +88,7 @@ class Table:
 
     @property
     def locality(self) -> Locality:
-        """The one that a shuffle of its samples follows, also for fields that are not stored."""
+        """The locality that a shuffle of the samples follows, also for fields that are not stored."""
         if self.moved:
             return epochs.shared_locality([each.source for each in self.given.values()])
         return locality_of(self.subset)
@@ -118,10 +120,9 @@ class Table:
             for parent in itertools.accumulate(path.split("/"), lambda a, b: f"{a}/{b}"):
                 below[parent].append(path)
         for pattern in globs.patterns("keys", keys):
-            plain = not globs.is_glob(pattern)
-            if not (
-                found := below.get(pattern) if plain else [p for p in paths if globs.selects(pattern, p)]
-            ):
+            is_glob = globs.is_glob(pattern)
+            found = [path for path in paths if globs.selects(pattern, path)] if is_glob else below[pattern]
+            if not found:
                 kind = "per-sample field" if per_sample else "field"
                 raise KeyError(f"{pattern!r} matches no {kind}. Those are: {checks.listed(paths)}.")
             chosen.update(found)
@@ -141,19 +142,12 @@ class Table:
         return Table(self.subset, self.tree, given, OwnSamples(len(rows), index))
 
     def with_fields(self, fields: Iterable[Given]) -> "Table":
-        """With these added at their keys, in place of whatever is there."""
+        """A table with these fields added at their keys, in place of whatever is there."""
         new = {tree.field_path(each.type.keys): each for each in fields}
-        shown, given = (
-            tree.grafted(self.tree, *(each.type.keys for each in new.values())),
-            {**self.given, **new},
-        )
+        shown = tree.grafted(self.tree, *(each.type.keys for each in new.values()))
         paths = {path for _, path in tree.leaves(shown)}
-        return Table(
-            self.subset,
-            shown or {},
-            {path: each for path, each in given.items() if path in paths},
-            self._samples,
-        )
+        given = {path: each for path, each in {**self.given, **new}.items() if path in paths}
+        return Table(self.subset, shown or {}, given, self._samples)
 
 
 def field_source(subset: Subset, path: str, *, as_written: bool = False) -> FieldSource:
@@ -163,7 +157,3 @@ def field_source(subset: Subset, path: str, *, as_written: bool = False) -> Fiel
     if field.row_shape is None:
         return (RaggedTopK if field.type.packed_topk else RaggedSource)(subset, path, as_written)
     return (DenseTopK if field.type.packed_topk else DenseSource)(subset, path, as_written)
-
-
-def _unpickle(graph: list[Source], *arguments: Any) -> Table:
-    return Table(*arguments)

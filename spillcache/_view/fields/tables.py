@@ -12,8 +12,7 @@ from spillcache._base.index import Index
 from spillcache._base.selections import Box, Selection, compact
 from spillcache._lazy import operations
 from spillcache._lazy.graph.alignment import Origin
-from spillcache._lazy.graph.boxes import RUN_OVERHEAD_NBYTES
-from spillcache._lazy.graph.offsets import Offsets
+from spillcache._lazy.graph.offsets import RUN_OVERHEAD_NBYTES
 from spillcache._lazy.graph.source import Source
 from spillcache._lazy.nodes.selecting import Repeated
 from spillcache._lazy.nodes.shaping import Moved
@@ -58,22 +57,17 @@ def exploded(table: Table, paths: Sequence[str]) -> Table:
         rows = [Emptied(each, 1) for each in rows]
     require_same_rows(rows, [0], f"explode of {checks.listed(paths)}")
     first = sources[paths[0]]
-    samples, positions = _Places(first, 0), _Places(first, 1)
-    fields = {SAMPLE: samples, POSITION: positions}
-    found = {path: as_field((path,), source) for path, source in fields.items()}
-    repeated = {}
+    samples, fields = _Places(first, 0), {}
     for path, kind in table.per_sample.items():
         source = table.source(path)
         if path in sources:
-            repeated[path] = as_field(kind.keys, operations.joined(source))
+            fields[path] = as_field(kind.keys, operations.joined(source))
+        elif isinstance(source, Ragged):
+            fields[path] = Given(RepeatedRows(source, samples), kind)
         else:
-            repeated[path] = Given(
-                RepeatedRows(source, samples) if isinstance(source, Ragged) else Repeated(source, samples),
-                kind,
-            )
-    return Table(table.subset, table.sample_tree, repeated, OwnSamples(samples.shape[0], None)).with_fields(
-        found.values()
-    )
+            fields[path] = Given(Repeated(source, samples), kind)
+    tokens = Table(table.subset, table.sample_tree, fields, OwnSamples(samples.shape[0], None))
+    return tokens.with_fields([as_field((SAMPLE,), samples), as_field((POSITION,), _Places(first, 1))])
 
 
 def concatenated(tables: Sequence[Table]) -> Table:
@@ -96,11 +90,9 @@ def concatenated(tables: Sequence[Table]) -> Table:
             )
         if len({source.shape[1:] for source in sources}) > 1:
             sources = list(map(as_ragged, sources))
-        source = operations.concatenated(sources, 0)
         optional = any(each.optional for each in kinds)
-        fields[path] = Given(
-            source, dataclasses.replace(functools.reduce(field_types.join, kinds), optional=optional)
-        )
+        kind = dataclasses.replace(functools.reduce(field_types.join, kinds), optional=optional)
+        fields[path] = Given(operations.concatenated(sources, 0), kind)
     index = indices.concatenated([table.index for table in tables])
     count = sum(table.num_samples for table in tables)
     return Table(first.subset, first.sample_tree or {}, fields, OwnSamples(count, index))
@@ -115,7 +107,7 @@ def without_index(table: Table) -> Table:
 
 
 def with_origin(source: Source, origin: Origin | None) -> Source:
-    """The same values, as those of other samples."""
+    """A source's values, as those of other samples."""
     return _OtherRows(source, origin) if isinstance(source, Ragged) else _OtherArray(source, origin)
 
 
@@ -137,7 +129,7 @@ class _Places(Source):
     dtype = np.dtype(np.int64)
 
     def __init__(self, source: Source, which: int) -> None:
-        self._offsets = source.offsets if isinstance(source, Ragged) else Offsets(*source.shape[:2])
+        self._offsets = source.offsets
         self.shape, self._which = (self._offsets.total,), which
         self.budget, self._source = source.budget, source  # which the offsets need alive
         if source.row_axis == 0:

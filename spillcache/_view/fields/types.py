@@ -2,7 +2,6 @@
 
 import dataclasses
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import numpy as np
 
@@ -26,13 +25,12 @@ def as_field(keys: Keys, source: Source, trial_rows: int = 256) -> Given:
     Computed text is judged by its first `trial_rows`, until it is stored.
     """
     dtype = source.row_dtype
-    if dtype.kind in "OUST":
+    if dtypes.is_text(dtype):
         return _as_text(keys, source, trial_rows)
     if dtype.name not in dtypes.NUMBERS:
         raise UnsuitableError("numbers or strings", f"dtype {dtype}", "Convert it with astype or map")
-    source = stored.widened(
-        source if dtype.isnative else operations.converted(source, dtype.newbyteorder("="))
-    )
+    native = source if dtype.isnative else operations.converted(source, dtype.newbyteorder("="))
+    source = stored.as_read(native)
     name, read = stored.stored_dtype(source).name, source.row_dtype.name
     shape = None if isinstance(source, Ragged) else source.shape[1:]
     kind = FieldType(keys, Scope.SAMPLE, name, source.row_ndim, shape, source.optional)
@@ -51,7 +49,7 @@ def widest(kind: FieldType) -> FieldType:
 def known_kinds(source: Source) -> set[str] | None:
     """The kinds of row that a source of text may have, or `None` if only computing them all can tell."""
     kinds: set[str] = set()
-    for each in (each for each in walk([source]) if each.dtype.kind in "OUST"):
+    for each in (each for each in walk([source]) if dtypes.is_text(each.dtype)):
         if isinstance(each, FieldSource):
             kinds |= {each.field.dtype_name, *[text.MISSING] * each.field.type.optional}
         elif isinstance(each, Constant) and len(each.shape) == 1:
@@ -66,12 +64,12 @@ class EachRow(Source):
 
     dtype = np.dtype(object)
 
-    def __init__(self, source: Source, function: Callable[[Any], object] | None) -> None:
+    def __init__(self, source: Source, function: Callable[[object], object] | None) -> None:
         self.shape, self._function = source.shape[:1], function
         self._derive([source], [source] if source.row_axis == 0 else [])
 
     def needs(self, box: Box) -> Sequence[Request]:
-        return [Request(self.inputs[0], box + everything(self.inputs[0].shape[1:]))]
+        return [self.inputs[0].whole_rows(box[0])]
 
     def compute(self, box: Box, inputs: list[np.ndarray]) -> np.ndarray:
         rows = inputs[0].tolist()
@@ -91,8 +89,4 @@ def _as_text(keys: Keys, source: Source, trial_rows: int) -> Given:
 
 
 def _is_optional_text(source: Source) -> bool:
-    return (
-        isinstance(source, FieldSource)
-        and source.field.type.optional
-        and source.field.dtype_name in dtypes.TEXT
-    )
+    return isinstance(source, FieldSource) and source.is_text and source.field.type.optional

@@ -22,10 +22,10 @@ from spillcache._base.selections import (
     cuts,
     edges_of,
     everything,
-    rereads,
     run_edges,
     sorting,
 )
+from spillcache._lazy.graph.locality import rereads
 from spillcache._store.read.fields import FieldReader
 from spillcache._store.write.schema import Leaf
 

@@ -9,11 +9,10 @@ from typing import NoReturn
 import numpy as np
 
 from spillcache._base import checks, globs, progress
-from spillcache._base.index import Index
+from spillcache._base.index import POSITIONS, Index
 from spillcache._base.printing import Row, counted, printable
-from spillcache._base.selections import Selection, as_array, compact, compose
+from spillcache._base.selections import Selection, as_array, compact, compose, is_all
 from spillcache._store.format import field_types
-from spillcache._view.exports.columns import is_text
 from spillcache._view.fields.table import Table
 from spillcache._view.summaries import scanning
 from spillcache._view.summaries.differences import WORST, Differences, Findings
@@ -24,7 +23,7 @@ _WORST_SHOWN = 3
 
 @dataclass(frozen=True, eq=False)
 class Difference(Entry):
-    """Counts are of samples. A figure that does not apply to the field is `None`."""
+    """How one field differs. Counts are of samples. A figure that does not apply to the field is `None`."""
 
     equal: bool
     max_abs_diff: float | None
@@ -55,9 +54,11 @@ class Comparison(Report[Difference]):
         num_samples: int,
         fields: list[list[str]],
         samples: list[np.ndarray],
+        worst_names: dict[str, list[int | str]],
     ) -> None:
+        """`worst_names` are printed in place of positions, for the fields whose samples have names."""
         super().__init__(entries)
-        self.num_samples = num_samples
+        self.num_samples, self._worst_names = num_samples, worst_names
         self.fields_only_in_a, self.fields_only_in_b = self._fields = fields
         self.samples_only_in_a, self.samples_only_in_b = self._samples = samples
 
@@ -82,13 +83,18 @@ class Comparison(Report[Difference]):
         kept = set(sorted(self, key=lambda path: self[path].equal)[:most])
         return [path for path in self if path in kept]
 
-    def _cells(self, entry: Difference) -> Row:
+    def _cells(self, path: str) -> Row:
+        entry = self[path]
+        worst = [] if path in self._worst_names else entry.worst[:_WORST_SHOWN]
         gaps = (entry.max_abs_diff, entry.mean_abs_diff)
         figures = (entry.differing, *gaps, entry.argmax_changed, entry.other_shape or None)
-        return *map(number, figures), " ".join(map(str, entry.worst[:_WORST_SHOWN]))
+        return *map(number, figures), " ".join(map(str, worst))
 
     def _notes(self, paths: list[str]) -> list[str]:
         notes = [f"{printable(path)}: {self[path].mismatch}" for path in paths if self[path].mismatch]
+        for path in paths:  # a name may be too long for a cell
+            if names := self._worst_names.get(path):
+                notes.append(f"{printable(path)}: the worst are {checks.listed(names)}")
         for side, fields, samples in zip("ab", self._fields, self._samples, strict=True):
             if fields:
                 notes.append(f"{counted(len(fields), 'field', 'fields')} only in {side}: {listed(fields)}")
@@ -103,7 +109,7 @@ def compare(a: Table, b: Table, keys: object, rtol: float, atol: float, show_pro
     ours, theirs = _matching(a, b, keys)
     rows, unpaired = _lined_up(a, b)
     # Fields with rows of their own go by position, and `take` leaves them out.
-    taken = [t if _is_all(r, t) else t.take(r) for t, r in zip((a, b), rows, strict=True)]
+    taken = [t if is_all(r, t.num_samples) else t.take(r) for t, r in zip((a, b), rows, strict=True)]
     mismatches = {path: _mismatch(a, b, path) for path in ours if path in theirs}
     scans = {}
     for path in (path for path, mismatch in mismatches.items() if not mismatch):
@@ -120,7 +126,14 @@ def compare(a: Table, b: Table, keys: object, rtol: float, atol: float, show_pro
         else:
             entries[path] = _difference(tallies[path], positions, scans[path].has_argmax)
     fields = [[path for path in paths if path not in entries] for paths in (ours, theirs)]
-    return Comparison(entries, len(rows[0]), fields, unpaired)
+    return Comparison(entries, len(rows[0]), fields, unpaired, _worst_names(a, entries))
+
+
+def _worst_names(a: Table, entries: dict[str, Difference]) -> dict[str, list[int | str]]:
+    if a.index is None or a.index.kind == POSITIONS:
+        return {}
+    paths = filter(a.per_sample.__contains__, entries)
+    return {path: list(map(a.index.value, entries[path].worst[:_WORST_SHOWN])) for path in paths}
 
 
 def _tolerance(name: str, value: object) -> float:
@@ -145,10 +158,6 @@ def _matching(a: Table, b: Table, keys: object) -> list[dict[str, None]]:
     if keys is not None and not chosen:
         raise ValueError("keys is empty, so nothing would be compared. Pass None for all fields.")
     return [dict.fromkeys(path for path in table.types if path in chosen) for table in (a, b)]
-
-
-def _is_all(rows: Selection, table: Table) -> bool:
-    return isinstance(rows, range) and rows == range(table.num_samples)
 
 
 def _lined_up(a: Table, b: Table) -> tuple[list[Selection], list[np.ndarray]]:
@@ -180,9 +189,8 @@ def _mismatch(a: Table, b: Table, path: str) -> str | None:
         return f"only {'a' if path in a.per_sample else 'b'} has a row for each sample"
     if path not in a.per_sample and sources[0].shape[0] != sources[1].shape[0]:
         return f"a has {sources[0].shape[0]:,} rows, and b has {sources[1].shape[0]:,}"
-    if len({source.ndim for source in sources}) > 1 or (
-        any(map(is_text, sources)) and ours.dtype != theirs.dtype
-    ):
+    any_text = any(source.is_text for source in sources)
+    if sources[0].ndim != sources[1].ndim or (any_text and ours.dtype != theirs.dtype):
         return f"a has {field_types.describe(ours)}, and b has {field_types.describe(theirs)}"
     return None
 

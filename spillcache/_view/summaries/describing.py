@@ -4,7 +4,6 @@ import itertools
 import math
 from dataclasses import dataclass, replace
 from fractions import Fraction
-from typing import Any
 
 import numpy as np
 
@@ -23,7 +22,7 @@ from spillcache._view.summaries.reports import Entry, Report, listed, number
 
 @dataclass(frozen=True, eq=False)
 class Statistics(Entry):
-    """`count` is of all values, and `missing` of rows. From `min` to `std`, only finite values count."""
+    """One field's figures. `missing` counts rows. From `min` to `std`, only finite values count."""
 
     count: int
     min: float | None
@@ -55,7 +54,8 @@ class Summary(Report[Statistics]):
     def _facts(self) -> list[str]:
         return [counted(self._num_samples, "sample", "samples"), counted(len(self), "field", "fields")]
 
-    def _cells(self, entry: Statistics) -> Row:
+    def _cells(self, path: str) -> Row:
+        entry = self[path]
         figures = (entry.count, entry.min, entry.mean, entry.std, entry.max)
         flaws = (entry.nan or None, entry.inf or None, entry.missing or None)
         return *map(number, figures + flaws), Bars(entry.histogram[0].tolist())
@@ -65,13 +65,12 @@ class Summary(Report[Statistics]):
         return [f"figures are of {of} for: {listed(found)}" for of, found in kinds.items() if found]
 
 
-def describe(table: Table, keys: Any, show_progress: bool) -> Summary:
+def describe(table: Table, keys: object, show_progress: bool) -> Summary:
     sources = {path: table.source(path) for path in table.matching(keys, per_sample=False)}
     with progress.bar("describing", show_progress) as report:
         tallies = scanning.run(list(map(_Describing, sources.values())), report)
-    return Summary(
-        dict(zip(sources, map(_statistics, sources.values(), tallies), strict=True)), table.num_samples
-    )
+    entries = dict(zip(sources, map(_statistics, sources.values(), tallies), strict=True))
+    return Summary(entries, table.num_samples)
 
 
 @dataclass(frozen=True)
@@ -109,9 +108,8 @@ class _Describing(scanning.Scan[_Figures]):
     def texts(self, positions: np.ndarray, *rows: np.ndarray) -> _Figures:
         present = [row for row in rows[0] if row is not None]
         strings = itertools.chain.from_iterable(row if isinstance(row, list) else [row] for row in present)
-        return _tally(np.fromiter(map(len, strings), np.int64)) + _Figures(
-            missing=len(positions) - len(present)
-        )
+        lengths = np.fromiter(map(len, strings), np.int64)
+        return _tally(lengths) + _Figures(missing=len(positions) - len(present))
 
     def small_rows(self, positions: np.ndarray, *blocks: RaggedBlock) -> _Figures:
         tally, missing = _tally(blocks[0].values), int(np.count_nonzero(blocks[0].shapes[:, 0] < 0))

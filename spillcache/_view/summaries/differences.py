@@ -12,11 +12,12 @@ from spillcache._lazy.graph.source import Source
 from spillcache._view.summaries import scanning
 
 WORST = 10
-_EXACT_INTEGERS = 2**53  # in a float64
 
 
 @dataclass(frozen=True)
 class Findings:
+    """How some rows differ. `values`, `total` and `largest` are of the gaps, and the rest count rows."""
+
     values: int = 0
     total: float = 0.0
     largest: float = 0.0
@@ -78,11 +79,8 @@ class Differences(scanning.Scan[Findings]):
             differs = differs or bool(self._beyond(gaps, b.reshape(-1)).any())
             if self.has_argmax and not watch.changed:
                 watch.see(a, b)
-        return (
-            tally
-            + Findings(argmax_changed=int(watch.changed))
-            + _ranked(np.array([position] * differs), tally.largest)
-        )
+        tally += Findings(argmax_changed=int(watch.changed))
+        return tally + _ranked(np.array([position] * differs), tally.largest)
 
     def _beyond(self, gaps: np.ndarray, b: np.ndarray) -> np.ndarray:
         """Which are not close, as `np.isclose` has it."""
@@ -99,7 +97,7 @@ def _gaps(a: np.ndarray, b: np.ndarray) -> np.ndarray:
     gaps: np.ndarray = np.abs(signed, out=signed).real
     for side in (a, b):
         if side.dtype.kind in "iu" and side.itemsize == 8:  # Python's integers are not rounded
-            large = (side > _EXACT_INTEGERS) | (side < -_EXACT_INTEGERS)
+            large = (side > dtypes.EXACT_INTEGERS) | (side < -dtypes.EXACT_INTEGERS)
             at = np.flatnonzero(large & (a != b) if {a.dtype.kind, b.dtype.kind} <= set("iu") else large)
             x, y = a[at].astype(object), b[at].astype(object)
             gaps[at] = np.maximum(np.abs(x - y).astype(np.float64), x != y)

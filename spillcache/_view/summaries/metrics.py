@@ -12,14 +12,13 @@ from spillcache._lazy.array import operands
 from spillcache._lazy.array.output import Output
 from spillcache._lazy.graph import alignment
 from spillcache._lazy.graph.source import Source
-from spillcache._lazy.passes import epochs, iteration
+from spillcache._lazy.passes import epochs, iteration, tiling
 from spillcache._lazy.ragged.source import Ragged
 from spillcache._store.format import tree
 from spillcache._store.format.tree import Tree
 from spillcache._view.fields.table import Table
 
 _MOST_DEFAULT_NBYTES = 64_000_000  # of a batch. A saved view may record all its samples as one.
-_TRIAL_ROWS = 256
 
 
 class Metric(Protocol):
@@ -30,10 +29,9 @@ class Metric(Protocol):
 def compute(
     metric: Metric, arguments: Sequence[object], table: Table, output: Output, size: int | None, ragged: str
 ) -> Any:
-    """An argument is a lazy array, an array, or a mapping or tuple of them."""
-    if not all(callable(getattr(metric, name, None)) for name in ("update", "compute")) or isinstance(
-        metric, type
-    ):
+    """The metric of `arguments`, each of which is a lazy array, an array, or a mapping or tuple of them."""
+    methods = (getattr(metric, name, None) for name in ("update", "compute"))
+    if isinstance(metric, type) or not all(map(callable, methods)):
         raise TypeError(f"metric must be an object with update and compute methods, got {metric!r:.100}")
     checks.one_of("ragged", ragged, ("tensors", "lists"))
     sources: list[Source] = []
@@ -61,7 +59,7 @@ def _default_size(table: Table, sources: list[Source]) -> int:
     pages = map(snapshot.batch_sizes, cuts(range(snapshot.num_batches)))
     size = next((int(sizes[sizes > 0][0]) for sizes in pages if sizes.any()), 1)
     size = max(size, size * rows // max(snapshot.num_samples, 1))
-    trial = range(min(rows, _TRIAL_ROWS))
+    trial = range(min(rows, tiling.TRIAL_ROWS))
     nbytes = iteration.Windows(sources).loaded_nbytes(trial)
     return max(1, min(size, int(_MOST_DEFAULT_NBYTES * len(trial) / max(nbytes, 1))))
 

@@ -4,7 +4,7 @@ import dataclasses
 from collections.abc import Iterator, Mapping
 from typing import Any, ClassVar, TypeVar
 
-from spillcache._base import printing
+from spillcache._base import checks, printing
 from spillcache._base.printing import Row
 
 _COLUMNS = 100
@@ -57,7 +57,7 @@ class Report(Mapping[str, E]):
     def _facts(self) -> list[str]:
         raise NotImplementedError
 
-    def _cells(self, entry: E) -> Row:
+    def _cells(self, path: str) -> Row:
         raise NotImplementedError
 
     def _notes(self, paths: list[str]) -> list[str]:
@@ -75,24 +75,22 @@ class Report(Mapping[str, E]):
 
     def _table(self, most: int | None) -> tuple[list[Row], list[int], list[str]]:
         paths = self._shown(most)
-        rows = [(printing.printable(path), *self._cells(self[path])) for path in paths]
+        rows = [(printing.printable(path), *self._cells(path)) for path in paths]
         kept = [at for at in range(len(self._HEADINGS)) if any(row[at] for row in rows)]
         numeric = [place for place, at in enumerate(kept) if 0 < at < len(self._HEADINGS) - 1]
-        hidden = len(self) - len(paths)
-        notes = [f"and {printing.counted(hidden, 'more field', 'more fields')}: print it for all"] * (
-            hidden > 0
-        )
+        notes = self._notes(paths)
+        if hidden := len(self) - len(paths):
+            notes.insert(0, f"and {printing.counted(hidden, 'more field', 'more fields')}: print it for all")
         table: list[Row] = [[row[at] for at in kept] for row in [self._HEADINGS, *rows] if kept]
-        return table, numeric, notes + self._notes(paths)
+        return table, numeric, notes
 
 
-def listed(paths: list[str], most: int = 8) -> str:
-    rest = f" and {len(paths) - most:,} more" if len(paths) > most else ""
-    return ", ".join(map(printing.printable, paths[:most])) + rest
+def listed(paths: list[str]) -> str:
+    return checks.listed(paths, 8, printing.printable)
 
 
 def number(value: float | None) -> str:
-    """At most ten characters. Integers that fit are exact."""
+    """A figure in at most ten characters. Integers that fit are exact."""
     if value is None:
         return ""
     if isinstance(value, int) and abs(value) < 10**7:

@@ -23,11 +23,10 @@ from spillcache._base.selections import (
 )
 from spillcache._lazy.graph.evaluation import Memo, evaluate
 from spillcache._lazy.graph.source import Request, Source, walk
-from spillcache._lazy.nodes.expressions import as_type, is_narrow
+from spillcache._lazy.nodes.expressions import wide_block
 from spillcache._lazy.passes import tiling
 from spillcache._lazy.ragged.rows import as_ragged, row_footprint
 from spillcache._lazy.ragged.source import Ragged
-from spillcache._view.exports.columns import is_text
 from spillcache._view.fields.stored import FieldSource
 
 _ROW_NBYTES = 24  # a row's position and offsets
@@ -53,7 +52,7 @@ class Scan(Source, Generic[T]):
     piece_size = 1 << 16  # in values, so that NumPy's temporary arrays stay in the CPU's cache
 
     def __init__(self, *sources: Source) -> None:
-        self.shape, self._text = sources[0].shape[:1], is_text(sources[0])
+        self.shape, self._text = sources[0].shape[:1], sources[0].is_text
         self._most = tiling.limit(sources[0].budget) / 2  # a row that takes more is read alone, in tiles
         self._ragged: list[Ragged] = []
         if not self._text and (
@@ -74,7 +73,7 @@ class Scan(Source, Generic[T]):
 
     def needs(self, box: Box) -> Sequence[Request]:
         rows = self._together(box[0])
-        return [Request(each, (rows, *everything(each.shape[1:]))) for each in self.inputs if len(rows)]
+        return [each.whole_rows(rows) for each in self.inputs if len(rows)]
 
     def nbytes(self, box: Box, given: float) -> float:
         return 0
@@ -123,7 +122,9 @@ class Scan(Source, Generic[T]):
         return self.large_row(position, [(row.shape[1:] or (1,)) if row else None for row in rows], pieces())
 
     def _pieces(self, arrays: Sequence[Any]) -> Pieces:
-        return ([_wide(array[key]) for array in arrays] for key in tiles(arrays[0].shape, self.piece_size))
+        return (
+            [wide_block(array[key]) for array in arrays] for key in tiles(arrays[0].shape, self.piece_size)
+        )
 
 
 def run(scans: Sequence[Scan[T]], report: progress.Report) -> list[T]:
@@ -139,10 +140,10 @@ def run(scans: Sequence[Scan[T]], report: progress.Report) -> list[T]:
     return list(tallies.values())
 
 
-def _pass(scans: Sequence[Source]) -> Iterator[tuple[int, list[Any]]]:
+def _pass(scans: Sequence[Scan[T]]) -> Iterator[tuple[int, list[T]]]:
     grid, memo = tiling.Tiling(scans, everything(scans[0].shape)), Memo.current()
 
-    def tallies(tile: Box) -> tuple[int, list[Any]]:
+    def tallies(tile: Box) -> tuple[int, list[T]]:
         return len(tile[0]), memo.run(evaluate, [Request(scan, tile) for scan in scans])
 
     return threads.map_in_order(tallies, grid.tiles(), grid.width)
@@ -183,8 +184,4 @@ def _cut(block: RaggedBlock, run: range) -> RaggedBlock:
 
 
 def _widened(block: RaggedBlock) -> RaggedBlock:
-    return block._replace(values=_wide(block.values))
-
-
-def _wide(values: np.ndarray) -> np.ndarray:
-    return as_type(np.float32, values) if is_narrow(values.dtype) else values
+    return block._replace(values=wide_block(block.values))
