@@ -91,6 +91,7 @@ class Judge:
         history, complete = self.opened[own]
         promise.check(history, complete)
         check_stock_arrays(cache, history or (), len(history) if complete else promise.flushed)
+        assert not (complete and any(GUARD.encode() in data for data in cache.values()))
         self._passed.add((state, promise))
 
     def _open(self, files, cache):
@@ -183,16 +184,16 @@ def test_a_power_cut_anywhere_leaves_a_commit_no_older_than_the_last_flush(journ
 
 def test_leaving_out_any_one_sync_is_noticed(journal, judge):
     noticed, unnoticed = 0, []
-    pending = []
+    pending = set()
     for at, (disk, _) in enumerate(replay(journal)):
         # A sync with nothing to write is for what a dead writer may have left, which test_faults.py covers.
-        if journal[at][0] == "fsync" and len(disk.unsynced) < len(pending):
+        if journal[at][0] == "fsync" and pending.difference(disk.unsynced):
             try:
                 cut_everywhere(journal[:at] + journal[at + 1 :], judge, start=at)
                 unnoticed.append((at, journal[at].name))
             except (AssertionError, CorruptCacheError, json.JSONDecodeError, UnicodeDecodeError):
                 noticed += 1
-        pending = list(disk.unsynced)
+        pending = {change for change in disk.unsynced if not str(change.where).startswith(("lock-", "work-"))}
     print(f"\nsyncs left out: {noticed}")
     assert unnoticed == []
     assert noticed > 50

@@ -112,6 +112,47 @@ def test_reading_equals_sorting_and_deduplicating_in_ram(run):
         assert_same_bits(zarr.open_group(Path(folder, "merged.zarr"), mode="r")["dense"][:], dense(expected))
 
 
+strides = st.builds(
+    lambda start, step, count, falling: range(start, start + step * count, step)[:: -1 if falling else 1],
+    st.integers(0, 30),
+    st.sampled_from([1, 1, 2, 3, 4, 6]),
+    st.integers(1, 20),
+    st.booleans(),
+)
+
+
+@settings(max_examples=30)
+@given(run=st.lists(st.lists(strides, min_size=1, max_size=3), min_size=1, max_size=4))
+def test_strides_that_overlap_read_as_sorting_and_deduplicating_would(run):
+    kept = {}
+    with tempfile.TemporaryDirectory() as path:
+        for rank, batches in enumerate(run):
+            with spillcache.SpillCache(path, rank=rank, world_size=len(run)) as cache:
+                for index in batches:
+                    cache.append(np.array(index) * 10 + rank, index=index)
+                    kept = {position: position * 10 + rank for position in index} | kept
+        view, expected = spillcache.open(path), np.array([kept[position] for position in sorted(kept)])
+        assert view.index.tolist() == sorted(kept)
+        for key in np.s_[:], np.s_[::-3], np.s_[-1], [0, -1, 0]:
+            assert_same_bits(view["output"][key], expected[key])
+        assert view.loc(list(kept))["output"].tolist() == list(kept.values())
+        assert view["output"].argmax() == len(expected) - 1
+        assert sorted(np.concatenate(list(view["output"].iter_batches(7, shuffle=True)))) == list(expected)
+
+
+def test_strides_take_no_memory_for_each_sample(path):
+    count = 12_000_000
+    for rank in range(3):
+        with spillcache.SpillCache(path, rank=rank, world_size=3, num_samples=count) as cache:
+            cache.append(np.full(count // 3, rank, np.int8), index=range(rank, count, 3))
+    work = """
+        view = spillcache.open(sys.argv[1], budget_gb=0.008)
+        assert view["output"][-4:].tolist() == [2, 0, 1, 2] and view.loc([7])["output"][0] == 1
+        assert view["output"].mean() == 1
+    """
+    assert peak_growth_gb("", work, path) < 0.008 + 2 * count / 1e9
+
+
 def test_five_samples_padded_to_two_ranks_read_as_five_rows_in_order(path):
     write(path, [0, 2], [4], rank=0, world_size=2)
     write(path, [1, 3], [0], rank=1, world_size=2)
