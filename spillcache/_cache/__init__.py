@@ -1,1 +1,1 @@
-"""The public writer, and what works on whole caches: `remove`, `merge` and `verify`."""
+"""The public writer, and what works on whole caches: adding fields, merging, finishing and repairing."""
