@@ -59,3 +59,12 @@ def pytest_runtest_setup(item):
 def path(tmp_path):
     """Where a test may create its cache."""
     return tmp_path / "preds.zarr"
+
+
+@pytest.fixture(scope="module", autouse=True)
+def _without_syncs(request):
+    """The tests of values write thousands of small caches. They cut no power, so they wait for no disk."""
+    with pytest.MonkeyPatch.context() as patch:
+        if request.path.relative_to(TESTS).parts[0] in ("batch", "lazy", "view"):
+            patch.setattr("os.fsync", lambda fd: None)
+        yield
