@@ -8,6 +8,7 @@ import numpy as np
 
 from spillcache._base import checks
 from spillcache._base.selections import cuts
+from spillcache._lazy import operations
 from spillcache._lazy.array import operands
 from spillcache._lazy.array.output import Output
 from spillcache._lazy.graph import alignment
@@ -42,7 +43,7 @@ def compute(
     alignment.require_aligned(source.origin for source in sources)
     size = _default_size(table, sources) if size is None else checks.integer("batch_size", size, least=1)
     alone = [int(node) for node in trees if isinstance(node, str) and isinstance(sources[int(node)], Ragged)]
-    batches = epochs.batches(list(map(output.source, sources)), size, False, None, False)
+    batches = epochs.batches([_computable(source, output) for source in sources], size, False, None, False)
     if alone and ragged == "tensors":
         batches = (sample for blocks in batches for sample in _samples(blocks, alone))
     with _without_collectives(metric):
@@ -51,6 +52,12 @@ def compute(
         for blocks in batches:
             metric.update(*(_argument(node, blocks, output) for node in trees))
         return metric.compute()
+
+
+def _computable(source: Source, output: Output) -> Source:
+    """The source to make a metric's tensors from. torch can hold float8, but hardly compute in it."""
+    shown = output.source(source)
+    return operations.widened(source) if shown.row_dtype.name.startswith("float8") else shown
 
 
 def _default_size(table: Table, sources: list[Source]) -> int:

@@ -1,10 +1,11 @@
 """`compute` gives the metric of one view, whatever the budget, the metric's past and the other ranks."""
 
+import ml_dtypes
 import numpy as np
 import pytest
 import torch
 from torchmetrics import MetricCollection
-from torchmetrics.classification import BinaryAccuracy
+from torchmetrics.classification import BinaryAccuracy, MulticlassAccuracy
 
 import spillcache
 from tests.lazy.caches import in_ram, store
@@ -66,3 +67,10 @@ def test_no_rank_is_waited_for(monkeypatch):
 def test_bad_arguments_are_named(metric, options):
     with pytest.raises((TypeError, ValueError), match=next(iter(options), "metric")):
         in_ram({"x": np.ones(2)}).compute(metric, "x", **options)
+
+
+def test_float8_comes_in_a_type_that_torch_can_compute_in():
+    scores = np.eye(3, dtype=ml_dtypes.float8_e4m3fn)
+    view = in_ram({"scores": scores, "label": np.array([0, 1, 1])})
+    for given in ["scores", view["scores"].astype("float8_e5m2")]:
+        assert view.compute(MulticlassAccuracy(3, average="micro"), given, "label") == pytest.approx(2 / 3)
