@@ -165,16 +165,16 @@ class Staging:
     def _stage(self, batch: Batch) -> None:
         free = self._free_buffers()
         first, offset = (self._queue[-1].buffers[-1], self._offset) if self._queue else (free.pop(), 0)
-        filling = _Filling(first, offset, set())
+        placement = _Placement(first, offset, set())
         try:
             for leaf in batch.leaves:
                 leaf.shapes = list(leaf.shapes)
-                leaf.pieces = list(self._place(leaf.type, leaf.pieces, filling, free))
-            staged = _Staged(batch, filling.buffers, list(map(cuda.driver.record, filling.devices)))
-            self._offset = filling.offset
+                leaf.pieces = list(self._place(leaf.type, leaf.pieces, placement, free))
+            staged = _Staged(batch, placement.buffers, list(map(cuda.driver.record, placement.devices)))
+            self._offset = placement.offset
             self._queue.append(staged)
         except BaseException:
-            self._wait(map(cuda.driver.record, filling.devices))  # before the buffers go to another batch
+            self._wait(map(cuda.driver.record, placement.devices))  # before the buffers go to another batch
             raise
 
     def _compute(self, batch: Batch, on_gpu: Collection[str], lazy: Collection[str]) -> None:
@@ -208,7 +208,7 @@ class Staging:
     ) -> Iterator[np.ndarray]:
         """The pieces on the host, a buffer at a time, while the device fills the other buffers."""
         free = list(range(len(self._buffers)))
-        filling = _Filling(free.pop(), 0, devices)
+        placement = _Placement(free.pop(), 0, devices)
         flying: deque[tuple[np.ndarray, int, list[cuda.Event]]] = deque()
 
         def land() -> Iterator[np.ndarray]:
@@ -217,36 +217,36 @@ class Staging:
             yield placed
             free.append(number)
 
-        for placed in self._place(kind, pieces, filling, free):
-            flying.append((placed, filling.buffers[-1], list(map(cuda.driver.record, devices))))
+        for placed in self._place(kind, pieces, placement, free):
+            flying.append((placed, placement.buffers[-1], list(map(cuda.driver.record, devices))))
             if not free:
                 yield from land()
         while flying:
             yield from land()
 
     def _place(
-        self, kind: FieldType, pieces: Iterable[arrays.AnyArray], filling: "_Filling", free: list[int]
+        self, kind: FieldType, pieces: Iterable[arrays.AnyArray], placement: "_Placement", free: list[int]
     ) -> Iterator[np.ndarray]:
         """Start copying a leaf into the ring, and yield where it will be, before taking each next buffer."""
         dtype = dtypes.stored(kind.dtype or "uint8")
-        filling.offset += -filling.offset % _ALIGNMENT
-        start = filling.offset
+        placement.offset += -placement.offset % _ALIGNMENT
+        start = placement.offset
         for rest in _flat(pieces):
             while len(rest):
-                if filling.offset == self._buffer_nbytes:
-                    yield self._buffers[filling.buffers[-1]].array[start:].view(dtype)
-                    filling.buffers.append(free.pop())
-                    start = filling.offset = 0
-                count = min(len(rest), (self._buffer_nbytes - filling.offset) // dtype.itemsize)
-                span = slice(filling.offset, filling.offset + count * dtype.itemsize)
-                buffer = self._buffers[filling.buffers[-1]]
+                if placement.offset == self._buffer_nbytes:
+                    yield self._buffers[placement.buffers[-1]].array[start:].view(dtype)
+                    placement.buffers.append(free.pop())
+                    start = placement.offset = 0
+                count = min(len(rest), (self._buffer_nbytes - placement.offset) // dtype.itemsize)
+                span = slice(placement.offset, placement.offset + count * dtype.itemsize)
+                buffer = self._buffers[placement.buffers[-1]]
                 if isinstance(rest, np.ndarray):
                     buffer.array[span].view(dtype)[:] = rest[:count]
                 else:
-                    filling.devices.add(rest.device)
+                    placement.devices.add(rest.device)
                     cuda.driver.copy(buffer.tensor[span].view(rest.dtype), rest[:count])
-                filling.offset, rest = span.stop, rest[count:]
-        yield self._buffers[filling.buffers[-1]].array[start : filling.offset].view(dtype)
+                placement.offset, rest = span.stop, rest[count:]
+        yield self._buffers[placement.buffers[-1]].array[start : placement.offset].view(dtype)
 
     def _wait(self, events: Iterable[cuda.Event]) -> None:
         for event in events:
@@ -270,7 +270,7 @@ def _flat(pieces: Iterable[arrays.AnyArray]) -> Iterator[arrays.AnyArray]:
             yield piece.reshape(-1)
 
 
-class _Filling:
+class _Placement:
     """How far a batch that is being staged has got."""
 
     def __init__(self, buffer: int, offset: int, devices: "set[torch.device]") -> None:

@@ -6,7 +6,7 @@ import itertools
 import numbers
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
-from typing import Any, NamedTuple, TypeVar
+from typing import NamedTuple, TypeVar
 
 import numpy as np
 
@@ -37,7 +37,7 @@ _OMITTED = _Omitted.OMITTED
 _Node = Tree | _Omitted
 
 
-class Evidence(NamedTuple):
+class BatchEvidence(NamedTuple):
     """What the index, and the values that are plain in themselves, say of a batch."""
 
     batch_size: int | None
@@ -47,7 +47,7 @@ class Evidence(NamedTuple):
 class Walk:
     """Visits one batch, and gathers its leaves and what was left out."""
 
-    def __init__(self, rules: Rules, before: Tally, context: Context, evidence: Evidence | None) -> None:
+    def __init__(self, rules: Rules, before: Tally, context: Context, evidence: BatchEvidence | None) -> None:
         """Without `evidence`, a value that needs some is left out, and `undecided` is set."""
         self.leaves: dict[str, Leaf] = {}
         self.empties: set[Keys] = set()
@@ -70,11 +70,13 @@ class Walk:
         found = self._visit(self._value, outputs, (), self._before.schema.tree)
         return None if found is _OMITTED else found
 
-    def evidence(self, index: np.ndarray | None) -> Evidence:
+    def evidence(self, index: np.ndarray | None) -> BatchEvidence:
         per_sample = (leaf for leaf in self.leaves.values() if leaf.type.scope == Scope.SAMPLE)
         sure = [leaf for leaf in per_sample if leaf.path not in self._squeezed]
         shapes = {(leaf.rows, *leaf.type.row_shape) for leaf in sure if leaf.type.row_shape is not None}
-        return Evidence(next((leaf.rows for leaf in sure), None) if index is None else len(index), shapes)
+        return BatchEvidence(
+            next((leaf.rows for leaf in sure), None) if index is None else len(index), shapes
+        )
 
     def check_squeezed(self, index: np.ndarray | None) -> None:
         """Any array could be a row of a ragged field. It is one only in a batch known to be of one sample."""
@@ -85,7 +87,7 @@ class Walk:
             raise schema.refusal(self._before.num_batches, path, expected, "one axis fewer", fix)
 
     def _visit(
-        self, read: Callable[[Any, Keys, Tree, Rule], _Node], value: object, keys: Keys, known: Tree
+        self, read: Callable[[T, Keys, Tree, Rule], _Node], value: T, keys: Keys, known: Tree
     ) -> _Node:
         rule = self._rules.at(keys or tree.BARE)
         self._visited += 1

@@ -5,7 +5,7 @@ import functools
 import itertools
 import numbers
 import re
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, Literal
 
 import numpy as np
@@ -191,13 +191,13 @@ class CacheView(_Branch):
         return self._samples
 
     @property
-    def collate(self) -> Callable[[Sequence[Any]], Any]:
+    def collate(self) -> Collate:
         """A `collate_fn` for `samples`. It pads ragged fields, and adds `<key>_mask` for each."""
         return self.collator()
 
     def collator(
         self, *, pad: Mapping[str, complex] | None = None, masks: Mapping[str, str] | None = None
-    ) -> Callable[[Sequence[Any]], Any]:
+    ) -> Collate:
         """`collate`, with the padding and the masks that `loader` takes.
 
         collate = view.collator(pad={"input_ids": 50256}, masks={"attention_mask": "input_ids"})
@@ -239,7 +239,7 @@ class CacheView(_Branch):
         """A view of the fields that these paths or glob patterns match."""
         return CacheView(self._table.select(self._table.matching(keys, per_sample=False)), self._output)
 
-    def assign(self, fields: Mapping[str, Any]) -> "CacheView":
+    def assign(self, fields: Mapping[str, object]) -> "CacheView":
         """A view with these fields added or replaced. Nothing is computed or stored.
 
         Each is a lazy or ragged array, an ndarray or a list, with a row for each sample, or a dict of those.
@@ -260,7 +260,7 @@ class CacheView(_Branch):
         *,
         budget_gb: float | str = 1.0,
         compression: str = "fast",
-        storage_options: Mapping[str, Any] | None = None,
+        storage_options: Mapping[str, object] | None = None,
         overwrite: bool = False,
         progress: bool = True,
     ) -> "CacheView":

@@ -2,7 +2,6 @@
 
 import time
 from collections.abc import Mapping
-from typing import Any
 
 from spillcache._base import checks, machine
 from spillcache._base.budget import VIEW_GB
@@ -20,7 +19,7 @@ def open(
     budget_gb: float | str = VIEW_GB,
     partial: bool = False,
     wait_s: float = 0,
-    storage_options: Mapping[str, Any] | None = None,
+    storage_options: Mapping[str, object] | None = None,
 ) -> CacheView:
     """Open a cache to read. This reads no field's data, and does not import torch.
 

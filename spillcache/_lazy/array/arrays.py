@@ -382,10 +382,10 @@ class RaggedArray(Array):
             shapes[as_key(rows)] = page
         return read_only(shapes)
 
-    def reshape(self, *shape: Any) -> LazyArray:
+    def reshape(self, *shape: int | Sequence[int]) -> LazyArray:
         """All rows as one array, as in `reshape(-1, vocabulary)`. Only axes that never vary can be kept."""
         source = self._numbers("reshape")
-        first, *rest = np.atleast_1d(shape[0] if len(shape) == 1 else shape).tolist() or [None]
+        first, *rest = np.ravel(np.array(shape)).tolist() or [None]
         fixed = list(itertools.takewhile(lambda length: length is not None, source.row_shape[::-1]))
         if first != -1 or min(rest, default=1) < 1 or math.prod(filter(None, fixed)) % math.prod(rest):
             raise ValueError(
@@ -406,6 +406,6 @@ class RaggedArray(Array):
         return self._source
 
 
-def wrap(source: Source, output: Output) -> Any:
+def wrap(source: Source, output: Output) -> LazyArray | RaggedArray:
     """The public array for a source."""
     return (RaggedArray if isinstance(source, Ragged) else LazyArray)(source, output)

@@ -32,10 +32,10 @@ def _both(function: Function, outputs: int = 1) -> tuple[_Operator, _Operator]:
 class Operators(Reductions):
     """An operator gives a lazy array, which is ragged if any operand is."""
 
-    def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: object, **options: object) -> Any:
+    def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: object, **options: object) -> object:
         return self._public(dispatch.call_ufunc(ufunc, method, _sources(inputs), _unwrapped(options)))
 
-    def __array_function__(self, function: Function, types: object, args: object, options: object) -> Any:
+    def __array_function__(self, function: Function, types: object, args: object, options: object) -> object:
         return self._public(dispatch.call_function(function, _unwrapped(args), _unwrapped(options)))
 
     def __matmul__(self, other: object) -> Any:
