@@ -12,7 +12,6 @@ from spillcache._base.errors import SchemaError, StaleCacheError, index_refusal
 from spillcache._base.index import INTEGERS, POSITIONS, STRINGS, Index, as_index
 from spillcache._base.selections import Selection, as_array, compact, compose
 from spillcache._cache import listing, repeats
-from spillcache._store.format import filenames
 from spillcache._store.format.ledger import NO_INDEX
 from spillcache._store.read import catalog, ordering
 from spillcache._store.read.catalog import Catalog
@@ -124,7 +123,6 @@ class Indexer(Warden):
             self._refuse_other_values(batch, values, first_row, pending)
         if not settled:
             writer.begin()
-            self._require_room(schema)
             agree(publish=True)
             if not (self._agreed or writer.start.at_root):
                 guard_root(self._claim.store)
@@ -174,24 +172,6 @@ class Indexer(Warden):
         for rows, positions in ordering.pages(PartSet([part], _READING_NBYTES), table):
             positions = positions[max(first - int(rows[0]), 0) :]
             yield positions if table is None or names is None else table.digests(compact(positions))[:, 0]
-
-    def _require_room(self, schema: Schema) -> None:
-        """A new field at the root must not land in an array or a cache that the user keeps there."""
-        store, before = self._claim.store, self._writer.tally.schema
-        if self._writer.start.at_root and not self._writer.temporary:
-            old, new = (
-                {
-                    home.partition("/")[0]
-                    for home in filenames.field_directories(k.keys for k in s.fields.values())
-                }
-                for s in (before, schema)
-            )
-            for top in (new - old).intersection(store.names("")):
-                if {filenames.METADATA, filenames.HIDDEN}.intersection(store.names(top)):
-                    raise SchemaError(
-                        f"field {top!r}: expected its folder to be free, and {store.locate(top)} holds Zarr "
-                        "data that is not this cache's. Move that, or rename the field."
-                    )
 
 
 def _same_objects(value: object, listed: Index) -> bool:

@@ -58,6 +58,33 @@ def test_only_what_a_cache_wrote_is_deleted(path, replace, ranks):
     assert spillcache.open(path)["x"].tolist() == [5]
 
 
+OBSTACLES = {
+    "an array": lambda place: zarr.create_array(place, data=np.ones(3)),
+    "a group": lambda place: zarr.create_group(place, attributes={"mine": True}),
+    "a file": lambda place: place.write_text("mine"),
+    "a file named like a shard": lambda place: (place.mkdir(), (place / "c.0").write_text("mine")),
+    "a cache": lambda place: write(place, [9]),
+}
+
+
+@pytest.mark.parametrize("obstacle", OBSTACLES.values(), ids=OBSTACLES)
+@pytest.mark.parametrize("name", ["umap", "deep/umap"])
+def test_a_field_that_would_land_on_the_users_file_is_refused_before_anything_is_deleted(
+    path, obstacle, name
+):
+    batch = {"umap": [1]} if name == "umap" else {"deep": {"umap": [1]}}
+    with SpillCache() as source:
+        source.append(batch)
+    write(path, [1, 2])
+    obstacle(path / name)
+    before = contents(path)
+    with pytest.raises(SchemaError, match=f"{name}.*not this cache's"):
+        source.view().save(path, overwrite=True)
+    with pytest.raises(SchemaError, match=f"{name}.*not this cache's"), SpillCache(path, mode="w") as cache:
+        cache.append(batch)
+    assert contents(path) == before
+
+
 @pytest.mark.parametrize("options", [{}, {"index": ["3"]}])
 @pytest.mark.parametrize("mistake", [lambda cache: undefined, lambda cache: cache.append(object())])  # noqa: F821
 def test_a_cache_stays_until_its_replacement_has_a_batch(path, mistake, options):

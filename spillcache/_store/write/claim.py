@@ -4,7 +4,7 @@ import dataclasses
 import logging
 from collections.abc import Sequence
 
-from spillcache._base.errors import CacheExistsError, CacheLockedError, StaleCacheError
+from spillcache._base.errors import CacheExistsError, CacheLockedError, SchemaError, StaleCacheError
 from spillcache._base.lazily import lazily
 from spillcache._base.selections import as_array
 from spillcache._store.files.local import Folder
@@ -20,6 +20,7 @@ from spillcache._store.read.catalog import Catalog
 from spillcache._store.read.snapshot import Snapshot
 from spillcache._store.write import deleting, sealing
 from spillcache._store.write.ledger import Clerk, with_names_placed
+from spillcache._store.write.schema import Schema
 
 _INDEX_BUDGET_NBYTES = 8_000_000
 _log = logging.getLogger("spillcache")
@@ -115,6 +116,16 @@ class Claim:
         commits = () if self.start.rank is None else self.found.commits
         if any(commit.num_names for commit in commits) and (len(commits) > 1 or not self.reopened):
             self.clerk.change(lambda now: with_names_placed(now, commits))  # whatever this writer brings
+
+    def require_room(self, before: Schema, after: Schema) -> None:
+        """New fields at the root must not land on what the user keeps there."""
+        homes = filenames.field_directories(kind.keys for kind in after.fields.values())
+        new = [home for path, home in zip(after.fields, homes, strict=True) if path not in before.fields]
+        if new and self.start.at_root and (name := deleting.in_the_way(self.store, new)):
+            raise SchemaError(
+                f"field {name.partition('/')[0]!r}: expected its folder to be free, got "
+                f"{self.store.locate(name)}, which is not this cache's. Move that, or rename the field."
+            )
 
     def release(self) -> None:
         if lock := self._lock:

@@ -7,7 +7,7 @@ from collections.abc import Collection, Iterable, Iterator, Sequence
 from spillcache._base.errors import CorruptCacheError
 from spillcache._store.files.store import Store, read_whole
 from spillcache._store.format import filenames, metadata, record_file, shard
-from spillcache._store.format.record import Commit
+from spillcache._store.format.record import Commit, Role
 from spillcache._store.read import catalog
 from spillcache._store.write import sealing
 
@@ -126,11 +126,36 @@ def clear(store: Store) -> None:
     delete(store, (name for name in rest if name.endswith("-retired")))  # they say that this is no damage
 
 
+def in_the_way(store: Store, homes: Iterable[str]) -> str | None:
+    """A file of the user's that fields with these folders, at the root, would run into or overwrite."""
+    tops = set(store.names(""))
+    folders = {
+        directory
+        for home in homes
+        if home.partition("/")[0] in tops
+        for directory in (*_parents(home)[1:], home, *(f"{home}/{role}" for role in Role))
+    }
+    found = {name for name in folders if not store.remote and os.path.isfile(store.locate(name))} | {
+        f"{directory}/{entry}"
+        for directory in folders
+        for entry in store.names(directory)
+        if entry in (filenames.METADATA, filenames.HIDDEN) or filenames.SHARD.fullmatch(entry)
+    }
+    if found:
+        commit = _readable(store, filenames.record("0")) or _readable(store, filenames.retired("0"))
+        found.difference_update(_at_root(store, commit) if commit and commit.at_root else _stamped(store))
+    return min(found, default=None)
+
+
+def _readable(store: Store, record: str) -> Commit | None:
+    with contextlib.suppress(FileNotFoundError, CorruptCacheError):
+        return catalog.parsed(store, record, record_file.parse)
+    return None
+
+
 def _delete_data(store: Store, slot: str) -> None:
     """Everything of a part whose record is retired, or lost."""
-    commit = None
-    with contextlib.suppress(FileNotFoundError, CorruptCacheError):
-        commit = catalog.parsed(store, filenames.retired(slot), record_file.parse)
+    commit = _readable(store, filenames.retired(slot))
     folders = [filenames.part_prefix(slot, at_root=False)[:-1]]
     if slot == "0" and (commit is None or commit.at_root):
         files = list(_at_root(store, commit) if commit else _stamped(store))

@@ -265,6 +265,10 @@ class PartWriter:
         before, old = self._state.tally, self._state.layout
         if schema is old.schema and (names is None or Role.DIGESTS in old.by_field[None]):
             return old
+        try:
+            self.claim.require_room(old.schema, schema)
+        except OSError as error:
+            raise self._explained(error) from error
         layout = self._builder.extended(old, schema, leaves, () if names is None else index.name_roles(names))
         for path, kind in schema.fields.items():
             encoding.catch_up(kind, layout.by_field[path], before, blank=path in old.schema.fields)
