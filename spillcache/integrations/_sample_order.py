@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import weakref
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import torch
 
 from spillcache._base.errors import index_refusal
 from spillcache._base.extras import require
 from spillcache._predict.loading import agreement, loaders, tracing
+from spillcache._predict.store import Facts
 
 if TYPE_CHECKING:
     from accelerate import Accelerator  # type: ignore[import-untyped]
@@ -38,9 +39,10 @@ class SampleOrder:
         self.loader = loader
         if loaders.names_its_batches(loader) and not (as_they_come or loaders.starts_midway(loader)):
             if loader not in _copies:
-                _copies[loader] = tracing.traced(loader)
                 if accelerator.num_processes > 1:
-                    agreement.require_same_data(_from_rank_0, loader)
+                    with agreement.together(lambda fits: all(_accelerate.gather_object([fits]))):
+                        agreement.require_same_data(_from_rank_0, loader)
+                _copies[loader] = tracing.traced(loader)
             self.loader = _copies[loader]
             self._trace = tracing.trace_of(self.loader)
         # Whether any sample may be read at another place than it was computed, or be left out.
@@ -72,5 +74,5 @@ class SampleOrder:
         return numbers
 
 
-def _from_rank_0(name: str, facts: dict[str, Any]) -> dict[str, Any]:
+def _from_rank_0(name: str, facts: Facts) -> Facts:
     return dict(_accelerate.broadcast_object_list([facts])[0])

@@ -3,17 +3,19 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import warnings
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from importlib import import_module
 from importlib.util import find_spec
 from typing import TYPE_CHECKING, Any
 
-from spillcache import CacheExistsError, SpillCache, StaleCacheError
+from spillcache import CacheExistsError, SpillCache
 from spillcache._base import checks
 from spillcache._base.errors import index_refusal
 from spillcache._base.extras import require
 from spillcache._predict.loading import agreement, loaders, tracing
+from spillcache._predict.store import Facts
 from spillcache._store.files.store import Location
 from spillcache.integrations._numbered import Destination, EarlierRuns, Peers, checked
 
@@ -292,7 +294,8 @@ def _is_indexed(trainer: Trainer, group: list[Any]) -> bool:
         return False
     own_data = trainer.world_size > 1 and loaders.is_sequential(loader)
     if trainer.world_size > 1 and not trace.agreed:
-        with _on_every_rank(trainer) as agree:
+        agree = functools.partial(_from_rank_0, trainer)
+        with agreement.together(trainer.strategy.reduce_boolean_decision):
             if own_data:
                 agreement.require_own_data(agree, loader, trainer.global_rank)
             else:
@@ -301,16 +304,8 @@ def _is_indexed(trainer: Trainer, group: list[Any]) -> bool:
     return not own_data
 
 
-@contextlib.contextmanager
-def _on_every_rank(trainer: Trainer) -> Iterator[agreement.Agree]:
-    """Gives rank 0's facts. If one rank then fails, all do, so that none is left waiting."""
-    try:
-        yield lambda _, facts: trainer.strategy.broadcast(facts)
-    except Exception:
-        trainer.strategy.reduce_boolean_decision(False)
-        raise
-    if not trainer.strategy.reduce_boolean_decision(True):
-        raise StaleCacheError("the ranks' data sets do not fit together. Another rank's error says how.")
+def _from_rank_0(trainer: Trainer, name: str, facts: Facts) -> Facts:
+    return trainer.strategy.broadcast(facts)
 
 
 def _warn_if_kept_in_ram(trainer: Trainer) -> None:

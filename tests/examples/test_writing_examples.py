@@ -2,6 +2,8 @@
 
 import math
 import re
+import runpy
+import sys
 
 import pytest
 import torch
@@ -12,6 +14,18 @@ from tests.store.format.test_stock_readers import with_tensorstore, with_xarray,
 from tests.support import ROOT, SLACK_GB, assert_same_bits, run_python
 
 EXAMPLES = ROOT / "examples"
+
+
+@pytest.fixture
+def run_here(monkeypatch, capsys):
+    """Runs an example in this process, since importing transformers again would take longer than it does."""
+
+    def run(name, *args):
+        monkeypatch.setattr(sys, "argv", [name, *map(str, args)])
+        runpy.run_path(str(EXAMPLES / name), run_name="__main__")
+        return capsys.readouterr().out
+
+    return run
 
 
 def figures(label, printed):
@@ -30,8 +44,8 @@ def test_the_demo_keeps_its_budget_learns_something_and_cleans_up(tmp_path):
     assert not list(tmp_path.iterdir())
 
 
-def test_language_model_logits_are_what_torch_cat_gives_in_every_reader(path):
-    run_python(EXAMPLES / "language_model.py", "write", path, "--passages", 5, "--budget-gb", 0.016)
+def test_language_model_logits_are_what_torch_cat_gives_in_every_reader(path, run_here):
+    run_here("language_model.py", "write", path, "--passages", 5, "--budget-gb", 0.016)
     printed = run_python(EXAMPLES / "language_model.py", "read", path)
 
     view = spillcache.open(path).torch()
@@ -48,9 +62,9 @@ def test_language_model_logits_are_what_torch_cat_gives_in_every_reader(path):
     assert figures("perplexity", printed) == [pytest.approx(math.exp(loss), rel=1e-3)]
 
 
-def test_token_embeddings_are_those_of_each_sentence_alone(path):
+def test_token_embeddings_are_those_of_each_sentence_alone(path, run_here):
     query = "Assert statements insert debugging assertions"
-    printed = run_python(EXAMPLES / "token_embeddings.py", path, "--sentences", 40, "--query", query)
+    printed = run_here("token_embeddings.py", path, "--sentences", 40, "--query", query)
 
     name = "sentence-transformers/all-MiniLM-L6-v2"
     tokenizer, model = (

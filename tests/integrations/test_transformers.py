@@ -485,11 +485,24 @@ def test_two_processes(tmp_path):
     assert_same_bits(spillcache.open(tmp_path / "runs" / "0")["predictions"].padded(-100), expected[0])
 
 
+def assert_other_data_and_padded_means_are_refused(folder, data):
+    model = Tagger(lambda logits: {"peak": logits.amax()})
+    trainer = build(SpillTrainer, folder, model, spill_path=folder / "means")
+    with pytest.raises(spillcache.StaleCacheError, match=r"other data|Another rank"):
+        trainer.predict(data[::-1] if trainer.args.process_index else data)
+    trainer.predict(data[:8])
+    assert np.isfinite(spillcache.open(folder / "means" / "0").batch_mean("predictions/1"))
+    trainer.predict(data)
+    with pytest.raises(ValueError, match="padding"):
+        spillcache.open(folder / "means" / "1").batch_mean("predictions/1")
+
+
 def on_each_rank(folder):
     """Thirteen samples in batches of four leave rank 1 with three repeats, and in threes with a batch."""
     data = make_data()
     ordered = build(Trainer, folder).predict(data)
     assert len(ordered.predictions) == len(data)
+    assert_other_data_and_padded_means_are_refused(folder, data)
     for spill_path in None, folder / "runs":
         options = {"spill_path": spill_path, "spill_options": {"mode": "w"}}
         for size in 4, 3:

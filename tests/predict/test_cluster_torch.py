@@ -193,7 +193,12 @@ def test_a_task_with_other_fields_or_another_model_is_refused(client, tmp_path):
         predict(own_weights, client, tmp_path / "weights")
 
 
-def test_ctrl_c_cancels_the_tasks(model, client, path, tmp_path):
+def test_ctrl_c_cancels_the_tasks(model, client, path, tmp_path, request):
+    # A shell's background job ignores the signal. If this fails, no task may be left to block a worker.
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)
+    request.addfinalizer(lambda: signal.signal(signal.SIGINT, before))
+    request.addfinalizer((tmp_path / "go on").touch)
+
     def step(model, x):
         outputs = model(x)
         while not (tmp_path / "go on").exists():

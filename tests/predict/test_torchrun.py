@@ -47,7 +47,9 @@ def test_a_killed_run_resumes_with_another_world_size_and_batch_size(path, tmp_p
     resumed, pixels = torchrun(3, tmp_path / "second", "finish", path, batch_size=50)
     assert resumed.returncode == 0, resumed.stderr
     assert f"{SAMPLES} samples in data-set order" in resumed.stdout
-    assert sorted(sample_of[pixel] for pixel in pixels) == sorted(set(range(SAMPLES)) - committed)
+    seen = [sample_of[pixel] for pixel in pixels]
+    assert sorted(at for at in seen if at not in committed) == sorted(set(range(SAMPLES)) - committed)
+    assert sum(at in committed for at in seen) == 3 * 4 * 8  # the check: four stored batches on each rank
 
     view = spillcache.open(path)
     with torch.no_grad():

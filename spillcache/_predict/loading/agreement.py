@@ -1,6 +1,7 @@
 """Whether writers that go by position have the same data, by the checksums of a few samples."""
 
-from collections.abc import Callable
+import contextlib
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
@@ -11,6 +12,18 @@ from spillcache._predict.loading import contents, loaders, randomness
 Agree = Callable[[str, dict[str, Any]], dict[str, Any]]  # gives the first writer's facts of that name
 _Checksums = dict[str, dict[str, int]]  # of each value of the sample at each position, as JSON
 _PROBED, _RELOADS = 8, 8
+
+
+@contextlib.contextmanager
+def together(all_of: Callable[[bool], bool]) -> Iterator[None]:
+    """Ranks of one process group fail if any does, so that none is left waiting. `all_of` is a collective."""
+    try:
+        yield
+    except Exception:
+        all_of(False)
+        raise
+    if not all_of(True):
+        raise StaleCacheError("the ranks' data sets do not fit together. Another rank's error says how.")
 
 
 def require_same_data(agree: Agree, loader: loaders.Batched) -> None:

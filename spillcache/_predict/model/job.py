@@ -141,7 +141,7 @@ def _with_kept(outputs: object, extras: dict[Key, object]) -> object:
             f"field {name!r}: expected it in the outputs or in keep=, got it in both. "
             f"Rename the kept one: keep={{'input_{name}': ...}}."
         )
-    both = _Outputs({**merged, **extras})
+    both = _Outputs([*merged.items(), *extras.items()])
     vars(both).update(containers.attachments(outputs, merged) if members is not None else {})
     return both
 
