@@ -154,6 +154,7 @@ def _on_dask(count: int, folder: Path) -> Measures:
     model, tokenize = _encoder()
     loader = DataLoader(_sentences(count), BATCH_SIZE, collate_fn=tokenize)
     settings = {"n_workers": 2, "threads_per_worker": 1, "host": "127.0.0.1", "dashboard_address": None}
+    settings["scheduler_kwargs"] = {"dashboard_address": "127.0.0.1:0"}  # or it takes a fixed port
     with LocalCluster(**settings) as cluster, Client(cluster) as client:
         client.gather([client.submit(_warm_up, workers=[name], pure=False) for name in client.nthreads()])
         predict = partial(

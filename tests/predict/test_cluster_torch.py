@@ -26,6 +26,7 @@ X = torch.arange(60.0)[:, None]
 @pytest.fixture(scope="module")
 def client():
     settings = {"n_workers": 2, "threads_per_worker": 2, "host": "127.0.0.1", "dashboard_address": None}
+    settings["scheduler_kwargs"] = {"dashboard_address": "127.0.0.1:0"}  # or it takes a fixed port
     with LocalCluster(**settings, silence_logs=50) as cluster, Client(cluster) as client:
         yield client
 
