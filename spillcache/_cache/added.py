@@ -26,7 +26,7 @@ from spillcache._store.format.record import Mark
 from spillcache._store.format.tree import Tree
 from spillcache._store.read import catalog
 from spillcache._store.read.snapshot import Snapshot, read_snapshot
-from spillcache._store.write import additions
+from spillcache._store.write import additions, sealing
 from spillcache._store.write.arguments import ANY, new_commit
 from spillcache._store.write.claim import Claim
 from spillcache._store.write.failures import failing_to, passing_through
@@ -79,6 +79,10 @@ def add_fields(
     advice = "It reads as before. To keep them elsewhere, use view.assign(fields).save(dest)."
     with failing_to(f"add fields to {store.root}", advice):
         snapshot = read_snapshot(store, min(budget // 4, VIEW_NBYTES), partial=True)
+        stragglers = [c for c in snapshot.commits if c.rank is None and not (c.closed or c.sealed)]
+        if stragglers and not snapshot.shortfall():  # their copies could replace those that get the fields
+            sealing.stop(store, stragglers)
+            snapshot = read_snapshot(store, min(budget // 4, VIEW_NBYTES), partial=True)
         if shortfall := snapshot.shortfall():
             raise IncompleteCacheError(
                 f"cannot add fields to {store.root}, which is unfinished: {shortfall}. Finish it with "

@@ -1,6 +1,7 @@
 """`finish` and `remove`."""
 
 import dataclasses
+import logging
 from collections.abc import Mapping
 from typing import Any
 
@@ -16,6 +17,8 @@ from spillcache._store.write.ledger import Clerk, with_names_placed
 from spillcache._view.cache_view import CacheView
 from spillcache._view.open import open as open_cache
 
+_log = logging.getLogger("spillcache")
+
 
 def finish(path: Location, *, storage_options: Mapping[str, Any] | None = None) -> CacheView:
     """Say that what a cache has committed is all there is, and return its view.
@@ -28,9 +31,7 @@ def finish(path: Location, *, storage_options: Mapping[str, Any] | None = None) 
         if not catalog.read_commits(store):
             raise catalog.no_commit(store)
         with sealing.without_writers(store):
-            unclosed = [each for each in catalog.read_commits(store) if not (each.closed or each.sealed)]
-            for _ in catalog.in_parallel(store, lambda each: sealing.stop(store, each), unclosed):
-                pass
+            sealing.stop(store, catalog.read_commits(store))
             snapshot = read_snapshot(store, VIEW_NBYTES, partial=True)
             commits, state = snapshot.commits, finishing.state_of(snapshot.commits, snapshot.num_samples)
             Clerk(store, snapshot.catalog.ledger, commits).change(
@@ -38,6 +39,7 @@ def finish(path: Location, *, storage_options: Mapping[str, Any] | None = None) 
             )
             if commits[0].at_root:
                 commit.describe(store, metadata.documents(commits[0], commit.is_whole(store, commits[0])))
+    _log.info("%s: finished with %d samples", store.root, state.num_samples)
     return open_cache(path, partial=True, storage_options=storage_options)
 
 

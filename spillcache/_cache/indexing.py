@@ -19,6 +19,7 @@ from spillcache._store.read.parts import Part, PartSet
 from spillcache._store.read.snapshot import Snapshot
 from spillcache._store.write.commit import guard_root
 from spillcache._store.write.index import Placed
+from spillcache._store.write.ledger import with_run
 from spillcache._store.write.schema import Batch, Schema
 from spillcache._store.write.writer import PartWriter, Warden
 
@@ -100,7 +101,9 @@ class Indexer(Warden):
     def begin(self) -> None:
         claim = self._claim
         if not self._writer.temporary:
-            claim.clerk.refresh()
+            claim.confirm()
+        if claim.start.rank is None:  # also if it closes with no batch
+            claim.clerk.change(lambda now: with_run(now, claim.start, None, claim.store.root))
         if self._listed is not None and self._list_kind:
             before = claim.clerk.ledger.lists[-1:]
             self.places = listing.record(claim, self._listed, self._list_kind)

@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import functools
+import logging
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
@@ -21,6 +22,8 @@ from spillcache._store.write import additions, commit, deleting, sealing
 from spillcache._store.write.failures import failing_to
 from spillcache._store.write.ledger import Clerk, mended
 
+_log = logging.getLogger("spillcache")
+
 
 def repair(path: Location, *, storage_options: Mapping[str, Any] | None = None) -> list[str]:
     """Forget the samples in damaged or missing files, so that a resumed run computes them again.
@@ -35,7 +38,11 @@ def repair_reporting(store: Store, report: Report) -> list[str]:
     if not (catalog.slots(store) or catalog.slots_with_data(store)):
         raise catalog.no_commit(store)
     with failing_to(f"repair {store.root}", "Call repair again."), sealing.without_writers(store):
-        return list(_Repair(store).steps(report))
+        done = []
+        for step in _Repair(store).steps(report):
+            _log.info("%s: %s", store.root, step)
+            done.append(step)
+        return done
 
 
 class _Repair:
@@ -44,6 +51,7 @@ class _Repair:
 
     def steps(self, report: Report) -> Iterator[str]:
         store = self._store
+        hidden = store.names(filenames.HIDDEN)  # what comes later is a new writer's
         yield from self._records(store)
         book, problem = mended(store)
         if problem:
@@ -52,12 +60,13 @@ class _Repair:
         yield from self._nested()
         yield from self._shards(report)
         yield from self._nested()
-        yield from self._leftovers()
+        yield from self._leftovers(hidden)
 
     def _records(self, store: Store) -> Iterator[str]:
         """Stop every writer, and delete the parts whose records are lost."""
-        for match in filter(None, map(filenames.RETIRED.fullmatch, store.names(filenames.STATE))):
-            deleting.delete_part(store, match[1])  # an earlier repair was cut off
+        retired = filter(None, map(filenames.RETIRED.fullmatch, store.names(filenames.STATE)))
+        for slot in {match[1] for match in retired}.difference(catalog.slots(store)):
+            deleting.delete_part(store, slot)  # an earlier repair was cut off
         commits, problems = catalog.survey(store)
         for error in problems.values():
             if isinstance(error, UnknownFormatError):
@@ -65,9 +74,7 @@ class _Repair:
         for slot, error in problems.items():
             self._delete(store, slot, commits)
             yield f"deleted a part whose record is lost: {problem_of(error)}"
-        for each in commits:
-            if not (each.closed or each.sealed):
-                sealing.stop(store, each)
+        sealing.stop(store, commits)
 
     def _shards(self, report: Report) -> Iterator[str]:
         found = catalog.read(self._store)
@@ -114,11 +121,11 @@ class _Repair:
 
     def _nested(self) -> Iterator[str]:
         """Bring the ledger into line with the lists, names and additions that are left."""
-        store, book = self._store, self._clerk.ledger
-        commits, lists, gone = catalog.read_commits(store), {}, set()
-        for key in catalog.list_ids(dataclasses.replace(book, lists=()), commits) + [
-            each.id for each in book.lists
-        ]:
+        store, lists, gone = self._store, {}, set()
+        commits = sealing.stop(store, catalog.read_commits(store))
+        self._clerk.refresh()
+        book = self._clerk.ledger
+        for key in {*catalog.list_ids(book, commits), *(each.id for each in book.lists)}:
             with contextlib.suppress(CorruptCacheError):
                 lists[key] = catalog.read_list(store, key)
         for key, (paths, _) in book.additions.items():
@@ -156,25 +163,27 @@ class _Repair:
         if edit(book) != book:
             self._clerk.change(edit)
 
-    def _leftovers(self) -> Iterator[str]:
-        store, book = self._store, self._clerk.ledger
+    def _leftovers(self, hidden: list[str]) -> Iterator[str]:
+        store = self._store
         before = sum(store.walk("").values())
         additions.sweep(self._clerk)
+        book = self._clerk.ledger
         needed = {block.part for block in book.table} | {each.id for each in book.lists}
-        for entry in store.names(filenames.HIDDEN):
+        for entry in hidden:
             if entry.startswith("list-") and filenames.NESTED.fullmatch(entry) and entry[5:] not in needed:
                 deleting.delete_folder(store, f"{filenames.HIDDEN}/{entry}")
         for inner in (store, *(store.within(filenames.addition(key)) for key in book.additions)):
-            commits = catalog.read_commits(inner)
+            # These come first, and any writer that has begun meanwhile is stopped before its files go.
+            state, with_data = inner.names(filenames.STATE), catalog.slots_with_data(inner)
+            commits = sealing.stop(inner, catalog.read_commits(inner))
+            for slot in with_data.difference(each.slot for each in commits):
+                deleting.delete_part(inner, slot)
             for each in commits:
                 if not each.closed and (inner is not store or (each.is_blank and len(commits) > 1)):
                     deleting.delete_part(inner, each.slot)
                 else:
                     deleting.delete_uncounted(inner, each)
-            deleting.delete(
-                inner,
-                (f"{filenames.STATE}/{e}" for e in inner.names(filenames.STATE) if e.startswith("work-")),
-            )
+            deleting.delete(inner, (f"{filenames.STATE}/{e}" for e in state if e.startswith("work-")))
         if (freed := before - sum(store.walk("").values())) > 0:
             yield f"deleted {printing.size(freed)} that no commit counts"
         written = 0

@@ -101,8 +101,8 @@ def test_a_straggler_does_not_bring_back_an_older_list(path):
 
 def test_unlisted_names_of_any_writers_get_their_places_at_finish(path):
     with SpillCache(path, mode="a", rank="any") as one, SpillCache(path, mode="a", rank="any") as other:
-        fill(other, list("fad"))
-        fill(one, list("db"))
+        fill(other, list("db"))  # the first to bring a batch comes first
+        fill(one, list("fad"))
     assert not is_finished(path)
     assert_holds(spillcache.finish(path), OLD)
     stream(path, list("eac"), rank="any")

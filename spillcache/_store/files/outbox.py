@@ -18,6 +18,7 @@ _SHARD_NBYTES = 1 << 24  # a conditional put is sent from memory, in one piece
 _FREE_PUTS = 2  # at a time, within what a budget may be exceeded by
 _MAX_PUTS = 8
 _MAX_PUT_NBYTES = 4 * _SHARD_NBYTES
+_FETCH_NBYTES = 1 << 22
 _MAX_TRIES = 10
 
 
@@ -28,6 +29,7 @@ class Outbox(Folder):
     def __init__(self, bucket: Bucket, record: str, working: str, parent: str | None, budget: int) -> None:
         """Names that begin with `working` are files in a temporary folder within `parent`."""
         super().__init__(bucket.root, durable=False)
+        self._direct = False  # its files are read again at once, and need never reach the disk
         self._bucket, self._record, self._working = bucket, record, working
         self._local = TemporaryFolder(parent)
         more_puts = min(budget // 8 // _SHARD_NBYTES, _MAX_PUTS - _FREE_PUTS)
@@ -62,31 +64,46 @@ class Outbox(Folder):
     def link(self, name: str, working: str) -> bool:
         return False
 
+    def copy(self, source: str, name: str, start: int, stop: int) -> None:
+        try:
+            for at in range(start, stop, _FETCH_NBYTES):
+                super().copy(source, name, at, min(at + _FETCH_NBYTES, stop))
+        except FileNotFoundError:
+            self._confirm()
+            raise
+
     def move(self, old: str, new: str) -> None:
         self._confirm()
         self._bucket.move(old, new)
 
+    def put(self, working: str, name: str, data: bytes) -> None:
+        if name == self._record:
+            self.adopt(data)
+        self._put(name, data)
+
     def publish(self, working: str, name: str) -> None:
         file = Path(self.locate(working))
-        if name == self._record:
-            self.adopt(file.read_bytes())
         with self._turns:
-            self._put(name, file)
+            self._confirm()  # nothing refuses a new name, which would be litter in someone else's place
+            if file.stat().st_size > _MAX_PUT_NBYTES:  # a shard of huge rows goes in parts, with no condition
+                self._bucket.upload(name, file)
+            else:
+                self._put(name, file)
         self.discard(working)
 
-    def _put(self, name: str, file: Path) -> None:
-        if file.stat().st_size > _MAX_PUT_NBYTES:  # a shard of huge rows goes in parts, with no condition
-            self._confirm()
-            return self._bucket.upload(name, file)
+    def _put(self, name: str, content: bytes | Path) -> None:
         for _ in range(_MAX_TRIES):
-            if (version := self._bucket.put_if(name, file, self._versions.get(name))) is not None:
+            if (version := self._bucket.put_if(name, content, self._versions.get(name))) is not None:
                 self._versions[name] = version
-                return None
-            self._versions[name] = self._bucket.version(name)  # first, or it could be a successor's
+                return
+            found = self._bucket.version(name)  # first, or it could be a successor's
             self._confirm()
+            self._versions[name] = found
         raise OSError(errno.EAGAIN, f"{self.locate(name)} refuses every conditional put")
 
     def _confirm(self) -> None:
+        if (known := self._versions.get(self._record)) and self._bucket.version(self._record) == known:
+            return
         record = read_if_there(self._bucket, self._record, 1 << 30)
         if record is None or hashlib.sha256(record).digest() not in self._own_records:
             raise LostError(errno.ESTALE, "this writer's part was sealed, removed or taken over by another")

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import mmap
 import os
 import re
 import sys
@@ -77,9 +78,11 @@ def _request(
             return method(bucket, name, *args, **kwargs)
         except exceptions.PreconditionError:
             raise ReplacedError(bucket.locate(name)) from None
-        except exceptions.BaseError as error:
+        except (exceptions.BaseError, FileNotFoundError) as error:
             status = _STATUS.search(str(error))
-            kind = _ERROR_OF.get(status[1] if status else "", OSError)
+            kind = _ERROR_OF.get(
+                status[1] if status else "", type(error) if isinstance(error, OSError) else OSError
+            )
             raise kind(f"{bucket.locate(name)}: {bucket.options.hide(_gist(error))}") from None
 
     return request
@@ -155,11 +158,14 @@ class Bucket:
         """Write an object if it has this version, or with `None` if there is none. Returns its new one."""
         from obstore import exceptions
 
-        mode = (
-            "overwrite" if self._client.config.get("conditional_put") == "disabled" else version or "create"
-        )
+        mode = version or "create"
+        if self._client.config.get("conditional_put") == "disabled":  # this misses only a put in between
+            if self.version(name) != version:
+                return None
+            mode = "overwrite"
+        data = _loaded(content) if isinstance(content, Path) else content
         try:
-            return _version(self._client.put(self._key(name), content, mode=mode, use_multipart=False))
+            return _version(self._client.put(self._key(name), data, mode=mode, use_multipart=False))
         except (exceptions.AlreadyExistsError, exceptions.PreconditionError):
             return None
 
@@ -194,6 +200,16 @@ class Bucket:
 
     def _key(self, name: str) -> str:
         return f"{self._within}/{name}".strip("/")
+
+
+def _loaded(file: Path) -> mmap.mmap:
+    """In memory that goes back to the system. What obstore reads by itself stays with each of its threads."""
+    with file.open("rb", buffering=0) as source:
+        memory = mmap.mmap(-1, file.stat().st_size, access=mmap.ACCESS_COPY)
+        rest = memoryview(memory)
+        while rest and (count := source.readinto(rest)):
+            rest = rest[count:]
+    return memory
 
 
 def _version(meta: Mapping[str, str | None]) -> Version:
@@ -256,7 +272,8 @@ def _claim_obstore() -> None:
 
 
 def _gist(error: BaseException) -> str:
-    return " ".join(str(error).partition("Debug source")[0].split())
+    """Without the query of any URL, where Azure's signatures go."""
+    return " ".join(re.sub(r"(://[^\s?]*)\?\S*", r"\1", str(error).partition("Debug source")[0]).split())
 
 
 if hasattr(os, "register_at_fork"):

@@ -53,9 +53,8 @@ class StorageOptions:
         return StorageOptions, (harmless, token)
 
     def hide(self, message: str) -> str:
-        for secret in sorted(set(_strings(self.values)) - set(_strings(_harmless(self.values))), key=len)[
-            ::-1
-        ]:
+        secrets = set(_strings(self.values)) - set(_strings(_harmless(self.values)))
+        for secret in sorted(secrets, key=len, reverse=True):
             message = message.replace(secret, "***") if len(secret) > 4 else message
         return message
 

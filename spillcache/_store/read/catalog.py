@@ -93,7 +93,7 @@ def read_ledger(store: Store) -> Ledger:
         number = max(ledger_numbers(store), default=0)
         name = filenames.entry(number) if number else filenames.ADDED
         with contextlib.suppress(FileNotFoundError):
-            return parsed(store, name, ledger.parse if number else ledger.parse_added)
+            return read_entry(store, number) if number else parsed(store, name, ledger.parse_added)
         # An addition is on record before it has a folder.
         lost = number or sorted(
             entry for entry in store.names(filenames.HIDDEN) if entry.startswith("added-")
@@ -104,6 +104,15 @@ def read_ledger(store: Store) -> Ledger:
             raise _being_removed(store)
         if seen == (seen := lost):
             raise damaged(f"the record {store.locate(name if number else filenames.LEDGER)} is missing.", FIX)
+
+
+def read_entry(store: Store, number: int) -> Ledger:
+    def parse(data: bytes) -> Ledger:
+        if (found := ledger.parse(data)).number != number:
+            raise FormatError(f"it is version {found.number} of the ledger")
+        return found
+
+    return parsed(store, filenames.entry(number), parse)
 
 
 def ledger_numbers(store: Store) -> set[int]:
@@ -172,7 +181,7 @@ def survey(store: Store) -> tuple[list[Commit], dict[str, CorruptCacheError]]:
     with_data = slots_with_data(store)  # first, since a part's record comes before its data
     listed = slots(store)
     found = dict(zip(listed, in_parallel(store, attempt, listed), strict=True))
-    if lost := with_data.difference(listed):
+    if lost := {slot for slot in with_data.difference(listed) if not _is_litter(store, slot)}:
         # Look for an explanation first: it goes only once the data has gone, or a record has come.
         state = {f"{filenames.STATE}/{entry}" for entry in store.names(filenames.STATE)}
         if any(filenames.retired(slot) in state for slot in lost):
@@ -192,6 +201,18 @@ def slots_with_data(store: Store) -> set[str]:
     return {match[1] for match in map(filenames.PART.fullmatch, hidden) if match} | (
         {"0"} if "batches" in hidden else set()
     )
+
+
+def _is_litter(store: Store, slot: str) -> bool:
+    """Whether a part with no record is only what a writer still had on its way when its cache was removed.
+
+    Its shards come before a commit and its metadata after it, so such a writer cannot have left both.
+    """
+    homes = (
+        f"{filenames.part_prefix(slot, root)}{filenames.HIDDEN}/batches" for root in {False, slot == "0"}
+    )
+    both = {filenames.METADATA, filenames.shard(0, 0)}
+    return store.remote and not any(both.issubset(store.names(home)) for home in homes)
 
 
 def _being_removed(store: Store) -> IncompleteCacheError:

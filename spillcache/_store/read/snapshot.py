@@ -103,6 +103,10 @@ class Snapshot(PartSet):
                 return self._added_orders[number]
         return self.order if self.fields[path].type.scope == Scope.SAMPLE else Order(self.kept_rows(path))
 
+    def counted_rows(self, path: str) -> Selection:
+        """A field's stored rows, with repeats, but without those that are forgotten."""
+        return next((group.parts for group in self.additions if path in group.fields), self).kept_rows(path)
+
     @property
     def num_samples(self) -> int:
         return len(self.order)

@@ -1,6 +1,8 @@
 """`Claim`: taking possession of a part, to create it, to go on with it, or to replace the cache."""
 
+import contextlib
 import dataclasses
+import errno
 import logging
 from collections.abc import Sequence
 
@@ -11,6 +13,7 @@ from spillcache._store.files.local import Folder
 from spillcache._store.files.lock import Lock
 from spillcache._store.files.outbox import Outbox
 from spillcache._store.files.remote import Bucket
+from spillcache._store.files.store import LostError
 from spillcache._store.format import filenames, record_file
 from spillcache._store.format.ledger import Ledger
 from spillcache._store.format.parsing import VERSION
@@ -105,6 +108,8 @@ class Claim:
                 deleting.clear(store)
             store.sync()
             self.replacing = False
+        elif store.remote and not self.is_new:
+            self.confirm()
         for earlier in self._earlier:
             if not (earlier.sealed or earlier.closed):
                 self._seal(earlier)
@@ -126,6 +131,16 @@ class Claim:
                 f"field {name.partition('/')[0]!r}: expected its folder to be free, got "
                 f"{self.store.locate(name)}, which is not this cache's. Move that, or rename the field."
             )
+
+    def confirm(self) -> None:
+        """Raise if the cache is no longer the one that was found. A bucket has no lock that would show it."""
+        self.clerk.refresh()
+        commits = self._found.commits if self._found and self.store.remote else ()
+        if first := next((commit for commit in commits if not commit.is_blank), None):
+            with contextlib.suppress(FileNotFoundError):
+                if catalog.read_commit(self.store, first.slot).id == first.id:
+                    return
+            raise LostError(errno.ESTALE, "the cache was removed or replaced")
 
     def release(self) -> None:
         if lock := self._lock:

@@ -71,7 +71,7 @@ def delete_uncounted(store: Store, commit: Commit) -> int:
 
 def delete_part(store: Store, slot: str) -> None:
     """Its record goes first, so that a part that is cut short here never opens."""
-    with contextlib.suppress(OSError):  # it may be missing
+    if slot in catalog.slots(store):
         store.move(filenames.record(slot), filenames.retired(slot))
     store.sync()
     _delete_data(store, slot)
@@ -156,6 +156,7 @@ def _readable(store: Store, record: str) -> Commit | None:
 def _delete_data(store: Store, slot: str) -> None:
     """Everything of a part whose record is retired, or lost."""
     commit = _readable(store, filenames.retired(slot))
+    commit = commit if commit and commit.slot == slot else None
     folders = [filenames.part_prefix(slot, at_root=False)[:-1]]
     if slot == "0" and (commit is None or commit.at_root):
         files = list(_at_root(store, commit) if commit else _stamped(store))

@@ -84,7 +84,7 @@ def mended(store: Store) -> tuple[Ledger, str | None]:
     numbers, found = sorted(catalog.ledger_numbers(store)), Ledger()
     for number in reversed(numbers):
         with contextlib.suppress(FileNotFoundError, CorruptCacheError):
-            found = catalog.parsed(store, filenames.entry(number), ledger.parse)
+            found = catalog.read_entry(store, number)
             break
     _publish(store, dataclasses.replace(found, number=max(numbers, default=0) + 1, id=os.urandom(16).hex()))
     return catalog.read_ledger(store), problem

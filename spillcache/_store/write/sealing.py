@@ -3,13 +3,13 @@
 import contextlib
 import dataclasses
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 
 from spillcache._base.errors import CacheExistsError, CacheLockedError
 from spillcache._store.files.local import Folder
 from spillcache._store.files.lock import Lock
 from spillcache._store.files.store import Store, read_if_there
-from spillcache._store.format import filenames, record_file
+from spillcache._store.format import filenames, metadata, record_file
 from spillcache._store.format.parsing import MAX_NBYTES, VERSION
 from spillcache._store.format.record import Commit
 from spillcache._store.read import catalog
@@ -21,10 +21,11 @@ def require_cache_or_nothing(store: Store, fix: str) -> None:
             return
         if os.path.lexists(store.root) and not os.path.isdir(store.root):
             raise CacheExistsError(f"{store.root} is a file, not a cache, and was left alone. {fix}")
+    elif read_if_there(store, metadata.file_name(filenames.STATE), 1):  # a listing grows with the parts
+        return
     entries = set(store.names(""))
-    # A bucket has no empty directories, and another writer may be making a folder's just now.
-    being_made = entries == {filenames.HIDDEN} and set(store.names(filenames.HIDDEN)) <= {"state"}
-    if entries and not being_made and "state" not in store.names(filenames.HIDDEN):
+    # Another writer may be making it just now, or one of a removed cache may have left something.
+    if entries - {filenames.HIDDEN} and "state" not in store.names(filenames.HIDDEN):
         raise CacheExistsError(f"{store.root} is not empty and is not a cache, and was left alone. {fix}")
 
 
@@ -85,9 +86,15 @@ def seal(store: Store, slot: str, edit: Callable[[Commit], Commit] = lambda comm
     return None
 
 
-def stop(store: Store, commit: Commit) -> None:
-    """End any writer of a part. Call it `without_writers`, whose locks speak for a folder's ranks."""
-    if store.remote or commit.rank is None:
-        seal(store, commit.slot)
-    else:
-        fence(store, commit.slot)
+def stop(store: Store, commits: Sequence[Commit]) -> list[Commit]:
+    """End the writers of these parts, and return their last commits. Call it `without_writers`."""
+
+    def last(commit: Commit) -> Commit | None:
+        if store.remote or commit.rank is None:
+            return commit if commit.closed or commit.sealed else seal(store, commit.slot)
+        fence(store, commit.slot)  # a rank's part in a folder may be reopened
+        with contextlib.suppress(FileNotFoundError):
+            return catalog.read_commit(store, commit.slot)
+        return None
+
+    return list(filter(None, catalog.in_parallel(store, last, commits)))

@@ -134,10 +134,12 @@ class PartWriter:
 
     def _put_on_record(self) -> None:
         """The generation must be on record before any shard carries it. The rest of `start` can wait."""
-        found, start = self.claim.reopened, self.claim.start
         self.claim.begin()
         self.folder.sync()
-        self._committer.record(dataclasses.replace(found, generation=start.generation) if found else start)
+        if self.start.rank is None:  # its copies must not take the place of any that are stored by now
+            self.claim.start = dataclasses.replace(self.start, activity=Activity(time.time()))
+            self.amend(activity=self.start.activity)
+        self._committer.record(self._without_batches(self.start, close=False))
 
     def _before_spilling(self) -> None:
         if machine.memory_backed(root := self.folder.local_root):
@@ -393,6 +395,10 @@ class PartWriter:
         """A writer's arguments take effect with its first batch, or when it closes the part."""
         if self.claim.reopened and not close:
             return dataclasses.replace(self.claim.reopened, generation=commit.generation)
+        if commit.rank is None and not close:  # the ledger may yet refuse it
+            return dataclasses.replace(
+                commit, attrs={}, fingerprint=None, expected_samples=None, provenance=None
+            )
         if self.claim.finished:
             return dataclasses.replace(commit, expected_samples=self.claim.stated_samples)
         return commit

@@ -8,6 +8,7 @@ from collections.abc import Hashable, Sequence
 import numpy as np
 
 from spillcache._base import machine
+from spillcache._base.errors import CorruptCacheError
 from spillcache._base.ragged import RaggedBlock, block_of, row_sizes, take_runs
 from spillcache._base.recent import Recent
 from spillcache._base.selections import (
@@ -25,6 +26,7 @@ from spillcache._base.selections import (
 from spillcache._lazy.graph.offsets import RUN_OVERHEAD_NBYTES
 from spillcache._lazy.graph.source import Request, RowShape, Source
 from spillcache._lazy.ragged.rectangular import Joined
+from spillcache._lazy.ragged.rows import TakenRows
 from spillcache._lazy.ragged.source import Ragged, RowLayout
 from spillcache._store.format import topk
 from spillcache._store.read.fields import FieldReader
@@ -49,7 +51,9 @@ class RaggedSource(NumberSource, Ragged):
         if self.row_ndim < 2:
             return (None,) * self.row_ndim
         if self.field not in _row_shapes:
-            _row_shapes[self.field] = type(self)(self.subset, self.field.path, True).bounds.row_shape
+            stored = type(self)(self.subset, path := self.field.path, True)
+            counted = TakenRows(stored, self.subset.snapshot.counted_rows(path))
+            _row_shapes[self.field] = counted.bounds.row_shape
         return _row_shapes[self.field]
 
     @property
@@ -66,7 +70,11 @@ class RaggedSource(NumberSource, Ragged):
             wanted = range(first, min(stop + -stop % _PAGE_ROWS, self.field.rows))
             part = slice(stored[0] - first, stop - first)
         if (found := self._located.get(key := hashable(wanted))) is None:
-            self._located.put(key, found := self.field.locate(wanted), max(len(wanted), _PAGE_ROWS))
+            try:
+                found = self.field.locate(wanted)
+            except CorruptCacheError:  # the rest of the page may lie in a file that `repair` gave up
+                return self.field.locate(stored)
+            self._located.put(key, found, max(len(wanted), _PAGE_ROWS))
         return found[0][part], found[1][part]
 
     def runs(self, starts: np.ndarray, lengths: np.ndarray) -> np.ndarray:
