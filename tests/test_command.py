@@ -166,6 +166,40 @@ def test_verify_names_the_damaged_field_and_file(damaged):
     assert json.loads(run("verify", "--json", damaged, status=DAMAGED))["problems"] == [problem]
 
 
+def test_repair_says_what_it_forgot_and_info_shows_it_by_part(damaged):
+    forgot, *_ = json.loads(run("repair", "--json", damaged))["done"]
+    assert forgot.startswith("forgot 6 samples of rank 0")
+    assert run("repair", damaged) == f"{damaged} needed no repair\n"
+    write(damaged, [0, 1], mode="a", rank="any")
+    first, second = json.loads(run("info", "--parts", "--json", damaged, status=UNFINISHED))["parts"]
+    assert (first["state"], first["num_samples"], first["forgotten_samples"]) == ("sealed", 0, 6)
+    assert (second["state"], second["num_samples"], second["rank"]) == ("closed", 2, None)
+    assert second["samples_per_s"] > 0
+    assert second["versions"]["spillcache"] == spillcache.__version__
+
+
+def test_info_shows_the_bytes_that_no_commit_counts(finished):
+    (finished / "_spillcache/state/work-0-left").write_bytes(bytes(3000))
+    *_, headings, row = run("info", "--parts", finished).splitlines()
+    assert row.split()[:3] == ["0", "closed", "6"]
+    assert row[: headings.index("uncounted") + len("uncounted")].endswith(" kB")
+
+
+def test_finish_makes_do_with_what_is_stored(unfinished):
+    assert json.loads(run("finish", "--json", unfinished))["complete"]
+    assert spillcache.open(unfinished).index.tolist() == [0, 2, 4]
+
+
+@pytest.mark.parametrize(
+    "args", [["-o", "hunter2"], ["hunter2=x"], ["-o", "token={hunter2"], ["-o", "x=hunter2"]]
+)
+def test_a_mistyped_option_is_not_repeated(args):
+    command = [*COMMAND, "info", "s3://lab/x", "-o", "endpoint=http://127.0.0.1:1", *args]
+    done = subprocess.run(command, capture_output=True, text=True, timeout=60)
+    assert done.returncode == MISTAKE
+    assert "hunter2" not in done.stdout + done.stderr
+
+
 def test_merge_orders_its_sources_and_describes_the_result(tmp_path):
     sources = write(tmp_path / "even", [4, 0, 2]), write(tmp_path / "odd", [5, 3, 1])
     shown = run("merge", *sources, tmp_path / "all")
@@ -203,6 +237,8 @@ def test_merge_stops_at_damage_and_leaves_no_result(damaged, tmp_path):
     [
         (["info", "{new}"], "no cache at {new}"),
         (["verify", "--json", "{cache}/logits"], "no cache at"),
+        (["finish", "{new}"], "no cache at {new}"),
+        (["repair", "{new}"], "no cache at {new}"),
         (["merge", "{cache}", "{new}", "-o", "region=eu-west-1"], "for URLs"),
         (["merge", "{cache}", "{new}", "--budget-gb", "0"], "budget_gb"),
         (["merge", "{cache}", "{cache}/zarr.json/dest"], "cannot merge to"),

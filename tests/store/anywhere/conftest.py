@@ -1,7 +1,18 @@
+from pathlib import Path
+
 import pytest
 
 from tests.store.anywhere.places import InBucket, InFolder
 from tests.store.anywhere.s3 import Server
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """`make test-s3` runs only the tests that reach the server."""
+    for item in (item for item in items if item.path.parent == Path(__file__).parent):
+        place = item.callspec.params.get("place") if "place" in item.fixturenames else None
+        if place == "bucket" or (place is None and "server" in item.fixturenames):
+            item.add_marker("s3")
 
 
 @pytest.fixture(scope="session")

@@ -63,7 +63,7 @@ class InBucket(Place):
     def another(self):
         return InBucket(self.options)
 
-    @property
+    @functools.cached_property
     def _objects(self):
         return obstore.store.from_url(self.path, **self.options, client_options={"allow_http": True})
 
