@@ -258,7 +258,7 @@ def _string(name: "str | os.PathLike[str]") -> str:
 def _unsuitable(what: str, got: str) -> TypeError:
     return TypeError(
         f"{what}: expected one integer for each sample, or one string for each, got {got}. "
-        "Pass positions in the data set, or names."
+        "Convert the entries to int or to str."
     )
 
 

@@ -17,7 +17,7 @@ from spillcache._base.errors import IncompleteCacheError, SchemaError
 from spillcache._base.index import Index
 from spillcache._base.progress import Report
 from spillcache._base.selections import Selection, compact, compose, shifted
-from spillcache._cache.catching_up import Share, shares
+from spillcache._cache.catching_up import Backlog, backlogs
 from spillcache._store.files.local import Folder
 from spillcache._store.files.remote import Bucket, store_at
 from spillcache._store.files.store import Location, LostError
@@ -90,25 +90,27 @@ def add_fields(
             )
         check = functools.partial(_check_names, snapshot.fields, overwrite)
         with passing_through():
-            todo = shares(snapshot, fields, resume, lambda paths: check(paths, list(snapshot.added)))
+            todo = backlogs(snapshot, fields, resume, lambda paths: check(paths, list(snapshot.added)))
         clerk = Clerk(store, snapshot.catalog.ledger, snapshot.commits)
-        for share in todo:
-            job = _Job(store, share, _basis(snapshot, share.positions), budget, compression)
-            rest = range(len(share.positions))
+        for backlog in todo:
+            adding = _Adding(store, backlog, _basis(snapshot, backlog.positions), budget, compression)
+            rest = range(len(backlog.positions))
             with bars.bar("adding fields", progress and client is None) as report:
-                if not share.key:  # on a cluster, the first rows make the addition that the tasks fill up
-                    first, job.key = rest if client is None else rest[:1], new_commit().id
-                    with additions.adding(clerk, job.key, share.paths, functools.partial(check, share.paths)):
-                        job.write(first, report, root=True)
+                if not backlog.key:  # on a cluster, the first rows make the addition that the tasks fill up
+                    first, adding.key = rest if client is None else rest[:1], new_commit().id
+                    with additions.adding(
+                        clerk, adding.key, backlog.paths, functools.partial(check, backlog.paths)
+                    ):
+                        adding.write(first, report, root=True)
                     rest = rest[len(first) :]
                 if rest and client is None:
-                    job.write(rest, report)
+                    adding.write(rest, report)
             if rest and client is not None:
-                with passing_through(), cluster.holding(client, job) as crew:
+                with passing_through(), cluster.holding(client, adding) as crew:
                     tasks = [
                         rest[run.start : run.stop] for run in cluster.cut(client, len(rest), _TASK_SAMPLES)
                     ]
-                    crew.run(_Job.write, tasks, list(map(len, tasks)) if progress else None)
+                    crew.run(_Adding.write, tasks, list(map(len, tasks)) if progress else None)
         return open_cache(
             path, budget_gb=min(budget, VIEW_NBYTES) / 1e9, partial=True, storage_options=storage_options
         )
@@ -144,11 +146,11 @@ def drop_fields(
 
 
 @dataclasses.dataclass
-class _Job:
-    """Writes rows of a share as parts of its addition, here or on a worker."""
+class _Adding:
+    """Writes rows of a backlog as parts of its addition, here or on a worker."""
 
     store: Folder | Bucket
-    share: Share
+    backlog: Backlog
     basis: tuple[
         Selection, Sequence[tuple[int, Mark]]
     ]  # each sample's stored row; each part's first, and mark
@@ -157,7 +159,7 @@ class _Job:
     key: str = ""
 
     def write(self, places: range, report: Report = lambda *_: None, *, root: bool = False) -> None:
-        key, (stored, marks) = self.key or self.share.key, self.basis
+        key, (stored, marks) = self.key or self.backlog.key, self.basis
         rows = compose(stored, places)
         edges = np.array([first for first, _ in marks] or [0])
         touched = range(*edges.searchsorted([rows[0], rows[-1]], "right") - [1, 0]) if len(rows) else range(0)
@@ -170,8 +172,10 @@ class _Job:
             self.store.within(wanted.nested_in), dataclasses.replace(wanted, id=key) if root else wanted
         )
         index = Index(shifted(rows, -int(edges[touched[0]])) if touched else range(0))
-        shown: Tree = {path: path for path in self.share.paths}
-        contents = filling.Contents(shown, self.share.fields, compose(self.share.rows, places), index=index)
+        shown: Tree = {path: path for path in self.backlog.paths}
+        contents = filling.Contents(
+            shown, self.backlog.fields, compose(self.backlog.rows, places), index=index
+        )
         if key not in catalog.read_ledger(self.store).additions:
             raise LostError(errno.ESTALE, "they were dropped meanwhile, or the cache was removed")
         claim.lock()

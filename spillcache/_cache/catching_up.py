@@ -1,7 +1,8 @@
 """Which rows `add_fields` has to compute: those of the samples that lack them, in each array."""
 
+import glob
 import logging
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -11,19 +12,22 @@ from spillcache._base.index import Index
 from spillcache._base.selections import Selection, as_array, as_key, compact
 from spillcache._cache import likeness
 from spillcache._lazy import operations
-from spillcache._lazy.graph.source import Source
+from spillcache._lazy.graph.source import Source, walk
 from spillcache._lazy.passes import tiling
 from spillcache._store.format import field_types, tree
 from spillcache._store.read.snapshot import Snapshot, Subset
 from spillcache._view.fields import assigning
+from spillcache._view.fields.stored import FieldSource
 from spillcache._view.fields.table import Given, Table
 from spillcache._view.saving.computed import Computed
+from spillcache._view.summaries import comparing
 
 _PROBES = 32
+_ROUNDING = {"float16": 2**-9, "bfloat16": 2**-6}
 _log = logging.getLogger("spillcache")
 
 
-class Share(NamedTuple):
+class Backlog(NamedTuple):
     """Fields that are computed for the same samples."""
 
     key: str  # of their addition, if they have one yet
@@ -33,9 +37,9 @@ class Share(NamedTuple):
     rows: Selection  # of each in the fields
 
 
-def shares(
+def backlogs(
     snapshot: Snapshot, values: Mapping[str, Any], resume: bool, check_new: Callable[[list[str]], None]
-) -> list[Share]:
+) -> list[Backlog]:
     """`check_new` is given the paths that are not resumed."""
     table, lined_up = Table(Subset(snapshot)), []
 
@@ -59,7 +63,7 @@ def shares(
         own = {paths[at]: (given[at], lined_up[at]) for at in members}
         positions = _lacking(table, own, resumed=bool(key))
         if len(positions) or not key:
-            found.append(_share(key, own, positions))
+            found.append(_backlog(key, own, positions))
     return found
 
 
@@ -137,7 +141,9 @@ def _require_same(table: Table, path: str, field: Given, rows: np.ndarray | None
             f"{field_types.describe(fresh)}. Convert it, or replace it with overwrite=True."
         )
     count = min(_PROBES, max(2, int(table.budget.nbytes / 8 / max(snapshot.added[path].row_nbytes, 1))))
-    probes = both[np.unique(np.linspace(0, len(both) - 1, count, dtype=np.int64))] if len(both) else both
+    if not len(both):
+        return
+    probes = both[np.unique(np.linspace(0, len(both) - 1, count, dtype=np.int64))]
 
     def load(source: Source, positions: np.ndarray) -> likeness.Fields:
         return {path: list(tiling.load_rows([source.loadable], compact(positions))[0])}
@@ -145,9 +151,16 @@ def _require_same(table: Table, path: str, field: Given, rows: np.ndarray | None
     def compute() -> likeness.Fields:
         return load(field.source, probes if rows is None else rows[probes])
 
-    if len(probes) and (
-        found := likeness.compare(load(table.source(path), probes), compute(), compute).difference
-    ):
+    known, graph = load(table.source(path), probes), walk([field.source])
+    if any(source.foreign for source in graph):
+        found = likeness.compare(known, compute(), compute).difference
+    else:  # plain arithmetic rounds far less than a model, and a plain array costs nothing to compare whole
+        probes = probes if any(isinstance(source, FieldSource) for source in graph) else both
+        source = operations.rows_taken(field.source, compact(probes if rows is None else rows[probes]))
+        found = _beyond_rounding(
+            table.take(compact(probes)), path, field._replace(source=source), known[path]
+        )
+    if found:
         sample = int(probes[found.row]) if table.index is None else table.index.value(probes[found.row])
         raise StaleCacheError(
             f"the added field {path!r} of {snapshot.root} was computed in another way: for sample "
@@ -156,7 +169,21 @@ def _require_same(table: Table, path: str, field: Given, rows: np.ndarray | None
     _log.info("%s: %d rows of field %r were computed again, and agree", snapshot.root, len(probes), path)
 
 
-def _share(key: str, fields: Fields, positions: Selection) -> Share:
+def _beyond_rounding(
+    table: Table, path: str, field: Given, known: Sequence[Any]
+) -> likeness.Discrepancy | None:
+    """Compare all of a table's field. The `known` rows show how large its values are."""
+    rtol = atol = 0.0
+    if field.source.row_dtype.kind in "fc":
+        sizes = np.abs(np.concatenate([[0], *(row for row in known if row is not None)], axis=None))
+        rtol = _ROUNDING.get(table.types[path].dtype or "", 1e-5)
+        atol = rtol * float(sizes[np.isfinite(sizes)].mean())
+    found = comparing.compare(table, table.with_fields([field]), [glob.escape(path)], rtol, atol, False)[path]
+    how = f"it differs by {found.max_abs_diff:.3g}" if found.max_abs_diff else "it has another value"
+    return None if found.equal else likeness.Discrepancy(path, found.worst[0], how)
+
+
+def _backlog(key: str, fields: Fields, positions: Selection) -> Backlog:
     moved = any(rows is not None for _, rows in fields.values())
     computed = []
     for path, ((source, kind), rows) in fields.items():
@@ -165,4 +192,4 @@ def _share(key: str, fields: Fields, positions: Selection) -> Share:
                 source, positions if rows is None else compact(rows[as_key(positions)])
             )
         computed.append(Computed.of(source, kind, (path,)))
-    return Share(key, list(fields), computed, positions, range(len(positions)) if moved else positions)
+    return Backlog(key, list(fields), computed, positions, range(len(positions)) if moved else positions)

@@ -11,7 +11,7 @@ from spillcache._base.selections import Selection, compact, cuts
 from spillcache._store.files.local import Folder
 from spillcache._store.files.remote import Bucket
 from spillcache._store.format import filenames
-from spillcache._store.format.ledger import Block, Ledger, Listing
+from spillcache._store.format.ledger import Ledger, Listing, Tranche
 from spillcache._store.format.record import Role
 from spillcache._store.read import catalog, ordering
 from spillcache._store.read.parts import Part, PartSet
@@ -50,7 +50,7 @@ def record(claim: Claim, listed: Index, kind: str) -> Selection:
         key = _write(store, compact(positions), listed.take(compact(new)), kind, size)
         listing, blocks = (
             Listing(key, digest, size),
-            (*placed.table, *[Block(key, len(new))] * bool(len(new))),
+            (*placed.table, *[Tranche(key, len(new))] * bool(len(new))),
         )
 
         def add(now: Ledger) -> Ledger:

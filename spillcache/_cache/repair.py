@@ -14,7 +14,7 @@ from spillcache._cache import damage
 from spillcache._store.files.remote import store_at
 from spillcache._store.files.store import Location, Store
 from spillcache._store.format import filenames
-from spillcache._store.format.ledger import Block, Ledger
+from spillcache._store.format.ledger import Ledger, Tranche
 from spillcache._store.format.record import Commit, Forgotten
 from spillcache._store.read import catalog
 from spillcache._store.read.catalog import UnknownFormatError
@@ -142,9 +142,9 @@ class _Repair:
         table = []
         for part, size in book.table:
             counts[part or ""] = counts.get(part or "", 0) - size
-            table.append(Block(part if counts[part or ""] >= 0 else None, size))
+            table.append(Tranche(part if counts[part or ""] >= 0 else None, size))
         if (short := max((each.table_size for each in commits), default=0) - book.table_size) > 0:
-            table.append(Block(None, short))
+            table.append(Tranche(None, short))
         voided = tuple(table) != book.table or any(each.id not in lists for each in book.lists[-1:])
         if voided:
             for each in {each.rank: each for each in commits if each.rank is not None}.values():

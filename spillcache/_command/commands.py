@@ -109,7 +109,7 @@ def export(arguments: argparse.Namespace) -> int:
         if view.index is None or name in view:
             problem = "has no index" if view.index is None else f"has a field {name!r}. Choose another name"
             raise ValueError(f"--index: {arguments.path} {problem}.")
-        view, keys = view.assign({name: view.index}), keys and [*keys, name]
+        view, keys = view.assign({name: view.index}).drop_index(), keys and [*keys, name]
     view.export(arguments.out, keys, overwrite=arguments.overwrite)
     nbytes = os.path.getsize(os.path.expanduser(arguments.out))
     facts = {"path": arguments.out, "num_samples": view.num_samples, "nbytes": nbytes}

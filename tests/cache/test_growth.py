@@ -225,7 +225,8 @@ def test_catching_up_computes_only_what_is_lacking_and_a_few_rows(path):
     ("change", "error"),
     [
         (lambda x: x[:, 1], StaleCacheError),
-        (lambda x: x[:, 0] * 2, StaleCacheError),
+        (lambda x: x[:, 0] * 1.001, StaleCacheError),
+        (lambda x: x[:, 0].map(np.negative), StaleCacheError),
         (lambda x: x, SchemaError),
     ],
 )
@@ -235,6 +236,51 @@ def test_a_field_that_is_computed_in_another_way_is_not_resumed(grown, path, cha
     assert_derived(spillcache.open(path).loc(OLD))
     with pytest.raises(IncompleteCacheError):
         spillcache.open(path)["first"][:]
+
+
+FORMULAS = {
+    "centred": (lambda x, y: x - x.mean(axis=0), False),
+    "one label corrected": (
+        lambda x, y: np.where((np.arange(len(x)) == 100) & (len(x) > 360), 9, y[: len(x)]),
+        False,
+    ),
+    "labels": (lambda x, y: y[: len(x)], True),
+    "text": (lambda x, y: list(map(str, y[: len(x)])), True),
+    "a product": (lambda x, y: x @ np.cos(np.arange(64 * 3, dtype=np.float32)).reshape(64, 3), True),
+    "a softmax": (lambda x, y: x.softmax().astype("float16"), True),
+    "NaN": (lambda x, y: x + np.float32("nan"), True),
+}
+
+
+@pytest.mark.parametrize(("formula", "resumes"), FORMULAS.values(), ids=FORMULAS)
+def test_plain_arithmetic_may_differ_by_its_own_rounding_alone(path, formula, resumes):
+    rng = np.random.default_rng(0)
+    x, y = rng.standard_normal((400, 64), np.float32), rng.integers(5, size=400)
+
+    def grow(rows):
+        with SpillCache(path, mode="a") as cache:
+            cache.append(rows)
+        field = formula(spillcache.open(path)["output"], y)
+        return spillcache.add_fields(path, {"f[0]": field}, resume=True)["f[0]"], field
+
+    grow(x[:360])
+    if resumes:
+        found, field = grow(x[360:])
+        np.testing.assert_array_equal(found[360:], field[360:])
+    else:
+        with pytest.raises(StaleCacheError, match="overwrite=True"):
+            grow(x[360:])
+
+
+@pytest.mark.parametrize("output", [lambda x: x, lambda x: (x, x)])
+def test_a_copy_without_the_added_fields_takes_the_same_outputs_again(path, tmp_path, output):
+    with SpillCache(path) as cache:
+        cache.append(output(dense(OLD)), index=OLD)
+    view = spillcache.add_fields(path, {"more": np.arange(4)})
+    view.select(list(cache.view())).loc(OLD[1:]).save(tmp_path / "copy")
+    with SpillCache(tmp_path / "copy", mode="a") as cache:
+        cache.append(output(dense(NEW)), index=NEW)
+    assert cache.view().index.tolist() == OLD[1:] + NEW
 
 
 def test_a_field_need_not_cover_samples_that_the_list_has_dropped(grown, path):

@@ -232,9 +232,11 @@ def test_exports_carry_names(pair, tmp_path):
     assert view.to_pandas().index.tolist() == names
     assert view.to_xarray()["sample"].values.tolist() == names
     assert view.as_zarr()["_spillcache/index"][:].tolist() == names
-    assert view.assign({"name": view.index}).to_arrow().read_all()["name"].to_pylist() == names
+    assert view.to_arrow(["x"]).read_all()["index"].to_pylist() == names
+    view.export(tmp_path / "some.parquet")
+    assert pq.read_table(tmp_path / "some.parquet")["index"].to_pylist() == names
     assert main(["export", str(tmp_path / "a"), str(tmp_path / "a.parquet"), "--index", "name"]) == 0
-    assert pq.read_table(tmp_path / "a.parquet")["name"].to_pylist() == NAMES
+    assert pq.read_table(tmp_path / "a.parquet").to_pydict().popitem() == ("name", NAMES)
 
 
 def test_names_stay_text_where_they_are_shown(path, tmp_path, capsys):

@@ -45,6 +45,7 @@ class Source:
     uneven = False  # boxes of one shape may differ in what they cost
     serial = False  # one row takes so much that tiles must be computed one at a time
     direct = False  # `compute` reads in parallel straight into its result, so tiles would only add a copy
+    foreign = False  # code of the caller's computes it, which may be a model
     _axes: tuple[int, ...] = ()
     _arguments: tuple[object, ...]
 

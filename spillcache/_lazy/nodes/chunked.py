@@ -21,6 +21,8 @@ _MOST_BAND_NBYTES = 1 << 25  # enough to hide what a call of Dask's or Zarr's co
 class Chunked(Source):
     """An array that is read in bands of whole chunks, since Dask cannot compute part of one."""
 
+    foreign = True
+
     def __init__(self, array: Any, budget: Budget) -> None:
         if not all(isinstance(length, numbers.Integral) for length in array.shape):
             raise UnsuitableError("a known shape", f"{array.shape}", "Call its compute_chunk_sizes()")

@@ -44,6 +44,8 @@ class _Kind(NamedTuple):
 class _Calls(Source):
     """All results of the function, as a list."""
 
+    foreign = True
+
     def __init__(
         self,
         function: BlockFunction,

@@ -17,7 +17,7 @@ from spillcache._store.format.tree import Tree
 NO_INDEX = "none"
 
 
-class Block(NamedTuple):
+class Tranche(NamedTuple):
     """The next `size` names of a part, as a stretch of the table of names."""
 
     part: str | None  # `None` if they were lost
@@ -54,7 +54,7 @@ class Ledger:
     tree: Tree = None
     fields: dict[str, FieldType] = field(default_factory=dict)
     facts: dict[str, dict[str, Any]] = field(default_factory=dict)
-    table: tuple[Block, ...] = ()
+    table: tuple[Tranche, ...] = ()
     lists: tuple[Listing, ...] = ()  # the newest last
     additions: dict[str, Addition] = field(default_factory=dict)  # by id
     finish: Finish | None = None
@@ -120,7 +120,7 @@ def _ledger(body: dict[str, Any]) -> Ledger:
         tree=tree.from_json(body["tree"]),
         fields={tree.field_path(kind.keys): kind for kind in kinds},
         facts=facts,
-        table=tuple(Block(key and identifier(key), count(size, "a size")) for key, size in body["table"]),
+        table=tuple(Tranche(key and identifier(key), count(size, "a size")) for key, size in body["table"]),
         lists=tuple(Listing(identifier(a), identifier(b), count(n, "a size")) for a, b, n in body["lists"]),
         additions=_additions(body, None),
         finish=finish and _finish(*finish),

@@ -70,7 +70,8 @@ def _open_writers(commits: Sequence[Commit], ledger: Ledger, *, counted: bool) -
     if absent := sorted(set(range(latest.world_size)) - set(last)):
         yield f"nothing came from {_ranks(absent)}"
     states = {
-        "did not close": [rank for rank, c in last.items() if not c.closed and not c.paused],
+        "did not close": [rank for rank, c in last.items() if not (c.closed or c.paused or any(c.forgotten))],
+        "lost samples to damage": [rank for rank, c in last.items() if not c.closed and any(c.forgotten)],
         "stopped early, at max_batches": [rank for rank, c in last.items() if not c.closed and c.paused],
         "did not run again when the cache grew": [
             r for r, c in last.items() if c.closed and c.round < latest.grown

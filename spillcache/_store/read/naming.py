@@ -12,7 +12,7 @@ from spillcache._base.lazily import lazily
 from spillcache._base.selections import Selection, as_array, as_key, by_part, cuts, edges_of, shifted
 from spillcache._store.columns.reader import ColumnReader, ReadContext
 from spillcache._store.format import filenames
-from spillcache._store.format.ledger import Block
+from spillcache._store.format.ledger import Tranche
 from spillcache._store.format.record import Role
 from spillcache._store.read.catalog import FIX
 from spillcache._store.read.parts import Part
@@ -29,7 +29,7 @@ class NameTable:
     Writers that ran at once may each have brought a name. Its position is the first that has it.
     """
 
-    def __init__(self, kind: str, placed: Sequence[Block], parts: Sequence[Part], budget: int) -> None:
+    def __init__(self, kind: str, placed: Sequence[Tranche], parts: Sequence[Part], budget: int) -> None:
         self.kind, self._placed, self._budget = kind, placed, budget
         self._parts = {part.commit.id: part for part in parts if part.commit.num_names}
         self._context = ReadContext(budget, remote=any(part.store.remote for part in parts))
@@ -41,7 +41,7 @@ class NameTable:
                 if key not in self._parts or counts[key] > self._parts[key].commit.num_names:
                     where = parts[0].store.locate(filenames.LEDGER)
                     raise damaged(f"the record of part {key} is older than {where}.", FIX)
-        rest = (Block(key, part.commit.num_names - counts[key]) for key, part in self._parts.items())
+        rest = (Tranche(key, part.commit.num_names - counts[key]) for key, part in self._parts.items())
         self.blocks = [block for block in (*placed, *rest) if block.size]
         self._edges = edges_of([block.size for block in self.blocks]).tolist()
         self._stretches, done = [], dict.fromkeys([None, *self._parts], 0)

@@ -11,7 +11,7 @@ from spillcache._base.errors import CorruptCacheError, SchemaError, problem_of
 from spillcache._base.index import POSITIONS
 from spillcache._store.files.store import LostError, Store
 from spillcache._store.format import field_types, filenames, ledger, tree
-from spillcache._store.format.ledger import NO_INDEX, Block, Ledger
+from spillcache._store.format.ledger import NO_INDEX, Ledger, Tranche
 from spillcache._store.format.record import Commit, FieldType, Scope
 from spillcache._store.format.tree import Tree
 from spillcache._store.read import catalog
@@ -105,7 +105,7 @@ def with_names_placed(now: Ledger, commits: Sequence[Commit]) -> Ledger:
     unplaced = {commit.id: commit.num_names for commit in commits}
     for key, size in now.table:
         unplaced[key or ""] = unplaced.get(key or "", 0) - size
-    blocks = (Block(key, size) for key, size in unplaced.items() if size > 0)
+    blocks = (Tranche(key, size) for key, size in unplaced.items() if size > 0)
     return dataclasses.replace(now, table=(*now.table, *blocks))
 
 

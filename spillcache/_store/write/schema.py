@@ -230,6 +230,8 @@ def _batch_size(leaves: list[Leaf], others: dict[str, int], index: np.ndarray | 
             f"batch {number}: expected one number of rows in all fields, got {got}. Use Field(batch_dim=1) "
             "for a time-major field, Field(per_sample=False) for one with a row count of its own, "
             "Rows(...) to group rows by sample, or exclude= to leave one out."
+            + " An index needs one entry for each sample."
+            * (index is not None)
         )
     return sizes.pop() if sizes else 0
 

@@ -2,13 +2,12 @@
 
 import functools
 import json
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 import numcodecs
 import numpy as np
 
 from spillcache._base import dtypes
-from spillcache._base.index import STRINGS
 from spillcache._base.ragged import row_sizes
 from spillcache._base.selections import Box, Shape, as_key, cuts, edges_of
 from spillcache._lazy import operations
@@ -19,6 +18,7 @@ from spillcache._lazy.ragged.source import Ragged
 from spillcache._store.format import filenames, metadata
 from spillcache._store.format.metadata import Document
 from spillcache._view.exports import columns
+from spillcache._view.exports.columns import Generated, index_source
 from spillcache._view.fields.table import Table
 
 # For each text dtype: Zarr's name for it, and its codec.
@@ -98,9 +98,8 @@ def nodes_of(table: Table) -> Nodes:
         else:
             nodes[directory] = ArrayNode(source, dimensions, text)
     if (index := table.index) is not None:
-        named = index.kind == STRINGS
-        values = _Generated((len(index),), lambda box: index.take(box[0]).values().copy(), named)
-        nodes[f"{filenames.HIDDEN}/index"] = ArrayNode(values, ["sample"], "str" if named else None)
+        values = index_source(index)
+        nodes[f"{filenames.HIDDEN}/index"] = ArrayNode(values, ["sample"], "str" if values.is_text else None)
     for directory in list(nodes):
         while directory := directory.rpartition("/")[0]:
             nodes.setdefault(directory, metadata.group())
@@ -129,16 +128,6 @@ def _ragged(source: Ragged, rows: str, name: str) -> dict[str, ArrayNode]:
     axes = [f"{name}_axis{axis + 1}" for axis in range(len(values.shape))]
     return {
         "values": ArrayNode(values, axes),
-        "offsets": ArrayNode(_Generated((count + 1,), offsets), [f"{name}_offsets"]),
-        "shapes": ArrayNode(_Generated((count, width), shapes), [rows, f"{name}_axes"]),
+        "offsets": ArrayNode(Generated((count + 1,), offsets), [f"{name}_offsets"]),
+        "shapes": ArrayNode(Generated((count, width), shapes), [rows, f"{name}_axes"]),
     }
-
-
-class _Generated(Source):
-    """Integers, or strings, that a function gives for any box."""
-
-    def __init__(self, shape: Shape, function: Callable[[Box], np.ndarray], text: bool = False) -> None:
-        self.shape, self._function, self.dtype = shape, function, np.dtype(object if text else np.int64)
-
-    def compute(self, box: Box, inputs: list[np.ndarray]) -> np.ndarray:
-        return self._function(box)

@@ -100,10 +100,17 @@ def _contents(tables: Sequence[Table], budget: int) -> tuple[Contents, bool]:
     if len(tables) == 1:  # those of several caches are joined as any sources are
         copied += [(subsets[0].fields[path], subsets[0].order_of(path).stored()) for path in sorted(added)]
         added = set()
-    shown = _joined_tree([table.tree for table in tables])
+    shown = _joined_tree([_as_appended(table) for table in tables])
     unmoved = isinstance(rows, range) and rows == range(stored.num_stored)
     contents = Contents(shown, _computed(tables, shown, given | added), positions, copied, stored, index)
     return contents, unmoved and all(each.has_batches for each in subsets)
+
+
+def _as_appended(table: Table) -> tree.Tree:
+    """An added field makes a mapping of a bare output. Without it, the copy takes such outputs again."""
+    snapshot = table.subset.snapshot
+    only_appended = snapshot.added and not table.given and snapshot.fields.keys() >= table.types.keys()
+    return tree.prune(snapshot.tree, table.types) if only_appended else table.tree
 
 
 def _parts(table: Table, without: set[str]) -> list[Part]:
