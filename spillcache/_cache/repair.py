@@ -51,7 +51,7 @@ class _Repair:
 
     def steps(self, report: Report) -> Iterator[str]:
         store = self._store
-        hidden = store.names(filenames.HIDDEN)  # what comes later is a new writer's
+        lists = catalog.keys_of(store, filenames.LISTS)  # what comes later is a new writer's
         yield from self._records(store)
         book, problem = mended(store)
         if problem:
@@ -60,12 +60,11 @@ class _Repair:
         yield from self._nested()
         yield from self._shards(report)
         yield from self._nested()
-        yield from self._leftovers(hidden)
+        yield from self._leftovers(lists)
 
     def _records(self, store: Store) -> Iterator[str]:
         """Stop every writer, and delete the parts whose records are lost."""
-        retired = filter(None, map(filenames.RETIRED.fullmatch, store.names(filenames.STATE)))
-        for slot in {match[1] for match in retired}.difference(catalog.slots(store)):
+        for slot in set(catalog.keys_of(store, filenames.RETIRED)).difference(catalog.slots(store)):
             deleting.delete_part(store, slot)  # an earlier repair was cut off
         commits, problems = catalog.survey(store)
         for error in problems.values():
@@ -163,15 +162,14 @@ class _Repair:
         if edit(book) != book:
             self._clerk.change(edit)
 
-    def _leftovers(self, hidden: list[str]) -> Iterator[str]:
+    def _leftovers(self, lists: list[str]) -> Iterator[str]:
         store = self._store
         before = sum(store.walk("").values())
         additions.sweep(self._clerk)
         book = self._clerk.ledger
         needed = {block.part for block in book.table} | {each.id for each in book.lists}
-        for entry in hidden:
-            if entry.startswith("list-") and filenames.NESTED.fullmatch(entry) and entry[5:] not in needed:
-                deleting.delete_folder(store, f"{filenames.HIDDEN}/{entry}")
+        for key in set(lists) - needed:
+            deleting.delete_folder(store, filenames.listing(key))
         for inner in (store, *(store.within(filenames.addition(key)) for key in book.additions)):
             # These come first, and any writer that has begun meanwhile is stopped before its files go.
             state, with_data = inner.names(filenames.STATE), catalog.slots_with_data(inner)

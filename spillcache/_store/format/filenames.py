@@ -6,6 +6,7 @@ import re
 import unicodedata
 from collections import Counter
 from collections.abc import Iterable
+from typing import NamedTuple
 
 import google_crc32c
 
@@ -20,14 +21,28 @@ DELETED = f"{STATE}/deleted-"  # begins the name of a directory that NFS would n
 ADDED = f"{STATE}/added.json"  # of format 1
 UPLOADING = f"{STATE}/uploading"  # of format 1: an upload that has not finished
 SHARD = re.compile(r"c\.(\d+)(?:\.0)*")
-ENTRY = re.compile(r"([1-9]\d{0,17})(?:\.json)?")
-NESTED = re.compile(r"(?:added|list)-([0-9a-f]{32})")
 # A part's slot is its rank, with a number if it goes on from another part of that rank, or else its id.
-_SLOT = r"([0-9a-f]{32}|(?:0|[1-9]\d{0,6})(?:\.[1-9]\d{0,9})?)"
-PART = re.compile(f"(?:rank|part)-{_SLOT}")
-RECORD = re.compile(rf"commit-{_SLOT}\.json")
-RETIRED = re.compile(f"work-{_SLOT}-retired")
-RANK_LOCK = re.compile(r"lock-(\d{1,7})")
+_ID = "[0-9a-f]{32}"
+_SLOT = rf"({_ID}|(?:0|[1-9]\d{{0,6}})(?:\.[1-9]\d{{0,9}})?)"
+
+
+class Series(NamedTuple):
+    """Files or folders in one directory, whose names differ in a key."""
+
+    directory: str
+    pattern: str  # its group is the key
+
+    def keys(self, entries: Iterable[str]) -> list[str]:
+        return [match[1] for match in map(re.compile(self.pattern).fullmatch, entries) if match]
+
+
+VERSIONS = Series(LEDGER, r"([1-9]\d{0,17})(?:\.json)?")
+ADDITIONS = Series(HIDDEN, f"added-({_ID})")
+LISTS = Series(HIDDEN, f"list-({_ID})")
+PARTS = Series(HIDDEN, f"(?:rank|part)-{_SLOT}")
+RECORDS = Series(STATE, rf"commit-{_SLOT}\.json")
+RETIRED = Series(STATE, f"work-{_SLOT}-retired")
+RANK_LOCKS = Series(STATE, r"lock-(\d{1,7})")
 
 _MAX_NAME_NBYTES = 100
 _UNSAFE = re.compile(r'[\x00-\x1f\x7f/\\%:*?"<>|~\ud800-\udfff]|^_(?=_)|[. ]\Z')

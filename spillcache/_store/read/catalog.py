@@ -72,6 +72,10 @@ def completed(store: Store, commits: Sequence[Commit], book: Ledger) -> Catalog:
     return Catalog(store, commits, book, lists, additions)
 
 
+def keys_of(store: Store, series: filenames.Series) -> list[str]:
+    return series.keys(store.names(series.directory))
+
+
 def in_parallel(store: Store, function: Callable[[T], R], items: Sequence[T]) -> Iterator[R]:
     """Requests take long and no CPU, and local files the opposite."""
     return threads.map_in_order(function, items, threads.MAX_THREADS if store.remote else 1)
@@ -95,12 +99,10 @@ def read_ledger(store: Store) -> Ledger:
         with contextlib.suppress(FileNotFoundError):
             return read_entry(store, number) if number else parsed(store, name, ledger.parse_added)
         # An addition is on record before it has a folder.
-        lost = number or sorted(
-            entry for entry in store.names(filenames.HIDDEN) if entry.startswith("added-")
-        )
+        lost = number or sorted(keys_of(store, filenames.ADDITIONS))
         if not lost:
             return Ledger()
-        if any(map(filenames.RETIRED.fullmatch, store.names(filenames.STATE))):
+        if keys_of(store, filenames.RETIRED):
             raise _being_removed(store)
         if seen == (seen := lost):
             raise damaged(f"the record {store.locate(name if number else filenames.LEDGER)} is missing.", FIX)
@@ -116,7 +118,7 @@ def read_entry(store: Store, number: int) -> Ledger:
 
 
 def ledger_numbers(store: Store) -> set[int]:
-    return {int(match[1]) for match in map(filenames.ENTRY.fullmatch, store.names(filenames.LEDGER)) if match}
+    return set(map(int, keys_of(store, filenames.VERSIONS)))
 
 
 def list_ids(book: Ledger, commits: Sequence[Commit]) -> list[str]:
@@ -144,7 +146,7 @@ def read_addition(store: Store, key: str, paths: Sequence[str]) -> list[Commit]:
 
 
 def slots(store: Store) -> list[str]:
-    return [match[1] for match in map(filenames.RECORD.fullmatch, store.names(filenames.STATE)) if match]
+    return keys_of(store, filenames.RECORDS)
 
 
 def read_commit(store: Store, slot: str, data: bytes | None = None) -> Commit:
@@ -198,9 +200,7 @@ def survey(store: Store) -> tuple[list[Commit], dict[str, CorruptCacheError]]:
 def slots_with_data(store: Store) -> set[str]:
     """A part's first commit comes before any of its data, so each of these must have a record."""
     hidden = store.names(filenames.HIDDEN)
-    return {match[1] for match in map(filenames.PART.fullmatch, hidden) if match} | (
-        {"0"} if "batches" in hidden else set()
-    )
+    return set(filenames.PARTS.keys(hidden)) | ({"0"} if "batches" in hidden else set())
 
 
 def _is_litter(store: Store, slot: str) -> bool:

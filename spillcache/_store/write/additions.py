@@ -68,11 +68,7 @@ def drop(clerk: Clerk, choose: Callable[[list[str]], Collection[str]]) -> None:
 def sweep(clerk: Clerk) -> None:
     """Delete the files of additions, and of their fields, that the ledger does not list."""
     store = clerk.store
-    folders = [
-        entry[6:]
-        for entry in store.names(filenames.HIDDEN)
-        if entry.startswith("added-") and filenames.NESTED.fullmatch(entry)
-    ]
+    folders = catalog.keys_of(store, filenames.ADDITIONS)
     clerk.refresh()
     if isinstance(store, Folder):
         dead = [key for key in clerk.ledger.additions if is_free(store.locate(filenames.lock(key)))]

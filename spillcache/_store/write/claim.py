@@ -6,9 +6,8 @@ import errno
 import logging
 from collections.abc import Sequence
 
-from spillcache._base.errors import CacheExistsError, CacheLockedError, SchemaError, StaleCacheError
+from spillcache._base.errors import CacheExistsError, CacheLockedError, SchemaError
 from spillcache._base.lazily import lazily
-from spillcache._base.selections import as_array
 from spillcache._store.files.local import Folder
 from spillcache._store.files.lock import Lock
 from spillcache._store.files.outbox import Outbox
@@ -16,16 +15,14 @@ from spillcache._store.files.remote import Bucket
 from spillcache._store.files.store import LostError
 from spillcache._store.format import filenames, record_file
 from spillcache._store.format.ledger import Ledger
-from spillcache._store.format.parsing import VERSION
 from spillcache._store.format.record import Commit
 from spillcache._store.read import catalog
 from spillcache._store.read.catalog import Catalog
-from spillcache._store.read.snapshot import Snapshot
-from spillcache._store.write import deleting, sealing
+from spillcache._store.write import continuing, deleting, sealing
 from spillcache._store.write.ledger import Clerk, with_names_placed
 from spillcache._store.write.schema import Schema
 
-_INDEX_BUDGET_NBYTES = 8_000_000
+_ARGUMENTS = ("version", "world_size", "attrs", "fingerprint", "expected_samples")
 _log = logging.getLogger("spillcache")
 
 
@@ -173,7 +170,7 @@ class Claim:
         self._require_fingerprint(
             adopts=any(c.provenance for c in commits) or not any(c.num_batches for c in commits)
         )
-        start = _continued(own[-1] if own else None, wanted, commits, store.root)
+        start = continuing.sequel(own[-1] if own else None, wanted, commits, store.root)
         if own and not (store.remote or own[-1].sealed):
             self.reopened = last = own.pop()
             carried = {name: getattr(start, name) for name in _ARGUMENTS}
@@ -188,9 +185,9 @@ class Claim:
         )
         self._earlier, self.is_new = own, all(commit.is_blank for commit in commits)
         catalog.check_agreement([*(c for c in commits if c is not self.reopened), start], store.root)
-        self.start = dataclasses.replace(start, round=self._round(commits, start, mode))
+        self.start = dataclasses.replace(start, round=continuing.round_of(found, start, mode))
         self.stated_samples = catalog.expected_samples(commits)
-        self.finished = self._check_count(start.expected_samples)
+        self.finished = continuing.check_count(found, start.expected_samples)
         self._take_over(self.reopened or self._blank)
         if commits:
             _log.info(
@@ -215,74 +212,6 @@ class Claim:
         stored, given = self.clerk.ledger.fingerprint, self.start.fingerprint
         if stored is not None or (given is not None and not adopts):
             catalog.require_fingerprint(stored, given, self.store.root)
-
-    def _round(self, commits: Sequence[Commit], start: Commit, mode: str) -> int:
-        """A cache that is finished by closing is so again only once every rank has come back and closed."""
-        ranked = [commit for commit in commits if commit.rank is not None and not commit.is_blank]
-        top = max((commit.round for commit in ranked), default=0)
-        if self.found.ledger.lists or (
-            start.expected_samples is not None and any(c.indexed for c in commits)
-        ):
-            return top
-        worlds = {commit.world_size for commit in ranked if commit.round == top}
-        came = any(commit.rank == start.rank and commit.round == top for commit in ranked)
-        if ranked and (worlds | {start.world_size}) != {1} and (came or start.world_size not in worlds):
-            top += Snapshot(self.found, _INDEX_BUDGET_NBYTES).shortfall() is None
-        for commit in commits:
-            open_to_any = commit.expected_samples is not None and (commit.indexed or not commit.num_batches)
-            done = mode == "a" and commit.round < top and (commit.indexed or not commit.num_batches)
-            if (
-                commit.rank is not None
-                and commit.world_size != start.world_size
-                and not (open_to_any or done)
-            ):
-                raise StaleCacheError(
-                    f"{self.store.root} was begun with world_size={commit.world_size}, not "
-                    f"{start.world_size}. Only a cache with an index can change it, and only if it is "
-                    "finished or has num_samples= or a list of names: use the same world size, or start "
-                    "again."
-                )
-        return top
-
-    def _check_count(self, expected: int | None) -> bool:
-        """Check a new `num_samples` against the samples. Returns whether the cache is finished without it."""
-        commits = self.found.commits
-        if expected is None or not commits or expected == catalog.expected_samples(commits):
-            return False
-        stored = Snapshot(self.found, _INDEX_BUDGET_NBYTES)
-        index = None if stored.table is not None else stored.order.index
-        least = int(as_array(index.positions).max()) + 1 if index else stored.num_samples
-        if least > expected:
-            has = f"a sample with index {least - 1:,}" if index else f"{least:,} samples"
-            raise StaleCacheError(
-                f"{self.store.root} already holds {has}, which num_samples={expected} does not allow. "
-                f"Pass at least {least}, or start again with mode='w' or spillcache.remove(path)."
-            )
-        return stored.shortfall() is None
-
-
-_ARGUMENTS = ("version", "world_size", "attrs", "fingerprint", "expected_samples")
-
-
-def _continued(last: Commit | None, wanted: Commit, commits: Sequence[Commit], where: str) -> Commit:
-    """The record of a new part that follows `last`, with what holds of both that and the arguments."""
-    stated = catalog.expected_samples(commits)
-    expected = stated if wanted.expected_samples is None else wanted.expected_samples
-    if expected is not None and expected < (stated or 0):
-        raise StaleCacheError(
-            f"{where} was made with num_samples={stated}, which cannot shrink to {expected}. "
-            "Pass the same number, or start again with mode='w' or spillcache.remove(path)."
-        )
-    start = dataclasses.replace(wanted, at_root=wanted.at_root and not commits, expected_samples=expected)
-    if last is None:
-        return start
-    return dataclasses.replace(
-        start,
-        sequel=last.sequel + 1,
-        attrs=last.attrs | wanted.attrs,
-        provenance=last.provenance,
-        version=VERSION,
-    )
 
 
 def _only_failed_starts(store: Folder | Bucket, wanted: Commit) -> bool:

@@ -103,13 +103,10 @@ def clear(store: Store) -> None:
         pass
     store.sync()
     state = [f"{filenames.STATE}/{entry}" for entry in store.names(filenames.STATE)]
-    retired = [match[1] for match in map(filenames.RETIRED.fullmatch, store.names(filenames.STATE)) if match]
-    nested = [
-        f"{filenames.HIDDEN}/{entry}"
-        for entry in store.names(filenames.HIDDEN)
-        if filenames.NESTED.fullmatch(entry)
-    ]
-    for directory in (*nested, filenames.LEDGER):
+    retired = catalog.keys_of(store, filenames.RETIRED)
+    additions = map(filenames.addition, catalog.keys_of(store, filenames.ADDITIONS))
+    lists = map(filenames.listing, catalog.keys_of(store, filenames.LISTS))
+    for directory in (*additions, *lists, filenames.LEDGER):
         if store.names(directory):
             delete_folder(store, directory)
             store.sync()  # a new cache here must not find them
@@ -169,8 +166,7 @@ def _delete_data(store: Store, slot: str) -> None:
             store.prune(directory)  # an earlier try may have emptied it
             _set_aside(store, directory)
         # The batches are how data without a record is noticed, so they go last.
-        own = filter(_is_column, store.names(filenames.HIDDEN))
-        folders += [f"{filenames.HIDDEN}/{entry}" for entry in sorted(own, key="batches".__eq__)]
+        folders += sorted(_own_columns(store), key=lambda name: name.endswith("/batches"))
     for directory in folders:
         delete_folder(store, directory)
         _set_aside(store, directory)
@@ -214,7 +210,7 @@ def _files(store: Store, commit: Commit | None) -> dict[str, int]:
     if commit and not commit.at_root:
         return store.walk(commit.prefix[:-1])
     tops = [entry for entry in store.names("") if entry not in (filenames.HIDDEN, filenames.METADATA)]
-    tops += [f"{filenames.HIDDEN}/{entry}" for entry in store.names(filenames.HIDDEN) if _is_column(entry)]
+    tops += _own_columns(store)
     files = {name: nbytes for top in tops for name, nbytes in store.walk(top).items()}
     others = tuple(
         {name.partition(f"/{filenames.STATE}/")[0] + "/" for name in files if f"/{filenames.STATE}/" in name}
@@ -222,12 +218,11 @@ def _files(store: Store, commit: Commit | None) -> dict[str, int]:
     return {name: nbytes for name, nbytes in files.items() if not name.startswith(others)}
 
 
-def _is_column(entry: str) -> bool:
-    return not (
-        entry in ("state", filenames.METADATA)
-        or filenames.PART.fullmatch(entry)
-        or filenames.NESTED.fullmatch(entry)
-    )
+def _own_columns(store: Store) -> list[str]:
+    """The folders of the columns that the part at the root has beside its fields."""
+    entries = set(store.names(filenames.HIDDEN)) - {"state", filenames.METADATA}
+    nested = (filenames.PARTS, filenames.ADDITIONS, filenames.LISTS)
+    return [f"{filenames.HIDDEN}/{e}" for e in entries if not any(series.keys([e]) for series in nested)]
 
 
 def _parents(name: str) -> Sequence[str]:

@@ -56,9 +56,8 @@ def without_writers(store: Store, own: Lock | None = None) -> Iterator[None]:
                 first = lock(store, "0")
                 with refusing(store, "0"):
                     held.callback(first.renewed().release)
-            for match in filter(None, map(filenames.RANK_LOCK.fullmatch, store.names(filenames.STATE))):
-                if match[1] != "0":  # one at a time: there may be thousands
-                    lock(store, match[1]).release()
+            for rank in set(catalog.keys_of(store, filenames.RANK_LOCKS)) - {"0"}:
+                lock(store, rank).release()  # one at a time: there may be thousands
         yield
 
 

@@ -4,7 +4,6 @@ Storing copies into the columns, then publishes the new counts in one assignment
 that is rolled back by the next call. Once the part has begun, all file I/O runs on the workers.
 """
 
-import contextlib
 import copy
 import dataclasses
 import functools
@@ -14,21 +13,21 @@ import os
 import time
 import warnings
 import weakref
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
 from spillcache._base import machine
-from spillcache._base.errors import CacheExistsError, SpillCacheError, WriteError
+from spillcache._base.errors import SpillCacheError, WriteError
 from spillcache._base.index import Index
 from spillcache._base.selections import Selection, as_array
 from spillcache._store.columns import sizing
 from spillcache._store.columns.pool import BlockPool, StoppedError
-from spillcache._store.files.store import FatalError, LostError
+from spillcache._store.files.store import FatalError
 from spillcache._store.format.record import Activity, Commit, Role
 from spillcache._store.read.parts import Part
-from spillcache._store.write import encoding, index
+from spillcache._store.write import encoding, failures, index
 from spillcache._store.write.arguments import versions
 from spillcache._store.write.claim import Claim
 from spillcache._store.write.commit import Committer, is_whole
@@ -97,7 +96,7 @@ class PartWriter:
         self._behind = False  # a write has failed, and has not been tried again yet
         self._notes: dict[int, dict[str, Any]] = {}  # by the count of batches that they wait for
         try:
-            with _opening(claim.store.root):
+            with failures.opening(claim.store.root):
                 if mode:
                     claim.open(mode)
                 self.folder = claim.folder
@@ -448,33 +447,9 @@ class PartWriter:
         self._changing = False
 
     def _failed(self, failure: BaseException) -> WriteError:
-        last = self._committer.last
-        safe = f"{last.num_samples:,} samples in {last.num_batches:,} batches are" if last else "Nothing is"
-        advice = (
-            "The rows accepted since are kept: free some space or mend the fault, call flush(), and go on."
-        )
-        if isinstance(failure, FatalError):
-            advice = "A failed sync or rename ends the writer: reopen the cache with mode='a'."
-        advice = f"{safe} committed on disk. {advice}"
-        if isinstance(failure, LostError):
-            advice = "That ends the writer. Whatever is at the path now was left alone."
-        message = f"cannot write to {self.folder.root}: {failure}. {advice}"
-        error = WriteError(getattr(failure, "errno", None), message)
+        error = failures.of_writer(failure, self.folder.root, self._committer.last)
         self._behind = True
         if isinstance(failure, FatalError):
             self.fatal = WriteError(*error.args)
             self.end()
         return error
-
-
-@contextlib.contextmanager
-def _opening(root: str) -> Iterator[None]:
-    try:
-        yield
-    except SpillCacheError:
-        raise
-    except LostError as error:
-        raise CacheExistsError(f"another writer has just begun at {root}. Choose another path.") from error
-    except OSError as error:
-        message = f"cannot write to {root}: {error}. Anything that was committed there is as it was."
-        raise WriteError(error.errno, message) from error
