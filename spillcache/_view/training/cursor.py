@@ -20,7 +20,7 @@ from torch.utils.data import get_worker_info
 from spillcache._lazy.passes.epochs import Position
 
 ANY_WORKERS = 0  # in a position from which any number of workers go on alike
-_MAX_WORKERS = 512  # with more, torch would copy the memory on several threads, which hangs after a fork
+_MAX_NBYTES = 32_768  # to share. torch would copy more on several threads, which hangs after a fork.
 _UNSET = -1  # the epoch, while passes are to count on from wherever they are
 
 
@@ -48,7 +48,8 @@ class Cursor:
         self._chosen_in_worker: Position | None = None
         self._passes = 0  # as a worker
         self._began: Position | None = None
-        self._memory = torch.zeros(1 + _MAX_WORKERS, 2 + len(self.at), dtype=torch.int64, device="cpu")
+        width = 2 + len(self.at)  # which leaves rows for some 450 workers
+        self._memory = torch.zeros(_MAX_NBYTES // (8 * width), width, dtype=torch.int64, device="cpu")
         self._owner = os.getpid()
         self.share()
         _cursors.add(self)

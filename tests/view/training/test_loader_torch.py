@@ -387,9 +387,23 @@ def test_copies_of_a_loader_go_their_own_ways(view):
         ids(others, 1)
         other.set_epoch(1)
         assert ids(others) == epoch_of(view, 1)
+    assert ids(batches) == epoch_of(view, 0, passes=1)
+
+
+def test_a_forked_copy_goes_its_own_way_without_torchs_threads(view):
+    """Once the parent has used them, they would hang the child."""
+    loader, threads = view.loader(32, shuffle=True), torch.get_num_threads()
+    batches = through(loader, 1, persistent_workers=True)
+    ids(batches, 1)
     child = multiprocessing.get_context("fork").Process(target=loader.set_epoch, args=[2], daemon=True)
-    child.start()
+    torch.set_num_threads(2)
+    try:
+        torch.ones(10**6).add_(1)
+        child.start()
+    finally:
+        torch.set_num_threads(threads)
     child.join(60)
+    child.kill()
     assert child.exitcode == 0
     assert ids(batches) == epoch_of(view, 0, passes=1)
 
