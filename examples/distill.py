@@ -7,6 +7,7 @@ the `Trainer`, in one process or under `torchrun`, once the cache is there. Need
 """
 
 import argparse
+import os
 import re
 import tempfile
 from pathlib import Path
@@ -115,7 +116,10 @@ def main() -> None:
     args = parser.parse_args()
     torch.manual_seed(0)
 
-    view = run_teacher(args.path, read_sentences()[: args.sentences])
+    if "RANK" in os.environ:  # under torchrun, whose ranks cannot all be the cache's one writer
+        view = spillcache.open(args.path)
+    else:
+        view = run_teacher(args.path, read_sentences()[: args.sentences])
     tokens = len(view["input_ids"].joined)
     raw = sum(field.joined.size * field.stored_dtype.itemsize for field in view.fields.values())
     on_disk = sum(file.stat().st_size for file in args.path.rglob("*") if file.is_file())

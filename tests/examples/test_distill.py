@@ -21,6 +21,12 @@ def test_a_student_learns_from_the_teachers_own_log_probabilities(path, monkeypa
     assert third < 0.7 * first
     assert int(re.search(r"(\d+) bytes a token", printed)[1]) <= 300
 
+    monkeypatch.setenv("RANK", "0")
+    monkeypatch.setattr(sys, "argv", ["distill.py", str(path), "--epochs=0"])
+    monkeypatch.delattr(spillcache, "predict")  # which would lock the other ranks out
+    example["main"]()
+    assert "24 sentences" in capsys.readouterr().out
+
     tokenizer = transformers.AutoTokenizer.from_pretrained(example["TEACHER"])
     teacher = transformers.AutoModelForCausalLM.from_pretrained(example["TEACHER"])
     student = example["Student"](transformers.GPT2Config(n_layer=1, n_embd=8, n_head=1)).eval()
