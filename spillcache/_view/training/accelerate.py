@@ -1,13 +1,15 @@
 """What a loader must know of the `DataLoader` that Accelerate's `prepare` puts around it.
 
 That one counts epochs from 0, shares the batches out among the processes itself, and fetches a step ahead.
-It tells its data set none of this, so it is looked for among the callers.
 """
 
-import sys
-import traceback
 from typing import Any
 
+from spillcache._view.training import callers
+
+FOR_THE_TRAINER = (
+    "have its get_train_dataloader return Accelerate's DataLoaderShard(loader, batch_size=None)."
+)
 _UNPREPARED = (
     "leave the loader out of prepare: iterate over view.torch(accelerator.device).loader(..., rank='auto'), "
     "and give it to accelerator.register_for_checkpointing."
@@ -16,11 +18,18 @@ _UNPREPARED = (
 
 def caller() -> Any:
     """The prepared `DataLoader` whose pass made the current call, or `None`."""
-    for frame, _ in traceback.walk_stack(sys._getframe()):
-        name = frame.f_globals.get("__name__"), frame.f_code.co_name
-        if name == ("accelerate.data_loader", "__iter__") and hasattr(frame.f_locals["self"], "iteration"):
-            return frame.f_locals["self"]
-    return None
+    iterating = (found["self"] for found in callers.variables("accelerate.data_loader", "__iter__"))
+    return next((each for each in iterating if hasattr(each, "iteration")), None)
+
+
+def check_trainer() -> None:
+    """As the Trainer counts its steps, refuse a `DataLoader` that it would resume in another order."""
+    for found in callers.variables("transformers.trainer", "set_initial_training_values"):
+        if not hasattr(found["dataloader"], "set_epoch"):
+            raise ValueError(
+                "the Trainer cannot set the epoch through this DataLoader, so a resumed run would repeat "
+                f"and skip samples. Instead, {FOR_THE_TRAINER} It takes num_workers too."
+            )
 
 
 def check(prepared: Any, ranks: int, *, resumed: bool) -> None:
@@ -29,7 +38,7 @@ def check(prepared: Any, ranks: int, *, resumed: bool) -> None:
         raise ValueError(
             f"the loader gives whole batches, and this DataLoader would stack {prepared.batch_size} of them. "
             "Pass batch_size=None. Give the Trainer view.samples with data_collator=view.collator(), or "
-            "have its get_train_dataloader return Accelerate's DataLoaderShard(loader, batch_size=None)."
+            + FOR_THE_TRAINER
         )
     if ranks > 1 and _processes(prepared) > 1:
         raise ValueError(

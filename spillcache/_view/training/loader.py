@@ -3,7 +3,7 @@
 import types
 import weakref
 from collections.abc import Iterator, Mapping
-from typing import Any
+from typing import Any, NoReturn
 
 from torch.utils.data import IterableDataset, get_worker_info
 
@@ -12,7 +12,7 @@ from spillcache._lazy import stored
 from spillcache._lazy.passes.epochs import Epochs, Position
 from spillcache._view.fields import fingerprint
 from spillcache._view.fields.table import Table
-from spillcache._view.training import accelerate
+from spillcache._view.training import accelerate, lightning
 from spillcache._view.training.collate import Collate
 from spillcache._view.training.cursor import ANY_WORKERS, Cursor, start_of
 from spillcache._view.training.ranks import Ranks, Share
@@ -63,6 +63,10 @@ class Loader(IterableDataset[Any]):
 
     def __len__(self) -> int:
         """The batches of a whole pass, which is the same number on every rank."""
+        # It is all that these frameworks ask of a `DataLoader`'s data set before they begin.
+        lightning.lend(self, self._set_samplers_epoch)
+        if self._seed is not None:
+            accelerate.check_trainer()
         return self._epochs.num_batches
 
     def __repr__(self) -> str:
@@ -79,7 +83,13 @@ class Loader(IterableDataset[Any]):
     @property
     def sampler(self) -> types.SimpleNamespace:
         """Has `set_epoch`, for Lightning and other loops that call it on a `DataLoader`'s sampler."""
-        return types.SimpleNamespace(set_epoch=self.set_epoch)
+        return types.SimpleNamespace(set_epoch=self._set_samplers_epoch)
+
+    @property
+    def dataset(self) -> NoReturn:
+        raise AttributeError(
+            f"a loader has no dataset. For the Trainer to resume it, {accelerate.FOR_THE_TRAINER}"
+        )
 
     def set_epoch(self, epoch: int) -> None:
         """Choose the next pass's order, and deal the ranks' shares. A loaded state of that epoch is kept."""
@@ -143,6 +153,15 @@ class Loader(IterableDataset[Any]):
         self._steered = True
         if accelerate.caller():  # its stateful DataLoader loads a state after it has set the epoch
             self.set_epoch(at.epoch)
+
+    def _set_samplers_epoch(self, epoch: int) -> None:
+        def skip(batches: int) -> None:
+            self.set_epoch(epoch)  # again, since a state may have been loaded just now
+            if not self._cursor.at.batch:  # or a loaded state says so, and knows the budget too
+                self._cursor.load(start_of(epoch)._replace(batch=batches), ended=False, finished=False)
+
+        self.set_epoch(epoch)
+        lightning.resume(skip)
 
     @property
     def _epochs(self) -> Epochs:

@@ -16,6 +16,7 @@ from lightning.pytorch.callbacks import ModelCheckpoint
 from torch import distributed
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils.data import DataLoader
+from torchdata.stateful_dataloader import StatefulDataLoader
 from transformers import Trainer, TrainingArguments
 
 import spillcache
@@ -72,22 +73,24 @@ def ddp(view, folder, stop, *, workers=0, set_epoch=True):
 
 
 class Module(lightning.LightningModule):
-    def __init__(self):
+    def __init__(self, scheduled):
         super().__init__()
-        self.model = Model()
+        self.model, self.scheduled = Model(), scheduled
 
     def training_step(self, batch):
-        return self.model(**batch)["loss"]
+        return self.model(**batch.get("ours", batch))["loss"]
 
     def validation_step(self, batch):
         pass
 
     def configure_optimizers(self):
+        if self.scheduled:  # which has Lightning begin a pass before it reads the checkpoint
+            assert self.trainer.estimated_stepping_batches == EPOCHS * STEPS
         return torch.optim.SGD(self.parameters(), lr=0.1)
 
 
-def fit(view, folder, stop, *, saving, limit=None, **options):
-    module = Module()
+def fit(view, folder, stop, *, saving, limit=None, scheduled=False, wrap=None, **options):
+    module = Module(scheduled)
     trainer = lightning.Trainer(
         accelerator="cpu",
         devices=2,
@@ -101,7 +104,8 @@ def fit(view, folder, stop, *, saving, limit=None, **options):
         **options,
     )
     validating = view.loader(SIZE, rank="auto") if options else None
-    trainer.fit(module, own_share(view), validating, ckpt_path=stop and folder / f"step={stop}.ckpt")
+    batches = wrap(own_share(view), None) if wrap else own_share(view)
+    trainer.fit(module, batches, validating, ckpt_path=stop and folder / f"step={stop}.ckpt")
     return module.model
 
 
@@ -129,10 +133,10 @@ def accelerated(view, folder, stop, *, prepare=False, **options):
     return model
 
 
-def train(view, folder, stop, *, given):
+def train(view, folder, stop, *, given, wrap=DataLoaderShard):
     class FromLoader(Trainer):
         def get_train_dataloader(self):
-            return DataLoaderShard(own_share(view), batch_size=None)
+            return wrap(own_share(view), batch_size=None) if wrap else own_share(view)
 
     arguments = TrainingArguments(
         folder,
@@ -157,6 +161,7 @@ def train(view, folder, stop, *, given):
 
 EVERY_STEP, EPOCH_ENDS = range(1, 2 * STEPS + 1), [STEPS, 2 * STEPS]
 BY_STEP, ON_VALIDATION = {"every_n_train_steps": 1}, {"save_on_train_epoch_end": False}
+WORKERS = {"num_workers": 2, "multiprocessing_context": "fork"}
 RUNS = {  # each with its samples, and the steps to resume from
     "DDP": (ddp, 21, EVERY_STEP),
     "DDP without set_epoch": (partial(ddp, set_epoch=False), 21, EVERY_STEP),
@@ -165,6 +170,29 @@ RUNS = {  # each with its samples, and the steps to resume from
     "Lightning with max_steps": (partial(fit, saving=BY_STEP, limit={"max_steps": 9}), 21, EVERY_STEP),
     "Lightning at epochs' ends": (partial(fit, saving={}), 21, EPOCH_ENDS),
     "Lightning after validation": (partial(fit, saving=ON_VALIDATION, val_check_interval=1), 21, EVERY_STEP),
+    "Lightning with a schedule": (partial(fit, saving=BY_STEP, scheduled=True), 21, [STEPS, STEPS + 1]),
+    "Lightning with a DataLoader": (
+        partial(fit, saving={}, wrap=partial(DataLoader, **WORKERS)),
+        21,
+        [STEPS],
+    ),
+    "Lightning with persistent workers and a schedule": (
+        partial(
+            fit, saving=BY_STEP, scheduled=True, wrap=partial(DataLoader, persistent_workers=True, **WORKERS)
+        ),
+        21,
+        [STEPS, STEPS + 1],
+    ),
+    "Lightning with a StatefulDataLoader": (
+        partial(fit, saving=BY_STEP, wrap=partial(StatefulDataLoader, **WORKERS)),
+        21,
+        [STEPS, STEPS + 1],
+    ),
+    "Lightning with a schedule and two loaders": (
+        partial(fit, saving=BY_STEP, scheduled=True, wrap=lambda ours, _: {"ours": ours, "other": range(2)}),
+        21,
+        [STEPS, STEPS + 1],
+    ),
     "Accelerate": (accelerated, 21, EVERY_STEP),
     # Accelerate fills up a last step that the ranks cannot share evenly, whatever the data set.
     "Accelerate's prepare": (partial(accelerated, prepare=True), 20, EVERY_STEP),
@@ -185,6 +213,11 @@ def refusals(view, folder):
         loader.load_state_dict(loader.state_dict())
         list(skip_first_batches(prepared(loader), 1))
 
+    def resuming_bare():
+        for stop in None, 1:
+            train(view, folder / "bare", stop, given="loader", wrap=None)
+            distributed.barrier()
+
     return {
         "no rank": lambda: view.loader(SIZE),
         "only world_size": lambda: view.loader(SIZE, world_size=2),
@@ -192,6 +225,10 @@ def refusals(view, folder):
         "stateful": lambda: list(prepared(view.loader(SIZE, world_size=1), use_stateful_dataloader=True)),
         "skipping twice": skipping,
         "the Trainer's data set": lambda: train(view, folder / "refused", None, given="loader as data set"),
+        "the Trainer's DataLoader": lambda: train(
+            view, folder / "refused", None, given="loader", wrap=DataLoader
+        ),
+        "the Trainer resumes a bare loader": resuming_bare,
     }
 
 
@@ -207,7 +244,7 @@ def on_each_rank(folder):
     ).items():
         try:
             call()
-        except ValueError as error:
+        except (ValueError, AttributeError) as error:
             found["refused"][name] = str(error)
     for number, (name, (run, count, stops)) in enumerate(RUNS.items()):
         (saved := folder / str(number)).mkdir(exist_ok=True)

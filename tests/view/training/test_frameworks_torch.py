@@ -64,6 +64,8 @@ def test_the_group_may_begin_after_the_loader_and_spawned_workers_know_it(ranks)
         ("stateful", ["use_stateful_dataloader", "register_for_checkpointing"]),
         ("skipping twice", ["Leave out skip_first_batches"]),
         ("the Trainer's data set", ["view.samples", "DataLoaderShard"]),
+        ("the Trainer's DataLoader", ["DataLoaderShard"]),
+        ("the Trainer resumes a bare loader", ["DataLoaderShard"]),
     ],
 )
 def test_what_would_lose_or_repeat_samples_is_refused_with_the_way_that_works(ranks, name, ways):
