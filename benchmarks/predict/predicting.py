@@ -55,7 +55,7 @@ def check(run: Run) -> Table:
         for name, mode in (("eval mode", "eval"), ("dropout on", "dropout"))
         for length in (1000, large)
     }
-    note = "`predict` is called again on a finished cache. With dropout, the check runs each batch twice."
+    note = "`predict` is called again on a finished cache. With dropout, the check runs two batches twice."
     table = Table("The check on resuming", note, run.alternate(jobs, repeats=1))
     table.target(f"most {CALLS}", max(table[name, CALLS] for name in table.samples), "≤", 4)
     return table

@@ -20,6 +20,7 @@ _OF_ONE_ROW = 3  # a single row may move this many times as far
 _OF_NEIGHBOUR = 0.6  # but not most of the way to the next sample
 _OF_THE_OTHERS = 100  # or this many times as far as most rows, since rounding moves all alike
 _OF_FLIPS = 0.3  # the discrete values that may flip, of those in which two samples differ
+_OF_LENGTH = 0.1  # the entries that a row without padding may gain or lose
 _MAX_ROWS, _MAX_VALUES = 1024, 1 << 21  # of a field. More are thinned out evenly.
 
 
@@ -34,6 +35,7 @@ class Verdict(NamedTuple):
     telling: set[str]  # the fields that agree, and would not have with other samples
     random: set[str]  # those that differ so much from run to run that they show nothing
     compared: list[str]  # all that had rows
+    steady: bool = False  # two fresh runs gave the same in the field that differs
 
 
 class _Thinned(NamedTuple):
@@ -48,6 +50,7 @@ def compare(
     exact: Collection[str] = (),
     loose: Collection[str] = (),
     *,
+    unpadded: Collection[str] = (),
     one_run: bool = False,
 ) -> Verdict:
     """Compare the fields of `stored` with those of `fresh`, row by row.
@@ -59,6 +62,7 @@ def compare(
             differs. Where two fresh runs differ, the stored rows need only be about as near.
         exact: The paths whose discrete values cannot flip under rounding, such as labels.
         loose: Those whose rows are no samples, such as losses. They are measured against their own size.
+        unpadded: Those whose rows came each with a length of its own, which padding cannot have changed.
         one_run: Both come from one model at one precision, so that rounding explains less.
     """
     verdict, second = Verdict(None, set(), set(), []), None
@@ -68,12 +72,16 @@ def compare(
         verdict.compared.append(path)
         field = _Comparison(path, rows, fresh[path], path in exact, path in loose, one_run)
         noise = 0.0
+        if path in unpadded:
+            field.require_lengths()
         if (row := field.outlier(noise)) is not None:
             second = again() if second is None else second
             noise = field.noise(second.get(path, ()))
             row = field.outlier(noise)
         if row is not None:
-            return verdict._replace(difference=Discrepancy(path, field.numbers[row], field.describe(row)))
+            return verdict._replace(
+                difference=Discrepancy(path, field.numbers[row], field.describe(row)), steady=not noise
+            )
         if noise < field.apart:
             verdict.telling.add(path)
         elif noise:
@@ -108,6 +116,15 @@ class _Comparison:
         self._neighbour = float(np.median(near)) if near else 0.0
         far = [*self._gaps(present, 1), *self._gaps(present, len(present) // 2)]
         self.apart = float(np.mean(far)) if far else 0.0  # the distance between two samples
+
+    def require_lengths(self) -> None:
+        """Rounding may take a few rows' entries across a threshold, as with detections, but no more."""
+        pairs = zip(self._stored, self._fresh, strict=False)
+        sizes = np.array([[math.prod(row.shape[:1]) if row else 0 for row in pair] for pair in pairs])
+        change = np.ptp(sizes, axis=1)
+        allowed = 0 if np.count_nonzero(change) > len(sizes) / 2 else 1 + _OF_LENGTH * sizes.max(axis=1)
+        if self._floats:
+            self._errors[change > allowed] = math.inf
 
     def noise(self, rows: Sequence[object]) -> float:
         """How far a row may lie from the stored one by chance alone, given a second fresh run."""

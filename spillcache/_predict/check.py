@@ -2,21 +2,22 @@
 
 import glob
 import logging
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from spillcache._base.errors import StaleCacheError
 from spillcache._cache import likeness
-from spillcache._predict.loading import randomness
+from spillcache._predict.loading import contents, randomness
 from spillcache._predict.loading.batches import copied
 from spillcache._predict.model.job import Job
 from spillcache._predict.provenance import Provenance
 from spillcache._predict.store import START_AGAIN, Options, Run, Stored
 from spillcache._view.cache_view import CacheView
 
-PROBES = 2  # batches, each of which may run twice
+PROBES = 2  # batches, each of which may run twice. If they need not, as many more may run once.
+_REDRAWS = 12  # before a refusal, where two runs may have agreed by chance
 _LEAST_ROWS = 16  # stored ones, to show how far apart samples lie
 
 _log = logging.getLogger("spillcache")
@@ -69,6 +70,7 @@ class Check:
         """Refuse outputs that are not the stored ones. Returns whether other samples would have shown.
 
         Args:
+            probes: The first `PROBES` are always compared, and any others if calls are left.
             again: Loads the probes anew, or some of them. It is called only if the outputs differ.
             spare: Any batch of the loader, for a rank that has no probe.
         """
@@ -76,12 +78,17 @@ class Check:
             _log.info("%s: resuming unchecked, on its fingerprint", self._stored.root)
             return False
         with randomness.kept(), self._job.modules.buffers_kept():
-            verdict = self._verdict(probes, again) if probes else None
+            verdict, others = None, probes[PROBES:]
+            if probes:
+                verdict = self._verdict(probes[:PROBES], lambda: again()[:PROBES])
+            if others and self._calls <= PROBES and (self._world_size == 1 or not self._is_chancy(others)):
+                self._verdict(others, lambda: again()[PROBES:])
             batches = [probe.batch for probe in probes] or spare
             while batches and self._world_size > 1 and self._calls < 2 * PROBES:  # it may be a collective
                 self._call(batches[0])
         if verdict is None:
-            self._unverified("the loader offers none of its stored samples")
+            if self._stored.view.num_samples:  # `repair` may have left none
+                self._unverified("the loader offers none of its stored samples")
             return False
         outputs = [path for path in verdict.compared if not self._is_kept(path)] or verdict.compared
         if verdict.random.issuperset(outputs):
@@ -90,7 +97,7 @@ class Check:
             )
         else:
             _log.info(
-                "%s: %d batches were computed again, and gave the stored rows", self._stored.root, len(probes)
+                "%s: %d batches were computed again, and gave the stored rows", self._stored.root, self._calls
             )
         return bool(verdict.telling)
 
@@ -98,18 +105,42 @@ class Check:
         fresh = self._run(probes)
         samples, batches = list(fresh.rows), list(fresh.batches)
         verdict = self._compare(fresh, None, samples, batches)
-        if verdict.difference:
-            second = self._run(again() or probes)
+        for second in self._repeats(probes, again) if verdict.difference else ():
             samples.sort(key=lambda position: position not in second.rows)
             batches.sort(key=lambda number: number not in second.batches)
-            verdict = self._compare(fresh, second, samples, batches)
+            if not (verdict := self._compare(fresh, second, samples, batches)).steady:
+                break
         if verdict.difference:
             path, row, how = verdict.difference
+            if path not in fresh.view.fields:
+                raise self._stored.stale(
+                    f"has the field {path!r}, which the model or step does not give now",
+                    "If the field came from elsewhere, as through assign and save, go on in a copy without "
+                    f"it: view.select([...]).save(dest). {START_AGAIN}",
+                )
+            if self._provenance.newly_random:
+                how += ". The model or step draws random numbers now, and did not then"
             where = (
                 f"batch {batches[row]}" if path in self._per_batch(fresh) else self._stored.name(samples[row])
             )
             raise self._differs(f"in field {path!r}, {where}, {how}")
         return verdict
+
+    def _repeats(self, probes: Sequence[Probe], again: Callable[[], Sequence[Probe]]) -> Iterator[_Fresh]:
+        """Further runs of probes that differ, to show how far chance moves their rows."""
+        if self._provenance.newly_random:
+            return
+        yield self._run(loaded := again() or probes)
+        if self._world_size == 1 and self._is_chancy(probes):  # ranks must keep to their count of calls
+            seen = [contents.checksums(probe.batch) for probe in (*probes, *loaded)]
+            for _ in range(_REDRAWS):
+                loaded = again() or probes
+                if self._job.draws or any(contents.checksums(probe.batch) not in seen for probe in loaded):
+                    yield self._run(loaded)
+
+    def _is_chancy(self, probes: Sequence[Probe]) -> bool:
+        """Whether so few coins may be tossed for these that two runs could well agree."""
+        return self._job.draws or sum(len(probe.positions) for probe in probes) < _LEAST_ROWS
 
     def _compare(
         self, fresh: _Fresh, second: _Fresh | None, samples: list[int], batches: list[int]
@@ -137,7 +168,9 @@ class Check:
         ]
         old = fields(stored.view, samples + near[: max(_LEAST_ROWS - len(samples), 0)], batches)
         kept = list(filter(self._is_kept, paths))
-        return likeness.compare(old, of(fresh), lambda: of(second) if second else {}, kept, per_batch)
+        again = of(second) if second else {}
+        unpadded = Stored(fresh.view).unpadded
+        return likeness.compare(old, of(fresh), lambda: again, kept, per_batch, unpadded=unpadded)
 
     def _per_batch(self, fresh: _Fresh) -> list[str]:
         return [*self._stored.per_batch, *Stored(fresh.view).per_batch]
@@ -182,8 +215,8 @@ class Check:
         if self._options.get("fingerprint") is None and not self.joins:
             raise self._stored.stale(
                 f"cannot be checked: {why}",
-                "To resume it all the same, pass a fingerprint=, such as 'v1', and change that whenever the "
-                "model's code, step or the data change.",
+                "If you know that the model's code, step and the data are those that made the stored rows, "
+                "say so with a fingerprint=, such as 'v1', and change that whenever they change.",
             )
         _log.info("%s: resuming unchecked, since %s", self._stored.root, why)
 

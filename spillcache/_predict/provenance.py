@@ -8,7 +8,7 @@ from spillcache._predict.model.job import Job
 from spillcache._predict.store import START_AGAIN, Facts, Run, Stored
 
 LISTED = "names"  # how the options record an index that is a list
-_STATISTICS = "_statistics"
+_STATISTICS, _DRAWS = "_statistics", "_draws"  # notes, which the parts of a cache need not agree on
 
 
 class Recorded(NamedTuple):
@@ -57,7 +57,12 @@ class Provenance:
         if run.shared:
             shared = {key: value for key, value in self._facts.items() if key != _STATISTICS}
             self._require(run.agree("model", shared), "another writer of this cache has")
-        run.record(self._facts)
+        run.record(self._facts | {_DRAWS: self._job.draws})
+
+    @property
+    def newly_random(self) -> bool:
+        """Whether the model or step takes random numbers now, and took none for the stored rows."""
+        return bool(self._job.draws and self.recorded and self.recorded.facts.get(_DRAWS) is False)
 
     def _require(self, other: Mapping[str, object], whose: str) -> None:
         for key in self._facts.keys() & other.keys() - {_STATISTICS}:

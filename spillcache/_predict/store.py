@@ -51,6 +51,7 @@ class Stored:
         scopes = {path: field.type.scope for path, field in self._snapshot.fields.items()}
         self.per_sample = [path for path, scope in scopes.items() if scope == Scope.SAMPLE]
         self.per_batch = [path for path, scope in scopes.items() if scope != Scope.SAMPLE]
+        self.unpadded = [path for path, field in self._snapshot.fields.items() if not field.type.stacked]
         self.has_batches = table_of(view).has_batches
 
     @classmethod

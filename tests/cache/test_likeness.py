@@ -70,6 +70,17 @@ def test_these_are_other_rows(name):
     assert compare({"y": stored}, {"y": fresh}, lambda: {"y": fresh}).difference.path == "y"
 
 
+def test_rows_without_padding_may_gain_an_entry_here_and_there_but_are_not_cut():
+    def differs(lengths):
+        fresh = {"y": [row[:length] for row, length in zip(rows, lengths, strict=True)]}
+        return compare({"y": rows}, fresh, lambda: fresh, unpadded=["y"]).difference is not None
+
+    rows = X.reshape(16, 10, 4)
+    assert not differs([9, 9, *[10] * 14])
+    assert differs([9] * 16)
+    assert differs([6, *[10] * 15])
+
+
 def test_the_row_and_its_values_are_named():
     fresh = {"y": changed(COUNTING, 2, 7)}
     assert compare({"y": COUNTING}, fresh, lambda: fresh).difference == (
@@ -90,6 +101,6 @@ def test_random_rows_need_only_be_as_near_as_two_fresh_runs():
     def run(rows, scale):
         return {"y": noisy(rows, scale)}
 
-    assert compare(run(X, 0.3), run(X, 0.3), lambda: run(X[:8], 0.3)) == (None, {"y"}, set(), ["y"])
+    assert compare(run(X, 0.3), run(X, 0.3), lambda: run(X[:8], 0.3)) == (None, {"y"}, set(), ["y"], False)
     assert compare(run(X[::-1], 0.3), run(X, 0.3), lambda: run(X, 0.3)).difference
-    assert compare(run(X, 5), run(X, 5), lambda: run(X, 5)) == (None, set(), {"y"}, ["y"])
+    assert compare(run(X, 5), run(X, 5), lambda: run(X, 5)) == (None, set(), {"y"}, ["y"], False)

@@ -45,8 +45,8 @@ def test_only_new_and_edited_files_are_embedded(tmp_path, path, monkeypatch, cap
     (folder / "cat.txt").write_text("The kitten sleeps on the sofa.")
     (folder / "rain.txt").write_text("Jupiter is the largest planet, and a telescope shows its moons.")
     os.utime(folder / "rain.txt", ns=(1, 1))
-    assert run(path, "astronomy") == ("rain.txt", 2 + 2)  # the check, and the two new texts
-    assert run(path, "pets") == ("cat.txt", 2)
+    assert run(path, "astronomy") == ("rain.txt", 3 + 2)  # the check, and the two new texts
+    assert run(path, "pets") == ("cat.txt", 4)
 
     run(tmp_path / "anew.zarr", "pets")
     anew, grown = spillcache.open(tmp_path / "anew.zarr"), spillcache.open(path)

@@ -108,6 +108,7 @@ CHANGED = {
     "the data is shifted by one": (PLAIN, Call(texts=SENTENCES[1:])),
     "one text is edited": (PLAIN, Call(texts=["Not so. " + SENTENCES[0], *SENTENCES[1:10]])),
     "shorter truncation": (PLAIN, Call(padding={"truncation": True, "max_length": 6})),
+    "ragged tokens, truncated": (Call(tokens), Call(tokens, padding={"truncation": True, "max_length": 6})),
     "another pooling": (PLAIN, Call(lambda model, b: pooled(model, {key: b[key][:, :1] for key in b}))),
     "shifted, under dropout": (DROPOUT, replace(DROPOUT, texts=SENTENCES[1:])),
 }

@@ -14,7 +14,7 @@ from torch.nn.utils.rnn import pad_sequence
 from torch.utils.data import DataLoader, DistributedSampler, IterableDataset, default_collate
 
 import spillcache
-from spillcache import Field, StaleCacheError
+from spillcache import Field, Rows, StaleCacheError
 from tests.fixtures import format_1_runs as runs
 from tests.support import assert_same_bits
 
@@ -95,6 +95,13 @@ def padded(multiple):
         return {"x": x, "id": torch.tensor([sample["id"] for sample in samples])}
 
     return Call(loading={"collate_fn": collate})
+
+
+def tokens(most):
+    """As a causal model's, the first entries of a row do not depend on how many follow."""
+    return stepping(
+        lambda m, x: Rows(m(x).reshape(-1, 6, 2), mask=(torch.arange(6) < most).repeat(len(x), 1))
+    )
 
 
 def masking(samples):
@@ -192,6 +199,12 @@ CHANGED = {
     ),
     "another adapter": (PLAIN, Call(with_adapter)),
     "another method": (PLAIN, Call(lambda: Net().encode)),
+    "tokens are cut shorter": (tokens(8), tokens(3)),
+    "tokens are cut longer": (tokens(3), tokens(8)),
+    "step adds noise": (PLAIN, stepping(lambda m, x: m(x + 0.3 * torch.randn_like(x)))),
+    "dropout is left on": tuple(
+        Call(lambda on=on: Net(dropout=0.1).train(on), options={"model_mode": "keep"}) for on in (False, True)
+    ),
     "shifted, under dropout": (DROPOUT, replace(DROPOUT, samples=Samples(range(1, COUNT + 1)))),
     "shifted, under augmentation": (AUGMENTED, Call(samples=Samples(range(1, COUNT + 1), noise=0.1))),
 }
@@ -226,8 +239,9 @@ def test_a_change_is_caught_and_nothing_is_written(path, name, index):
 
 
 @pytest.mark.parametrize("index", INDICES)
-@pytest.mark.parametrize(("call", "most"), [(PLAIN, 2), (DROPOUT, 4)], ids=["steady", "random"])
-def test_a_new_run_has_no_extra_call_and_the_check_at_most_four(path, call, most, index):
+@pytest.mark.parametrize("call", [PLAIN, DROPOUT], ids=["steady", "random"])
+def test_a_new_run_has_no_extra_call_and_the_check_at_most_four(path, call, index):
+    most = 2 if call is PLAIN and index != "auto" else 4
     net = call.model()
     call = replace(call, model=lambda: net, batch_size=2)
     call(path, index)
@@ -246,6 +260,45 @@ def test_every_rank_runs_as_many_batches_for_the_check(path, index):
 
     run(0, 3), run(1, 1)
     assert [run(rank, 0) for rank in range(3)] == [4, 4, 4]
+
+
+class Flipped(Samples):
+    def __getitem__(self, at):
+        return {"x": X[at].flip(0) if torch.rand(1) < 0.5 else X[at]}
+
+
+COINS = {
+    "for each batch": stepping(lambda m, x: m(x if torch.rand(1) < 0.5 else x.flip(1))),
+    "for a lone sample": Call(samples=Flipped(), batch_size=1),
+}
+
+
+@pytest.mark.parametrize("name", COINS)
+def test_a_coin_that_falls_alike_in_two_runs_is_no_change(tmp_path, name):
+    for seed in range(8):
+        torch.manual_seed(seed)
+        for max_batches in 3, 1:
+            view = COINS[name](tmp_path / str(seed), "names", fingerprint="coin", max_batches=max_batches)
+        assert view.num_batches == 4
+
+
+@pytest.mark.parametrize("batch_size", [1, 4])
+def test_an_order_that_keeps_both_ends_in_place_is_caught(path, batch_size):
+    Call(batch_size=batch_size)(path, "names")
+    order = [*range(4), *range(COUNT - 5, 3, -1), *range(COUNT - 4, COUNT)]
+    with pytest.raises(StaleCacheError, match="field 'output'"):
+        Call(samples=Samples(order), batch_size=batch_size)(path, "names")
+
+
+def test_a_field_that_came_from_elsewhere_is_named_with_the_way_out(path, tmp_path):
+    call = stepping(lambda m, x: {"output": m(x)})
+    view = call(tmp_path / "first", "names")
+    view.assign({"norm": np.ones(COUNT)}).save(path)
+    with pytest.raises(StaleCacheError, match=r"has the field 'norm'.*select"):
+        call(path, "names")
+    spillcache.open(path).select(["output"]).save(tmp_path / "copy")
+    grown = replace(call, samples=Samples(range(COUNT + 8)))(tmp_path / "copy", "names")
+    assert grown.num_samples == COUNT + 8
 
 
 def test_random_numbers_and_buffers_are_put_back(tmp_path):
@@ -305,7 +358,7 @@ def test_the_verdict_is_logged(path, caplog):
     PLAIN(path, "auto")
     with caplog.at_level(logging.INFO, "spillcache"):
         PLAIN(path, "auto")
-    assert "2 batches were computed again, and gave the stored rows" in caplog.text
+    assert "4 batches were computed again, and gave the stored rows" in caplog.text
 
 
 @pytest.mark.parametrize(

@@ -84,7 +84,7 @@ def test_calling_again_checks_resumes_and_grows(model, client, path):
     view = predict(model, client, path, X.flip(0), index=names[::-1], mode="a")
     assert view.index.tolist() == names[::-1]
     assert_same_bits(view["output"], 3 * X.flip(0))
-    assert len(model.notes("batch")) == 2 + 3
+    assert len(model.notes("batch")) == 3 + 3
     assert_same_bits(spillcache.open(path).loc(names)["output"], 3 * X)
     with pytest.raises(StaleCacheError, match="field 'output'"):
         predict(model, client, path, -X, index=names, mode="a")

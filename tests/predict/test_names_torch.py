@@ -151,9 +151,18 @@ def test_integers_are_names_too_and_need_no_path():
     assert (view.index.tolist(), view["output"][:].tolist()) == ([30, 10, 20], [60, 20, 40])
 
 
-def test_a_loader_that_drops_its_last_batch_lists_only_what_it_draws(path):
-    assert_holds(predict(Files(range(5)), path, loading={"drop_last": True}), range(4))
-    assert spillcache.open(path).complete
+def test_a_loader_that_leaves_out_listed_samples_is_refused(path):
+    with pytest.raises(ValueError, match=r"lists 5 samples, and the loader draws 4.*drop_last"):
+        predict(Files(range(5)), path, loading={"drop_last": True})
+    assert not path.exists()
+
+
+def test_an_empty_list_and_a_cache_that_lost_every_sample_need_no_fingerprint(path):
+    predict(Files(range(4)), path)
+    assert predict(Files([]), path).num_samples == 0
+    max(file for file in (path / "output").iterdir() if file.name != "zarr.json").unlink()
+    spillcache.repair(path)
+    assert_holds(predict(Files(range(4)), path), range(4))
 
 
 @pytest.mark.parametrize(

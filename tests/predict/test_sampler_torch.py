@@ -96,16 +96,17 @@ def test_any_loader_gives_data_set_order(path, name):
 
 
 @pytest.mark.parametrize("name", LOADERS)
-def test_resuming_loads_and_computes_no_stored_sample_but_the_first_and_last_batch(path, name):
-    model = Triple()
-    first = predict(LOADERS[name](Numbers()), path, model, max_batches=3, **RESUME)
-    sizes = [len(batch["y"]) for batch in first.batches]
-    stored = set(model.seen[sizes[0] : -sizes[-1]])
+def test_resuming_loads_and_computes_no_stored_sample_but_those_of_four_batches(path, name):
+    loader = LOADERS[name](Numbers())
+    first = predict(loader, path, max_batches=len(loader) - 1, **RESUME)
+    batches = [set((batch["y"][:, 0] / 3).tolist()) for batch in first.batches]
     assert not first.complete
-    assert 0 < len(stored) < 23
 
     data, model = Numbers(), Triple()
     assert_predicted(predict(LOADERS[name](data), path, model, **RESUME), range(23))
+    skipped = [batch for batch in batches[1:-1] if not batch <= set(model.seen)]
+    assert len(skipped) == max(len(batches) - 4, 0)
+    stored = set().union(*skipped)
     assert sorted(model.seen) == [i for i in range(23) if i not in stored]
     assert list(data.loads) == [int(i not in stored) for i in range(23)]
 
@@ -125,7 +126,11 @@ def test_a_finished_cache_returns_after_the_check_alone(path):
     assert model.seen == []
     assert not any(data.loads)
     assert_predicted(predict(DataLoader(data, 9), path, model, **RESUME), range(23))
-    assert model.seen == np.flatnonzero(data.loads).tolist() == [0, 1, 2, 3, 20, 21, 22]
+    assert (
+        sorted(model.seen)
+        == np.flatnonzero(data.loads).tolist()
+        == [*range(4), *range(8, 12), *range(16, 23)]
+    )
 
 
 def test_a_crash_in_the_model_loses_no_finished_batch(path):
@@ -139,7 +144,7 @@ def test_a_crash_in_the_model_loses_no_finished_batch(path):
         predict(DataLoader(Numbers(), 4), path, model, **RESUME)
     model = Triple()
     assert_predicted(predict(DataLoader(Numbers(), 2), path, model, **RESUME), range(23))
-    assert model.seen == [0, 1, *range(10, 23)]  # the check keeps to the smaller batch size
+    assert model.seen == [0, 1, 10, 11, 6, 7, *range(12, 23)]  # the check keeps to the smaller batch size
 
 
 @pytest.mark.parametrize(("length", "world_size"), [(5, 2), (23, 4), (2, 5)])

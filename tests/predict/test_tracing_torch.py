@@ -94,6 +94,21 @@ def test_a_collate_that_reorders_is_undone_or_refused(name, move, size):
         assert found == FIRSTS
 
 
+@pytest.mark.parametrize("move", [list, lambda rows: rows[::-1], lambda rows: sorted(rows, key=sum)])
+@pytest.mark.parametrize("scale", [lambda x: 1, lambda x: x.std(0)], ids=["centred", "standardized"])
+def test_a_collate_that_uses_the_batchs_statistics_is_refused_if_it_reorders(move, scale):
+    def collate(rows):
+        x = torch.stack(move(rows))
+        return (x - x.mean(0)) / scale(x), torch.arange(len(x))
+
+    loader = DataLoader(torch.randn(24, 6, generator=torch.Generator().manual_seed(0)), 6, collate_fn=collate)
+    if move is list:
+        assert predict(loader)["0"][:].tolist() == torch.cat([x for x, _ in loader]).tolist()
+    else:
+        with pytest.raises(SchemaError, match="reorders the samples"):
+            predict(loader)
+
+
 def test_a_collate_that_adds_the_old_places_is_refused_since_the_model_may_use_them():
     def collate(texts):
         order = torch.tensor(list(map(len, texts))).argsort(descending=True)

@@ -18,6 +18,7 @@ from spillcache._predict.store import Options, Run, Stored, is_shared
 from spillcache._view.cache_view import CacheView
 
 _LENGTH = "_length"  # a note in a run's provenance: that of the data set
+_SPREAD = 0, 1, 0.38, 0.71  # another order often leaves the ends of a data set in place, and its very middle
 _WAYS_OUT = (
     "The index has one entry for each sample that the sampler drew. Put an id in the batch and pass its key "
     "as index, or pass index=None to store the rows as they come."
@@ -50,13 +51,19 @@ class SamplerFeed(Feed):
             whole = not shared and len(positions) == length == positions.max(initial=-1) + 1
         # Whether the cache's writers, between them, draw every sample of the data set.
         self._expects_all = (whole and not len(self.repeated)) or options.get("rank") == "any"
-        self._listed = (
-            names if names is None or self._expects_all or shared else names.take(np.unique(positions))
+        count = (
+            len(np.unique(positions)) if names is not None and not (self._expects_all or shared) else length
         )
+        if names is not None and count != length:
+            raise ValueError(
+                f"index lists {len(names):,} samples, and the loader draws {count:,} of them, so the cache "
+                "would never be finished. Leave out drop_last, or give a Subset with its own names. If other "
+                "tasks do the rest, pass rank='any'."
+            )
 
     def with_options(self, options: Options) -> Options:
-        if self._listed is not None:
-            return {**options, "index": self._listed}
+        if self._names is not None:
+            return {**options, "index": self._names}
         known = self._expects_all and options.get("num_samples") is None
         return {**options, "num_samples": self._length} if known else options
 
@@ -67,9 +74,11 @@ class SamplerFeed(Feed):
         known, places = known[places >= 0], places[places >= 0]
         if self._names is None and self._length is not None and len(known) < stored.view.num_samples:
             raise stored.stale(f"holds samples beyond the {self._length:,} that the data set has now")
+        if self._names is not None and not len(self._names):  # an empty list brings nothing that could differ
+            return
         if check.enabled:
             with randomness.kept(self._loader):
-                chosen = _first_and_last(stored, known, places, self._batch_size)
+                chosen = _spread_batches(stored, known, places, self._batch_size)
                 spare = [] if chosen else [batch for batch, _ in self._load(self.plan.batches(range(1)))]
                 check.compare(self._probes(stored, chosen), lambda: self._probes(stored, chosen), spare)
         else:
@@ -100,9 +109,9 @@ class SamplerFeed(Feed):
             super().store(run, outputs, index)
 
     def result(self, view: CacheView) -> CacheView:
-        if self._listed is None or not view.num_batches:
+        if self._names is None or not view.num_batches:
             return view
-        places = Stored(view).find(self._listed)
+        places = Stored(view).find(self._names)
         places = places[places >= 0]
         return view if np.array_equal(places, np.arange(view.num_samples)) else view.take(places)
 
@@ -146,10 +155,10 @@ class SamplerFeed(Feed):
             return any(not np.isin(other, self.plan.positions).all() for other in passes)
 
 
-def _first_and_last(
+def _spread_batches(
     stored: Stored, positions: np.ndarray, places: np.ndarray, batch_size: int
 ) -> list[tuple[list[int], int | None]]:
-    """The positions in two stored batches, each with its number if it can be loaded again exactly.
+    """The positions in a few stored batches, each with its number if it can be loaded again exactly.
 
     `positions` are those of the data set that are stored, and `places` are where the stored view has them.
     """
@@ -158,7 +167,7 @@ def _first_and_last(
     whole = (counts == sizes) & (counts > 0)
     usable = np.flatnonzero(whole if whole.any() else counts)
     chosen: list[tuple[list[int], int | None]] = []
-    for number in dict.fromkeys([*usable[:1].tolist(), *usable[-1:].tolist()]):
+    for number in dict.fromkeys(int(usable[round(at * (len(usable) - 1))]) for at in _SPREAD if len(usable)):
         members = positions[numbers == number][np.argsort(rows[numbers == number])]
         exact = whole[number] and len(members) <= batch_size  # a larger one might not fit the device now
         cut = members[-batch_size:] if chosen else members[:batch_size]

@@ -170,15 +170,34 @@ class _Trial:
 
     def _looks_moved(self, pairs: list[Values]) -> bool:
         """For values that depend on chance or on the whole batch, and so are exactly no sample's."""
-        if _same(list(self._batch.values()), list(self._rotated().values())):  # the order makes no difference
-            return not all(_same(list(pair.values()), list(pairs[0].values())) for pair in pairs)
+        rotated, alike = self._rotated(), self._run([self._samples[0]] * self._count)
+        if _same(list(self._batch.values()), list(rotated.values())):  # the order makes no difference
+            return not _same(list(self._batch.values()), list(alike.values()))
         draws = [pairs, *(self._pairs() for _ in range(_REDRAWS))]
         for column in self._columns(pairs):
             apart = np.mean([_apart(_alone(column.packing, draw), column.rows) for draw in draws], axis=0)
-            own, nearest = apart.diagonal(), apart.min(axis=1)
-            if own.mean() > 3 * nearest.mean() and np.count_nonzero(own > 3 * nearest) > 1:
+            if np.ptp(apart, axis=0).any() and _is_off_diagonal(apart):  # unless all are alike when alone
                 return True
-        return False
+        return self._turns_otherwise(pairs, rotated, alike)
+
+    def _turns_otherwise(self, pairs: list[Values], rotated: Values, alike: Values) -> bool:
+        """For values that a sample alone says nothing of, as when each batch is standardized."""
+        astray = []
+        for column in self._columns(pairs):
+            rows, turned = column.rows, column.packing.rows(rotated, self._count)
+            # What is the same for any samples, such as each row's number, is no sign of them.
+            if len(turned) == self._count and not _same(rows, column.packing.rows(alike, self._count)):
+                apart = _apart([*rows[1:], rows[0]], turned)
+                if np.all(3 * apart.diagonal() < np.sort(apart)[:, 1]):
+                    return False
+                astray.append(_is_off_diagonal(apart))
+        return any(astray)
+
+
+def _is_off_diagonal(apart: np.ndarray) -> bool:
+    """Whether several rows lie much nearer to other samples than to their own."""
+    own, nearest = apart.diagonal(), apart.min(axis=1)
+    return bool(own.mean() > 3 * nearest.mean() and np.count_nonzero(own > 3 * nearest) > 1)
 
 
 def _values(batch: object) -> Values:

@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import pickle
 import random
 from collections.abc import Callable, Iterator
 
@@ -22,6 +23,13 @@ def kept(loader: loaders.Loader = ()) -> Iterator[Callable[[], object]]:
         for generator in _generators(loader):
             undo.callback(generator.set_state, generator.get_state())
         yield undo.pop_all
+
+
+def state() -> int:
+    """A hash of the global generators, which changes when a number is drawn from any."""
+    on_gpu = torch.cuda.get_rng_state_all() if torch.cuda.is_initialized() else []  # type: ignore[no-untyped-call]
+    tensors = (each.numpy().tobytes() for each in (torch.get_rng_state(), *on_gpu))
+    return hash((random.getstate(), pickle.dumps(np.random.get_state()), *tensors))
 
 
 def reseed() -> None:

@@ -101,7 +101,7 @@ class Trace:
         del self._loaded[place]
         if isinstance(finding, str):
             raise index_refusal(
-                f"in the batch of the samples {keys!r:.100}, the collate function {finding}, so it is not "
+                f"in the batch of the positions {keys!r:.100}, the collate function {finding}, so it is not "
                 "known which sample each row is."
             )
         try:

@@ -9,6 +9,7 @@ from spillcache._base.errors import SchemaError, UnsuitableError
 from spillcache._base.tensors import is_tensor
 from spillcache._batch import containers, structure
 from spillcache._batch.options import Field, Rules
+from spillcache._predict.loading import randomness
 from spillcache._predict.loading.batches import Key, copied, pick
 from spillcache._predict.model.devices import Device, device_of, to_device
 from spillcache._predict.model.modules import Modules, Step
@@ -43,6 +44,7 @@ class Job:
         self._step = step or _default_step(model, self._inputs)
         self._device = device_of(model) if device is None else device
         self._chosen_device = device
+        self.draws: bool | None = None  # whether it takes random numbers, once its first call has shown that
         self.modules = Modules(self._model, model_mode)
 
     def __getstate__(self) -> dict[str, object]:
@@ -58,7 +60,11 @@ class Job:
     def __call__(self, batch: object) -> object:
         """The tree to store for a batch."""
         extras = {name: copied(pick(batch, key, "keep")) for name, key in self.kept.items()}
-        return _with_kept(self.modules.call(self._step, self._model, to_device(batch, self._device)), extras)
+        before = randomness.state() if self.draws is None else None
+        outputs = self.modules.call(self._step, self._model, to_device(batch, self._device))
+        if before is not None:
+            self.draws = before != randomness.state()
+        return _with_kept(outputs, extras)
 
     def selection(self) -> dict[str, object]:
         """The options of a cache that choose and shape its fields."""
