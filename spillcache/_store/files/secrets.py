@@ -52,6 +52,9 @@ class StorageOptions:
         _kept[token] = self.values
         return StorageOptions, (harmless, token)
 
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, StorageOptions) and vars(self) == vars(other)
+
     def hide(self, message: str) -> str:
         secrets = set(_strings(self.values)) - set(_strings(_harmless(self.values)))
         for secret in sorted(secrets, key=len, reverse=True):

@@ -1,5 +1,6 @@
 """What a view is of: parts at fixed counts, and perhaps a choice of their samples."""
 
+import pickle
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any
 
@@ -21,6 +22,9 @@ from spillcache._store.read.parts import Part, PartSet, require_one_kind_of_inde
 
 # The last order that a pickled snapshot needed. A worker gets many tasks on one view, each with its own copy.
 _last_order: dict[Hashable, tuple[Selection | Bands, Selection]] = {}
+# One of many parts takes long to build, so it is kept whole, with the chunks that it holds.
+_last_large: list[tuple[object, "Snapshot"]] = []
+_MANY_PARTS = 64
 
 
 def read_snapshot(store: Store, budget: int, *, partial: bool = False) -> "Snapshot":
@@ -66,7 +70,13 @@ class Snapshot(PartSet):
     def __reduce__(self) -> tuple[Any, ...]:
         if self._on_pickle:
             self._on_pickle()
-        return _unpickle, (self.catalog, self.context.budget.nbytes, self.commits)
+        return _unpickle, (self.catalog.store, self.context.budget.nbytes, self._pickled)
+
+    @lazily
+    def _pickled(self) -> bytes:
+        """All but the store, whose secrets depend on who is pickling."""
+        found = self.catalog
+        return pickle.dumps((self.commits, found.commits, found.ledger, found.lists, found.additions))
 
     @lazily
     def table(self) -> NameTable | None:
@@ -189,7 +199,14 @@ class Subset:
         return order if self.taken is None else order.take(self.taken)
 
 
-def _unpickle(found: Catalog, budget: int, commits: Sequence[Commit]) -> Snapshot:
-    snapshot = Snapshot(found, budget, [Part(found.store, commit) for commit in commits])
+def _unpickle(store: Store, budget: int, pickled: bytes) -> Snapshot:
+    key = store.locate(""), vars(store).get("options"), budget, pickled
+    for known, snapshot in _last_large[:]:
+        if known == key:
+            return snapshot
+    commits, *records = pickle.loads(pickled)
+    snapshot = Snapshot(Catalog(store, *records), budget, [Part(store, commit) for commit in commits])
     snapshot._unpickled = True
+    if len(commits) >= _MANY_PARTS:
+        _last_large[:] = [(key, snapshot)]
     return snapshot

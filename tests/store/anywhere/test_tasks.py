@@ -4,6 +4,7 @@ import concurrent.futures
 import contextlib
 import json
 import logging
+import pickle
 import random
 import subprocess
 import sys
@@ -12,7 +13,16 @@ import threading
 import numpy as np
 import pytest
 
-from spillcache import CacheNotFoundError, IncompleteCacheError, SchemaError, StaleCacheError, WriteError
+import spillcache
+from spillcache import (
+    CacheNotFoundError,
+    IncompleteCacheError,
+    SchemaError,
+    SpillCache,
+    StaleCacheError,
+    WriteError,
+)
+from spillcache._view.cache_view import table_of
 from tests.store.durability import SOAK
 from tests.store.ranks.samples import assert_holds, batch, dense
 from tests.support import ROOT
@@ -199,6 +209,28 @@ def test_starting_a_task_takes_no_more_requests_as_parts_accumulate(s3, bucket):
     s3.exchanges.clear()
     bucket.open()
     assert sum("commit-" in each.path or "part-" in each.path for each in s3.exchanges) == 6
+
+
+def test_the_parts_are_fetched_at_the_same_time(s3, bucket):
+    for number in range(3):
+        with bucket.task(num_samples=3) as cache:
+            cache.append(np.array([number]), index=[number])
+    meeting = threading.Barrier(3)
+    s3.intercept = lambda request: "commit-" in request.path and meeting.wait(60) < 0
+    assert bucket.open().complete
+    assert not meeting.broken
+
+
+def test_a_process_builds_a_view_of_many_parts_once_and_mixes_up_none(path):
+    for number in range(65):
+        with SpillCache(path, mode="a", rank="any") as cache:
+            cache.append(np.array([number]), index=[number])
+        if number == 63:
+            earlier = pickle.dumps(spillcache.open(path, partial=True))
+    later = pickle.dumps(spillcache.open(path, partial=True))
+    views = list(map(pickle.loads, [earlier, later, later, earlier]))
+    assert [view["output"][:].tolist() for view in views] == [list(range(n)) for n in (64, 65, 65, 64)]
+    assert table_of(views[1]).subset.snapshot is table_of(views[2]).subset.snapshot
 
 
 def test_commits_resumes_and_repairs_are_logged(place, caplog):
