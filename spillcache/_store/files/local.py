@@ -75,6 +75,9 @@ class Folder:
         except (FileNotFoundError, NotADirectoryError):
             return []
 
+    def held(self, directory: str) -> Iterator[str]:
+        return iter(self.names(directory))
+
     def open(self, name: str) -> File:
         try:
             return (OpenFile if hasattr(os, "pread") else _ReopenedFile)(self.locate(name))

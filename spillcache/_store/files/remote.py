@@ -7,7 +7,7 @@ import os
 import re
 import sys
 import threading
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, Concatenate, ParamSpec, TypeVar
 
@@ -116,9 +116,13 @@ class Bucket:
         return f"{self.root}/{self._key(name)}".rstrip("/")
 
     def names(self, directory: str) -> list[str]:
-        with contextlib.suppress(FileNotFoundError):
-            return [path.rstrip("/").rpartition("/")[2] for path in self._entries(directory) if path]
-        return []
+        files, directories = self._entries(directory)
+        return files + directories
+
+    def held(self, directory: str) -> Iterator[str]:
+        files, directories = self._entries(directory)
+        yield from files
+        yield from (name for name in directories if any(self.held(f"{directory}/{name}".lstrip("/"))))
 
     def open(self, name: str) -> File:
         return _Object(self, name)
@@ -194,12 +198,23 @@ class Bucket:
         return None, None
 
     @_request
-    def _entries(self, directory: str) -> list[str]:
+    def _list(self, directory: str) -> tuple[list[str], list[str]]:
+        """Its files, and its directories."""
         found = self._client.list_with_delimiter(self._key(directory) or None)
-        return [*found["common_prefixes"], *(item["path"] for item in found["objects"])]
+        return _last_steps(item["path"] for item in found["objects"]), _last_steps(found["common_prefixes"])
+
+    def _entries(self, directory: str) -> tuple[list[str], list[str]]:
+        try:
+            return self._list(directory)
+        except FileNotFoundError:  # there is no such bucket
+            return [], []
 
     def _key(self, name: str) -> str:
         return f"{self._within}/{name}".strip("/")
+
+
+def _last_steps(paths: Iterable[str]) -> list[str]:
+    return [path.rstrip("/").rpartition("/")[2] for path in paths if path]
 
 
 def _loaded(file: Path) -> mmap.mmap:

@@ -52,6 +52,9 @@ class Store(Readable, Protocol):
     def within(self, directory: str) -> Self:
         """One of its directories, as a store."""
 
+    def held(self, directory: str) -> Iterator[str]:
+        """Its `names`, checked one by one: SeaweedFS goes on listing a directory that has been emptied."""
+
     def walk(self, directory: str) -> dict[str, int]:
         """The size of every file beneath a directory, by its name."""
 

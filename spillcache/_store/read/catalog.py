@@ -99,7 +99,9 @@ def read_ledger(store: Store) -> Ledger:
         with contextlib.suppress(FileNotFoundError):
             return read_entry(store, number) if number else parsed(store, name, ledger.parse_added)
         # An addition is on record before it has a folder.
-        lost = number or sorted(keys_of(store, filenames.ADDITIONS))
+        lost = number or sorted(
+            key for key in keys_of(store, filenames.ADDITIONS) if any(store.held(filenames.addition(key)))
+        )
         if not lost:
             return Ledger()
         if keys_of(store, filenames.RETIRED):
@@ -225,7 +227,7 @@ def no_commit(store: Store) -> Exception:
     """What to raise for a place with no commit record."""
     if any(
         not f"{filenames.STATE}/{entry}".startswith(filenames.DELETED)
-        for entry in store.names(filenames.STATE)
+        for entry in store.held(filenames.STATE)
     ):
         return IncompleteCacheError(
             f"{store.root} has no commit: its writer is starting, or it was being removed."
@@ -235,7 +237,11 @@ def no_commit(store: Store) -> Exception:
             f"there is no cache at {store.root}, but there are some within it: {checks.listed(inside)}. "
             f"Open one of them, such as {store.locate(inside[-1])}."
         )
-    found = "it holds other files" if set(store.names("")) - {filenames.HIDDEN} else "nothing is there"
+    found = (
+        "it holds other files"
+        if any(name != filenames.HIDDEN for name in store.held(""))
+        else "nothing is there"
+    )
     fix = "Check the path, and that the bucket exists." if store.remote else "Check the path."
     return CacheNotFoundError(f"there is no cache at {store.root}: {found}. {fix}")
 
@@ -246,7 +252,7 @@ def _caches_within(store: Store) -> Iterator[str]:
     for name in itertools.islice(queue, _MAX_LOOKS):
         with contextlib.suppress(OSError):
             entries = store.names(name)
-            if name and filenames.HIDDEN in entries:
+            if name and filenames.HIDDEN in entries and any(store.held(name)):
                 yield name
             elif "/" not in name:
                 queue += (

@@ -86,7 +86,7 @@ def remove(store: Store, *, mark: bool = True) -> None:
         with sealing.without_writers(store):
             clear(store)
         store.delete(filenames.lock("0"))
-    if mark and set(store.names("")) - {filenames.HIDDEN}:
+    if mark and any(name != filenames.HIDDEN for name in store.held("")):
         store.swap(filenames.spare_working(), f"{filenames.DELETED}cache", None, b"")
     for directory in (filenames.STATE, filenames.HIDDEN, ""):
         store.prune(directory)

@@ -23,9 +23,10 @@ def require_cache_or_nothing(store: Store, fix: str) -> None:
             raise CacheExistsError(f"{store.root} is a file, not a cache, and was left alone. {fix}")
     elif read_if_there(store, metadata.file_name(filenames.STATE), 1):  # a listing grows with the parts
         return
-    entries = set(store.names(""))
     # Another writer may be making it just now, or one of a removed cache may have left something.
-    if entries - {filenames.HIDDEN} and "state" not in store.names(filenames.HIDDEN):
+    if any(name != filenames.HIDDEN for name in store.held("")) and "state" not in store.held(
+        filenames.HIDDEN
+    ):
         raise CacheExistsError(f"{store.root} is not empty and is not a cache, and was left alone. {fix}")
 
 

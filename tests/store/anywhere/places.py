@@ -65,7 +65,8 @@ class InBucket(Place):
 
     @functools.cached_property
     def _objects(self):
-        return obstore.store.from_url(self.path, **self.options, client_options={"allow_http": True})
+        options = {key: value for key, value in self.options.items() if key != "client_options"}
+        return obstore.store.from_url(self.path, **options, client_options={"allow_http": True})
 
     def names(self):
         return {entry["path"] for page in self._objects.list() for entry in page}

@@ -38,7 +38,7 @@ class Server:
         self._atomic = threading.Lock()
 
     def carry_out(self, request):
-        if REAL:
+        if self._real:
             return self._forward(request)
         with self._atomic:
             environ = request.environ | {"wsgi.input": io.BytesIO(request.get_data())}
@@ -46,7 +46,7 @@ class Server:
 
     def _forward(self, request):
         """The `Host` header stays, since it is signed."""
-        with contextlib.closing(http.client.HTTPConnection(self.direct.removeprefix("http://"))) as link:
+        with contextlib.closing(http.client.HTTPConnection(self._real.removeprefix("http://"))) as link:
             link.request(
                 request.method, request.environ["RAW_URI"], request.get_data(), dict(request.headers)
             )
@@ -66,12 +66,17 @@ class Server:
         return response(environ, start_response)
 
     @contextlib.contextmanager
+    def before(self, real):
+        """Pass requests on to the server at this endpoint, or with `None` to moto."""
+        with serving(self._answer) as endpoint:
+            self._real, self.direct, self.options = real, real or endpoint, seaweedfs.options_for(endpoint)
+            yield self
+
+    @contextlib.contextmanager
     def running(self):
         """It then has the bucket `lab`, and `options` that lead to it."""
         with contextlib.ExitStack() as stack:
-            endpoint = stack.enter_context(serving(self._answer))
-            self.direct = stack.enter_context(seaweedfs.running()) if REAL else endpoint
-            self.options = seaweedfs.options_for(endpoint)
+            stack.enter_context(self.before(stack.enter_context(seaweedfs.running()) if REAL else None))
             keys = {"aws_access_key_id": seaweedfs.KEY, "aws_secret_access_key": seaweedfs.KEY}
             self.client = boto3.client("s3", "us-east-1", endpoint_url=self.direct, **keys)
             stack.callback(self.client.close)

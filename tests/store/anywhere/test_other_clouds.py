@@ -51,13 +51,13 @@ def bucket_of(cloud):
 
     def listing(prefix, delimiter):
         entries = set()
-        for key, data in objects.items():
+        for key in versions:  # like SeaweedFS, it goes on listing directories that have been emptied
             if key.startswith(prefix):
                 head, slash, _ = key.removeprefix(prefix).partition("/")
-                nested = delimiter and slash
-                entries.add(
-                    cloud.folder.format(f"{prefix}{head}/") if nested else cloud.file.format(key, len(data))
-                )
+                if delimiter and slash:
+                    entries.add(cloud.folder.format(f"{prefix}{head}/"))
+                elif key in objects:
+                    entries.add(cloud.file.format(key, len(objects[key])))
         return cloud.listing.format("".join(sorted(entries)))
 
     def key_of(path):
@@ -107,7 +107,7 @@ def bucket_of(cloud):
 @pytest.fixture(params=[Google, Azure])
 def cloud(request):
     with serving(bucket_of(request.param)) as endpoint:
-        options = request.param.options(endpoint) | {"allow_http": True}
+        options = request.param.options(endpoint) | {"client_options": {"allow_http": True}}
         yield InBucket(options, f"{request.param.scheme}://bucket")
 
 
@@ -138,3 +138,6 @@ def test_a_cache_lives_its_whole_life_there(cloud):
     cloud.remove()
     with pytest.raises(spillcache.CacheNotFoundError, match="nothing is there"):
         cloud.open()
+    assert cloud.names() == set()
+    cloud.write([1])
+    assert_holds(cloud.open(), [1])
