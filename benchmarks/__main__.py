@@ -32,6 +32,7 @@ SUITES = [
     "lazy.analysis",
     "lazy.functions",
     "store.ranks",
+    "store.cluster",
     "cache.keeping",
     "cache.names",
     "view.looking",
