@@ -68,9 +68,10 @@ def _spill(compression: str, gb: float, options: dict[str, Any], folder: Path) -
 
 
 def writing(run: Run) -> Table:
-    gb, plain = run.gb / 3, "plain obstore puts"
+    gb, plain = run.gb / 4, "plain obstore puts"
     with seaweedfs.running(run.dir) as endpoint:
         options = seaweedfs.options_for(endpoint)
+        _put(gb / 2, options, Path())  # a new server is slow at first, whoever comes
         jobs = {f'spillcache, "{how}"': partial(_spill, how, gb, options) for how in ("none", "fast")}
         samples = run.alternate({plain: partial(_put, gb, options)} | jobs)
     note = (

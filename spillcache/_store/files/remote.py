@@ -217,14 +217,10 @@ def _last_steps(paths: Iterable[str]) -> list[str]:
     return [path.rstrip("/").rpartition("/")[2] for path in paths if path]
 
 
-def _loaded(file: Path) -> mmap.mmap:
-    """In memory that goes back to the system. What obstore reads by itself stays with each of its threads."""
-    with file.open("rb", buffering=0) as source:
-        memory = mmap.mmap(-1, file.stat().st_size, access=mmap.ACCESS_COPY)
-        rest = memoryview(memory)
-        while rest and (count := source.readinto(rest)):
-            rest = rest[count:]
-    return memory
+def _loaded(file: Path) -> mmap.mmap | bytes:
+    """obstore would read it into memory that stays with each of its threads."""
+    with file.open("rb") as source:  # Windows cannot delete a file that is mapped
+        return source.read() if os.name == "nt" else mmap.mmap(source.fileno(), 0, access=mmap.ACCESS_READ)
 
 
 def _version(meta: Mapping[str, str | None]) -> Version:
