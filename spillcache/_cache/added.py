@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import errno
 import functools
@@ -67,8 +68,8 @@ def add_fields(
         compression: "fast", "small" or "none".
         progress: Whether to show a progress bar on a terminal.
         storage_options: For a URL, the arguments of obstore's store.
-        client: A Dask client whose workers do the work. The fields then fill up task by task, where
-            otherwise they come whole or not at all.
+        client: A Dask client whose workers do the work. New fields then fill up task by task. Otherwise,
+            and always if they replace others, they come whole or not at all.
     """
     store, budget = store_at(path, storage_options), machine.budget_nbytes(budget_gb)
     checks.one_of("compression", compression, codec.COMPRESSIONS)
@@ -95,22 +96,19 @@ def add_fields(
         for backlog in todo:
             adding = _Adding(store, backlog, _basis(snapshot, backlog.positions), budget, compression)
             rest = range(len(backlog.positions))
-            with bars.bar("adding fields", progress and client is None) as report:
-                if not backlog.key:  # on a cluster, the first rows make the addition that the tasks fill up
+            with contextlib.ExitStack() as unlisted:
+                if not backlog.key:  # on a cluster, the first row makes the addition that the tasks fill up
                     first, adding.key = rest if client is None else rest[:1], new_commit().id
-                    with additions.adding(
-                        clerk, adding.key, backlog.paths, functools.partial(check, backlog.paths)
-                    ):
-                        adding.write(first, report, root=True)
+                    still_new = functools.partial(check, backlog.paths)
+                    unlisted.enter_context(additions.adding(clerk, adding.key, backlog.paths, still_new))
+                    adding.write_here(first, progress and client is None, root=True)
                     rest = rest[len(first) :]
+                    if snapshot.added.keys().isdisjoint(backlog.paths):  # an old field stays to the end
+                        unlisted.close()
                 if rest and client is None:
-                    adding.write(rest, report)
-            if rest and client is not None:
-                with passing_through(), cluster.holding(client, adding) as crew:
-                    tasks = [
-                        rest[run.start : run.stop] for run in cluster.cut(client, len(rest), _TASK_SAMPLES)
-                    ]
-                    crew.run(_Adding.write, tasks, list(map(len, tasks)) if progress else None)
+                    adding.write_here(rest, progress)
+                elif rest and client is not None:
+                    adding.write_on(client, rest, progress)
         return open_cache(
             path, budget_gb=min(budget, VIEW_NBYTES) / 1e9, partial=True, storage_options=storage_options
         )
@@ -151,12 +149,19 @@ class _Adding:
 
     store: Folder | Bucket
     backlog: Backlog
-    basis: tuple[
-        Selection, Sequence[tuple[int, Mark]]
-    ]  # each sample's stored row; each part's first, and mark
+    basis: tuple[Selection, Sequence[tuple[int, Mark]]]  # the stored rows; each part's first, and its mark
     budget: int
     compression: str
     key: str = ""
+
+    def write_here(self, places: range, progress: bool, *, root: bool = False) -> None:
+        with bars.bar("adding fields", progress) as report:
+            self.write(places, report, root=root)
+
+    def write_on(self, client: Client, places: range, progress: bool) -> None:
+        tasks = [places[run.start : run.stop] for run in cluster.cut(client, len(places), _TASK_SAMPLES)]
+        with passing_through(), cluster.holding(client, self) as crew:
+            crew.run(_Adding.write, tasks, list(map(len, tasks)) if progress else None)
 
     def write(self, places: range, report: Report = lambda *_: None, *, root: bool = False) -> None:
         key, (stored, marks) = self.key or self.backlog.key, self.basis

@@ -136,7 +136,7 @@ def added_to(stored: PartSet, found: Catalog) -> list[Added]:
 
 def _lacking(path: str, root: str) -> IncompleteCacheError:
     return IncompleteCacheError(
-        f"the added field {path!r} of {root} lacks some of these samples: they were stored after it was "
-        "added. Compute it for them with spillcache.add_fields(path, fields, resume=True), or leave it out "
-        "with view.select(...)."
+        f"the added field {path!r} of {root} lacks some of these samples: they came later, or its tasks did "
+        "not finish. Compute it for them with spillcache.add_fields(path, fields, resume=True), or leave it "
+        "out with view.select(...)."
     )

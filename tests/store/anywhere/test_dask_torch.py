@@ -96,3 +96,20 @@ def test_adding_fields_raises_a_tasks_own_error_and_is_resumed(path, client, tmp
     (tmp_path / "mended").touch()
     view = spillcache.add_fields(path, fields, client=client, resume=True)
     assert view["double"][:].tolist() == [0, 2, 4, 6, 8, 10]
+
+
+def test_a_field_that_workers_replace_stays_until_the_new_one_is_whole(path, client):
+    def fail(x):
+        if 4 in x:
+            raise ZeroDivisionError("mine")
+        return x
+
+    with spillcache.SpillCache(path) as cache:
+        cache.append({"x": np.arange(6)})
+    view = spillcache.add_fields(path, {"y": 2 * np.arange(6)})
+    with pytest.raises(ZeroDivisionError, match="mine"):
+        spillcache.add_fields(path, {"y": view["x"].map(fail)}, client=client, overwrite=True)
+    assert spillcache.open(path)["y"][:].tolist() == [0, 2, 4, 6, 8, 10]
+    view = spillcache.add_fields(path, {"y": view["y"] + 1}, client=client, overwrite=True)
+    assert view["y"][:].tolist() == [1, 3, 5, 7, 9, 11]
+    assert spillcache.verify(path) == []
