@@ -99,5 +99,9 @@ def predict(
         with Run(path, feed.with_options(options)) as run, Progress(run.cache, shown) as bar:
             if resuming:
                 run.require_unchanged(stored)
-            running.fill(run, job, feed, provenance, max_batches, lambda: bar.update(feed.num_samples))
+            until = max_batches, lambda: bar.update(feed.num_samples)
+            racing = check and not stored and options.get("rank") == "any" and feed.loads_any_sample
+            if not running.fill(run, job, feed, provenance, *until, racing=racing):
+                provenance = running.resume(job, feed, Stored.soon_at(run.root, options), options, check)
+                running.fill(run, job, feed, provenance, *until)
     return None if is_shared(options) else feed.result(run.cache.view())

@@ -69,6 +69,6 @@ class Provenance:
             if None not in (other[key], self._facts[key]) and other[key] != self._facts[key]:
                 raise StaleCacheError(
                     f"{whose} other {key}: {other[key]!r}, not {self._facts[key]!r}. Nothing was stored. "
-                    f"{START_AGAIN}"
+                    f"To go on, give the same {key}. {START_AGAIN}"
                 )
             self._facts[key] = other[key]  # weights that one run could not see are left to the check

@@ -96,17 +96,28 @@ def fill(
     provenance: Provenance,
     max_batches: int | None,
     report: Callable[[], object],
-) -> None:
-    """Store the feed's batches, and `report` after each."""
+    *,
+    racing: bool = False,
+) -> bool:
+    """Store the feed's batches, and `report` after each.
+
+    Tasks that are `racing` have found nothing stored to check themselves against. The first of them to have a
+    batch commits it at once. Each of the others stores nothing and returns `False`, to resume from that.
+    """
     count = 0
     for item in itertools.islice(feed.items(run), max_batches):
         outputs = job(item.batch)
         if not count and not run.temporary:
             provenance.record(run)  # only now: a GPU has a batch to work on, and lazy modules have weights
+        if not count and racing and not run.is_first():
+            return False
         if not item.is_padding:
             feed.store(run, outputs, item.index)
+        if not count and racing:
+            run.cache.flush()
         del item, outputs  # or the device would hold two batches' outputs at once
         count += 1
         report()
     if count == max_batches and count != feed.num_batches:
         run.leave_unfinished()
+    return True

@@ -1,6 +1,7 @@
 """All that `predict` asks of a cache beyond its public methods: what is stored, and what a run records."""
 
 import functools
+import time
 from collections.abc import Mapping
 from types import TracebackType
 from typing import Any, Self
@@ -20,6 +21,7 @@ Options = Mapping[str, Any]  # the arguments of SpillCache
 Facts = dict[str, Any]  # as JSON
 
 START_AGAIN = "Use another path, or start again with mode='w' or spillcache.remove(path)."
+_COMMIT_S = 15
 
 
 def is_shared(options: Options) -> bool:
@@ -62,6 +64,14 @@ class Stored:
         except (CacheNotFoundError, IncompleteCacheError):  # a writer says what is wrong with the place
             return None
         return cls(view, options.get("rank", 0)) if view.num_batches else None
+
+    @classmethod
+    def soon_at(cls, path: Location, options: Options) -> Self | None:
+        """Once another writer has committed the batch that it is storing. It may die first."""
+        deadline = time.monotonic() + _COMMIT_S
+        while not (stored := cls.at(path, options)) and time.monotonic() < deadline:
+            time.sleep(0.2)
+        return stored
 
     @functools.cached_property
     def batch_sizes(self) -> np.ndarray:
@@ -142,6 +152,11 @@ class Run:
     def agree(self, name: str, facts: Facts) -> Facts:
         """The facts of this name that the first writer published, which may be these."""
         return self._session.agree(name, facts)
+
+    def is_first(self) -> bool:
+        """Whether no other writer of the cache has asked this."""
+        own = {"part": self._writer.start.id}
+        return self.agree("first", own) == own
 
     def places(self, names: Index) -> np.ndarray | None:
         """The cache's positions for some of its listed names, if it has a list. A flush must come first."""

@@ -218,3 +218,31 @@ def test_a_task_with_another_model_is_refused_before_it_writes(path, change, mat
     assert files_in(path) == files
     task(range(4, 8))
     assert spillcache.open(path).num_samples == 8
+
+
+@pytest.mark.parametrize("index", ["auto", list("abcdefgh")], ids=["positions", "names"])
+@pytest.mark.parametrize("sign", [1, -1], ids=["the same step", "another step"])
+def test_tasks_that_start_together_check_one_another(path, sign, index):
+    """The other task starts, and stores its first batch, while this one computes its own."""
+    model, data, calls = torch.nn.Linear(1, 3), torch.arange(8.0)[:, None], []
+
+    def task(share, step):
+        loader = DataLoader(data, 2, sampler=share)
+        spillcache.predict(model, loader, path, step=step, index=index, mode="a", rank="any", progress=False)
+
+    def plain(model, x):
+        calls.append(spillcache.open(path, partial=True).num_samples if calls else 0)
+        return model(x)
+
+    def overtaken(model, x):
+        if not calls:
+            task(range(4), plain)
+        return sign * model(x)
+
+    if sign < 0:
+        with pytest.raises(StaleCacheError, match="field 'output'"):
+            task(range(4, 8), overtaken)
+        assert spillcache.open(path, partial=True).num_samples == 4
+    task(range(4, 8), overtaken if sign > 0 else lambda model, x: model(x))
+    assert calls == [0, 2]
+    torch.testing.assert_close(spillcache.open(path).torch()["output"][:], model(data).detach())

@@ -28,6 +28,8 @@ _WAYS_OUT = (
 class SamplerFeed(Feed):
     """Each sample's index is its position in the data set, or the name at that position."""
 
+    loads_any_sample = True
+
     def __init__(self, loader: loaders.Batched, names: Index | None, options: Options, check: bool) -> None:
         self.indexed_by = "auto" if names is None else LISTED
         self.stored_as: Callable[[np.ndarray], BatchIndex] | None = None  # in place of `index_of`

@@ -24,6 +24,7 @@ class Item:
 
 class Feed(ABC):
     indexed_by: object = None
+    loads_any_sample = False  # also another writer's, and as often as it is asked to
     num_batches: int | None = None  # that are left, where that is known
     num_samples: int | None = None
 
