@@ -2,7 +2,7 @@
 
     python examples/cluster.py emb.zarr    # on Dask, here with two local workers
     python examples/cluster.py s3://lab/emb.zarr --scheduler tcp://HOST:8786
-    sbatch --array=0-99 --wrap "python examples/cluster.py s3://lab/emb.zarr"    # as an array of tasks
+    sbatch --array=0-99 --wrap "python examples/cluster.py s3://lab/emb.zarr --tasks 100"
 
 Kill any of it, and run it again, in either way: only what is missing is computed, also after
 raising --documents.
@@ -60,11 +60,11 @@ def main() -> None:
     parser.add_argument("path", help="a folder or a URL that every machine can reach")
     parser.add_argument("--scheduler", help="the address of a Dask scheduler")
     parser.add_argument("--documents", type=int, default=1000)
+    parser.add_argument("--tasks", type=int, help="run as one task of a SLURM array of this many")
     args = parser.parse_args()
     names = [f"docs/{number:08}.txt" for number in range(args.documents)]
-    if "SLURM_ARRAY_TASK_ID" in os.environ:
-        number, count = (int(os.environ[f"SLURM_ARRAY_TASK_{name}"]) for name in ("ID", "COUNT"))
-        as_task(args.path, names, number, count)
+    if args.tasks:  # SLURM's own count changes when only a few tasks are submitted again
+        as_task(args.path, names, int(os.environ["SLURM_ARRAY_TASK_ID"]) % args.tasks, args.tasks)
         return
     local = {"n_workers": 2, "threads_per_worker": 1, "host": "127.0.0.1", "dashboard_address": None}
     with contextlib.ExitStack() as stack:

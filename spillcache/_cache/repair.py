@@ -74,6 +74,11 @@ class _Repair:
             self._delete(store, slot, commits)
             yield f"deleted a part whose record is lost: {problem_of(error)}"
         sealing.stop(store, commits)
+        count = sum(
+            (store.remote or each.rank is None) and not (each.closed or each.sealed) for each in commits
+        )
+        if count:
+            yield f"sealed {printing.counted(count, 'part', 'parts')} that no writer had closed"
 
     def _shards(self, report: Report) -> Iterator[str]:
         found = catalog.read(self._store)

@@ -50,10 +50,9 @@ def test_a_bad_argument_does_not_cost_the_cache_it_would_have_replaced(path):
 
 def test_a_url_is_not_mistaken_for_a_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    with pytest.raises(ValueError, match="URL"):
-        SpillCache(Path("s3://bucket/preds.zarr"))
-    with pytest.raises(ValueError, match="URL"):
-        SpillCache("nothing://bucket/preds.zarr")
+    for url in Path("s3://bucket/preds.zarr"), "s3:/bucket/preds.zarr", "nothing://bucket/preds.zarr":
+        with pytest.raises(ValueError, match="URL"):
+            SpillCache(url)
     assert not list(tmp_path.iterdir())
 
 

@@ -99,6 +99,14 @@ def test_a_straggler_does_not_bring_back_an_older_list(path):
     assert_holds(spillcache.open(path), OLD + NEW)
 
 
+def test_tasks_go_back_to_an_older_list_once_a_rank_has_opened_it(path):
+    update(path, OLD, rank="any")
+    update(path, OLD + NEW, [], rank="any")
+    assert not is_finished(path)
+    SpillCache(path, mode="a", index=OLD).close()
+    assert_holds(spillcache.open(path), OLD)
+
+
 def test_unlisted_names_of_any_writers_get_their_places_at_finish(path):
     with SpillCache(path, mode="a", rank="any") as one, SpillCache(path, mode="a", rank="any") as other:
         fill(other, list("db"))  # the first to bring a batch comes first

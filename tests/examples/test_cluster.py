@@ -12,9 +12,7 @@ from tests.support import ROOT, run_python
 def test_dask_goes_on_from_an_array_task(path):
     script = ROOT / "examples" / "cluster.py"
     example, names = runpy.run_path(str(script)), [f"docs/{number:08}.txt" for number in range(200)]
-    run_python(
-        script, path, "--documents=200", env={"SLURM_ARRAY_TASK_ID": "1", "SLURM_ARRAY_TASK_COUNT": "2"}
-    )
+    run_python(script, path, "--documents=200", "--tasks=2", env={"SLURM_ARRAY_TASK_ID": "1"})
     assert spillcache.open(path, partial=True).index.tolist() == names[100:]
     assert "Every chunk is intact" in run_python(script, path, "--documents=200")
     with torch.random.fork_rng(), torch.no_grad():

@@ -100,8 +100,10 @@ def local_path(path: object, name: str = "path") -> str:
     if not isinstance(path, str | os.PathLike):
         raise TypeError(f"{name} must be a str or a PathLike, got {type(path).__name__}")
     text = os.fsdecode(path)
-    if text.partition(":/")[0] in SCHEMES and not isinstance(path, str):
-        raise ValueError(f"{name} is a URL that has been made a Path, {text!r}. Pass it as a str.")
     if not text or is_url(text):
         raise ValueError(f"{name} must be local, got {text!r}.")
+    if ":/" in text and text.partition(":/")[0] in SCHEMES:
+        raise ValueError(
+            f"{name} is a URL that has lost a slash, as in a Path: {text!r}. Pass it as a str, with '://'."
+        )
     return os.path.abspath(os.path.expanduser(text))
