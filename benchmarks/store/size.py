@@ -1,5 +1,7 @@
 """Size on disk against zarr's default codec. No row is repeated, and every file counts."""
 
+import json
+
 import numpy as np
 
 import spillcache
@@ -41,7 +43,8 @@ def sizes(run: Run) -> Table:
                     spillcache.open(folder / f"spillcache, {compression}")["output"], typed
                 ):
                     raise AssertionError(f"wrong values in the {title}")
-            chunks = zarr.open_array(folder / "spillcache, fast/output", mode="r").chunks
+            described = json.loads((folder / "spillcache, fast/output/zarr.json").read_text())
+            chunks = tuple(described["codecs"][0]["configuration"]["chunk_shape"])  # zarr refuses bfloat16
             zarr.create_array(folder / BASELINE, data=rows, chunks=chunks)
             zarr.create_array(folder / f"{BASELINE}, its own chunks", data=rows)
             for store in sorted(folder.iterdir()):
