@@ -19,6 +19,7 @@ from benchmarks.tables import Table
 
 BATCH_SIZE = 32
 CALLS, RATE = "batches of the model", "samples/s"
+_TRIMMING = "distributed.nanny.pre-spawn-environ.MALLOC_TRIM_THRESHOLD_"
 
 
 class Numbers:
@@ -147,10 +148,12 @@ def _on_ranks(count: int, folder: Path) -> Measures:
     return {RATE: stored / seconds, "seconds": seconds}
 
 
-def _on_dask(count: int, folder: Path) -> Measures:
+def _on_dask(config: dict[str, None], count: int, folder: Path) -> Measures:
+    import dask.config
     from distributed import Client, LocalCluster
     from torch.utils.data import DataLoader
 
+    dask.config.set(config)
     model, tokenize = _encoder()
     loader = DataLoader(_sentences(count), BATCH_SIZE, collate_fn=tokenize)
     settings = {"n_workers": 2, "threads_per_worker": 1, "host": "127.0.0.1", "dashboard_address": None}
@@ -166,15 +169,18 @@ def _on_dask(count: int, folder: Path) -> Measures:
 
 def dask(run: Run) -> Table:
     count = 2 * BATCH_SIZE * max(1, round(isolated(_warm_up) * 30 * run.gb / BATCH_SIZE))
-    jobs = {"two fixed ranks": partial(_on_ranks, count), "two Dask workers": partial(_on_dask, count)}
+    configs = {"two Dask workers": {}, "two Dask workers, without trimming": {_TRIMMING: None}}
+    jobs = {"two fixed ranks": partial(_on_ranks, count)}
+    jobs |= {name: partial(_on_dask, config, count) for name, config in configs.items()}
     note = (
         f"all-MiniLM-L6-v2 on {count:,} sentences, with one core for each process. Dask's time includes "
-        "sending the model to the workers."
+        "sending the model to the workers. One run of each."
     )
     table = Table("`predict` on a Dask cluster", note, run.alternate(jobs, repeats=1))
-    table.target(
-        "Dask against fixed ranks", table["two Dask workers", RATE] / table["two fixed ranks", RATE], "≥", 0.9
-    )
+    for name in configs:
+        table.target(
+            f"{name}, against fixed ranks", table[name, RATE] / table["two fixed ranks", RATE], "≥", 0.9
+        )
     return table
 
 
