@@ -38,7 +38,7 @@ OTHERS = {
     "list and torch.cat": stores.ListAndCat,
 }
 STORES = {"spillcache": stores.Spillcache, **PEERS, **OTHERS}
-# In trials, no other peer led in speed. The others run once, since repeating them would take minutes.
+# The other peers read far more slowly. They run once, since repeating them would take minutes.
 REPEATED = ["spillcache", "Blosc2", "h5py"]
 DISK = "bare disk"
 Maker = Callable[[Path], stores.Store]

@@ -3,6 +3,7 @@
 import dataclasses
 import os
 import sys
+import threading
 from collections.abc import Iterator
 
 import numpy as np
@@ -51,6 +52,7 @@ class ColumnWriter:
         self._final_nbytes = found.disk_nbytes
         self._encoder = codec.Encoder(found.codec)
         self._encoder_settled = False
+        self._choosing = threading.Lock()
 
     # The appending thread
 
@@ -238,14 +240,15 @@ class ColumnWriter:
     def _encode(self, block: Block, chunks: range, rows: int | None = None) -> Encoded:
         """Any row past the first `rows` is stored as zeros."""
         grid, memory = self.grid, self._pool.encoding_buffer(self.size.encoded_nbytes)
-        if not self._encoder_settled:
-            # Blosc frames describe themselves, so a choice made from a few rows can still be improved on.
-            step = -(-len(chunks) // max(1, _SAMPLE_NBYTES // grid.chunk_nbytes))
-            sample = [
-                grid.extract(block.data, block.start, at, rows) for at in chunks[(step - 1) // 2 :: step]
-            ]
-            self._encoder = codec.choose(self._found.compression, self._found.dtype, sample, memory)
-            self._encoder_settled = len(chunks) > 1 or rows is None
+        with self._choosing:  # or the size on disk would depend on which worker chose last
+            if not self._encoder_settled:
+                # Blosc frames describe themselves, so a choice made from a few rows can be improved on.
+                step = -(-len(chunks) // max(1, _SAMPLE_NBYTES // grid.chunk_nbytes))
+                sample = [
+                    grid.extract(block.data, block.start, at, rows) for at in chunks[(step - 1) // 2 :: step]
+                ]
+                self._encoder = codec.choose(self._found.compression, self._found.dtype, sample, memory)
+                self._encoder_settled = len(chunks) > 1 or rows is None
         lengths: list[int] = []
         room = memory
         for data, edges in grid.unpadded(block.data, block.start, chunks, rows):
