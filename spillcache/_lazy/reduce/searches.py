@@ -92,7 +92,7 @@ class Top(_TopK):
                 kept = ~beaten.all(tuple(at for at in range(beaten.ndim) if at != self._axis))
                 piece = tuple(array.compress(kept, self._axis) for array in piece)
             pieces += [piece] * bool(piece[0].size)
-        if sum(values.shape[self._axis] for values, _ in pieces) < 1.5 * self.length:
+        if sum(values.shape[self._axis] for values, _ in pieces) < 1.2 * self.length:
             return pieces, worst
         best = self._selected(pieces)
         return [best], (np.fmin if self._largest else np.maximum).reduce(best[0], self._axis, keepdims=True)
