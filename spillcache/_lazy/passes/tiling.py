@@ -139,7 +139,8 @@ class Tiling:
             step = int(allowance(self._budget) / row_nbytes)
             if step < 4 * len(trial) or len(trial) == len(rows):
                 break
-        step = step - step % self._locality.chunk_rows or step
+        if (chunk := self._locality.chunk_rows) <= 2 * step:
+            step = max(step - step % chunk, chunk)  # threads that share a chunk may each decode it
         if step and len(localities) > 1:  # only one of several orders can be followed
 
             def first_tile(step: int) -> list[Selection]:
