@@ -128,7 +128,10 @@ def _lost(part: Part, readers: Readers, path: str | None, role: Role, rows: rang
                 rows = range(columns[Role.SHAPES].rows)
         if role in (Role.VALUES, Role.OFFSETS, Role.SHAPES):
             dense = columns[Role.DENSE].rows if Role.DENSE in columns else 0
-            rows = range(dense + rows.start, dense + min(rows.stop, columns[Role.SHAPES].rows))
+            ragged = range(dense, dense + columns[Role.SHAPES].rows)
+            # The total that ends the offsets goes with the last row.
+            if not (rows := ragged[rows.start : rows.stop] or ragged[-1:]):
+                return None
         # Per-batch values would count a batch's samples again if only some of them were computed anew.
         if commit.indexed and all(kind.scope == Scope.SAMPLE for kind in kinds.values()):
             return Forgotten((rows,))

@@ -159,6 +159,23 @@ def test_only_the_samples_of_the_damaged_file_are_forgotten(place):
     assert (place.open()["x"][:].tolist(), place.verify()) == (values.tolist(), [])
 
 
+@pytest.mark.parametrize("indexed", [True, False])
+def test_a_shard_that_holds_only_the_total_of_the_offsets(tmp_path, indexed):
+    place, count = InFolder(tmp_path), 1 << 23  # as many as fill a shard
+    rows = Rows([np.ones(1, np.uint8), np.ones(2, np.uint8)])
+    first, between, last = (range(2), range(2, count - 2), range(count - 2, count)) if indexed else [None] * 3
+    with place.SpillCache(num_samples=count) as cache:
+        cache.append({"r": rows}, index=first)
+        cache.append({"r": np.ones((count - 4, 1), np.uint8)}, index=between)
+        cache.append({"r": rows}, index=last)
+    place.delete("r/offsets/c.1")
+    assert "r/offsets/c.1 is damaged" in place.verify()[0]
+    assert f"forgot {1 if indexed else 2} sample" in place.repair()[0]
+    with place.SpillCache(mode="a", num_samples=count) as cache:
+        cache.append({"r": rows}, index=last)
+    assert (place.open()["r"].joined.sum(), place.verify()) == (count + 2, [])
+
+
 def test_a_file_that_is_out_of_reach_is_not_taken_for_damaged(s3, bucket):
     by_ranks(bucket, lambda: None)
     s3.intercept = lambda request: 403 * request.path.endswith("x/c.0")

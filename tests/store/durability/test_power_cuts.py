@@ -91,7 +91,9 @@ class Judge:
         history, complete = self.opened[own]
         promise.check(history, complete)
         check_stock_arrays(cache, history or (), len(history) if complete else promise.flushed)
-        assert not (complete and any(GUARD.encode() in data for data in cache.values()))
+        # A writer that adds to a finished cache guards its arrays before it changes the record.
+        if complete and history == promise.accepted:
+            assert not any(GUARD.encode() in data for data in cache.values())
         self._passed.add((state, promise))
 
     def _open(self, files, cache):
