@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
@@ -38,6 +38,7 @@ class _Shard(NamedTuple):
     path: str | None
     role: Role
     number: int
+    nbytes: int
 
 
 def parts_of(found: Catalog) -> list[Part]:
@@ -68,36 +69,42 @@ def documents(part: Part, whole: bool) -> dict[str, metadata.Document]:
 
 def find(parts: Sequence[Part], report: Report, client: Client | None = None) -> Iterator[Damage]:
     """The damage to rows that count."""
-    sizes = {
-        _Shard(at, place.path, place.role, number): place.column.disk_nbytes // count
+    columns = [
+        (at, place, place.column.grid().shards_for(place.column.rows))
         for at, part in enumerate(parts)
         for paths in [(None, *part.types())]
         for place in part.commit.places()
-        if place.path in paths and (count := place.column.grid().shards_for(place.column.rows))
+        if place.path in paths
+    ]
+    # Not a list, since a false record may count billions, and `verify` stops at its limit.
+    shards = (
+        _Shard(at, place.path, place.role, number, place.column.disk_nbytes // count)
+        for at, place, count in columns
         for number in range(count)
-    }
-    shards, total = list(sizes), sum(sizes.values())
+    )
     if client is None:
-        for shard, found in zip(shards, _each(parts, shards), strict=True):
-            report(sizes[shard], total)
-            yield from filter(None, [found])
+        total = sum(place.column.disk_nbytes // count * count for _, place, count in columns if count)
+        yield from _each(parts, shards, lambda nbytes: report(nbytes, total))
         return
     with cluster.holding(client, parts) as crew:
-        tasks = [shards[run.start : run.stop] for run in cluster.cut(client, len(shards), _TASK_SHARDS)]
-        done = crew.run(_check, tasks, [sum(map(sizes.__getitem__, task)) for task in tasks], unit="B")
+        runs = cluster.cut(client, sum(count for *_, count in columns), _TASK_SHARDS)
+        tasks = [list(itertools.islice(shards, len(run))) for run in runs]
+        done = crew.run(_check, tasks, [sum(shard.nbytes for shard in task) for task in tasks], unit="B")
     yield from itertools.chain.from_iterable(done)
 
 
 def _check(parts: Sequence[Part], shards: Sequence[_Shard]) -> list[Damage]:
-    return list(filter(None, _each(parts, shards)))
+    return list(_each(parts, shards, lambda _: None))
 
 
-def _each(parts: Sequence[Part], shards: Iterable[_Shard]) -> Iterator[Damage | None]:
+def _each(
+    parts: Sequence[Part], shards: Iterable[_Shard], advance: Callable[[int], None]
+) -> Iterator[Damage]:
     for at, own in itertools.groupby(shards, lambda shard: shard.part):
         part = parts[at]
         readers = part.readers(ReadContext(VIEW_NBYTES, remote=part.store.remote))
-        for _, path, role, number in own:
-            reader, found = readers[path][role], None
+        for _, path, role, number, nbytes in own:
+            reader = readers[path][role]
             grid = reader.grid
             try:
                 reader.check(
@@ -110,8 +117,8 @@ def _each(parts: Sequence[Part], shards: Iterable[_Shard]) -> Iterator[Damage | 
                 rows = range(reader.rows)[number * grid.shard_rows :][: grid.shard_rows]
                 lost = _lost(part, readers, path, role, rows)
                 if lost is None or joined([part.commit.forgotten, lost]) != part.commit.forgotten:
-                    found = Damage(at, problem_of(error), lost, certain)
-            yield found
+                    yield Damage(at, problem_of(error), lost, certain)
+            advance(nbytes)
 
 
 def _lost(part: Part, readers: Readers, path: str | None, role: Role, rows: range) -> Forgotten | None:
@@ -153,6 +160,8 @@ def _owners(ends: ColumnReader, rows: range, skip: int = 0) -> range:
     before = np.zeros(2, np.int64)
     for page in cuts(range(skip, ends.rows)):
         before += ends.take(page).searchsorted([rows[0], rows[-1]], "right")
+    if before[0] == ends.rows - skip:
+        raise ends.files.implausible()  # rows past the last end
     return range(int(before[0]), min(int(before[1]) + 1, ends.rows - skip))
 
 

@@ -7,9 +7,9 @@ import types
 import numpy as np
 import pytest
 
-from spillcache import CacheNotFoundError, CorruptCacheError, Field, IncompleteCacheError, Rows
+from spillcache import CacheNotFoundError, CorruptCacheError, Field, IncompleteCacheError, Rows, SchemaError
 from tests.store.anywhere.places import InBucket, InFolder
-from tests.store.durability import SOAK, test_damage
+from tests.store.durability import SOAK, forge, test_damage
 
 COUNT = 12
 NAMES = [f"é{number}.jpg" for number in range(COUNT)]
@@ -124,6 +124,14 @@ def job_and_cases(request, server, tmp_path_factory):
     return job, list(damages(place, job))
 
 
+def move_aside(place, job, names):
+    """With no record and no stamp, a field's file may be the user's. It stays, and the job names it."""
+    for name in place.names().intersection(names):
+        with pytest.raises(SchemaError, match=f"{name}, which is not this cache's"):
+            job(place, lambda: None)
+        place.change({each: None for each in place.names() if each.startswith(f"{name.partition('/')[0]}/")})
+
+
 def test_the_job_runs_again_after_a_repair(place, job_and_cases):
     (job, cases), problems = job_and_cases, []
     assert len(cases) > 50
@@ -136,6 +144,8 @@ def test_the_job_runs_again_after_a_repair(place, job_and_cases):
             with contextlib.suppress(IncompleteCacheError, CacheNotFoundError):
                 assert place.verify() == []
                 assert place.repair() == []
+            if forge.RECORD in changes:
+                move_aside(place, job, [name for name in changes if not name.startswith("_spillcache/")])
             job(place, lambda: None)
             assert_unbroken(place, job)
         except Exception as error:

@@ -15,7 +15,8 @@ def test_no_lie_crashes_hangs_or_takes_much_memory(scratch):
     program = (
         "import sys; from tests.store.durability.fuzzer import main; main(sys.argv[1], int(sys.argv[2]))"
     )
-    refused = json.loads(run_python(program, scratch(), 600 if SOAK else 20, cwd=ROOT))
+    count = 600 if SOAK else 20
+    refused = json.loads(run_python(program, scratch(), count, cwd=ROOT, timeout=max(240, 3 * count)))
     print(f"\nforged files: {refused.pop('tried')}, of which refused: {refused}")
     assert all(refused.values())
 
