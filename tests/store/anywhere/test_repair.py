@@ -124,12 +124,19 @@ def job_and_cases(request, server, tmp_path_factory):
     return job, list(damages(place, job))
 
 
-def move_aside(place, job, names):
-    """With no record and no stamp, a field's file may be the user's. It stays, and the job names it."""
-    for name in place.names().intersection(names):
-        with pytest.raises(SchemaError, match=f"{name}, which is not this cache's"):
+def repair_and_run(place, job, changes):
+    place.repair()
+    with contextlib.suppress(IncompleteCacheError, CacheNotFoundError):
+        assert place.verify() == []
+        assert place.repair() == []
+    # Without a record, a shard is known by a stamp like that of the batches. Any other may be the user's.
+    fields = [name for name in place.names() if "/" in name and not name.startswith("_spillcache/")]
+    if fields and forge.RECORD in changes and changes.keys() & {*fields, "_spillcache/batches/c.0"}:
+        with pytest.raises(SchemaError, match="which is not this cache's"):
             job(place, lambda: None)
-        place.change({each: None for each in place.names() if each.startswith(f"{name.partition('/')[0]}/")})
+        place.change(dict.fromkeys(fields))
+    job(place, lambda: None)
+    assert_unbroken(place, job)
 
 
 def test_the_job_runs_again_after_a_repair(place, job_and_cases):
@@ -140,17 +147,18 @@ def test_the_job_runs_again_after_a_repair(place, job_and_cases):
         place = place.another()
         place.change({name: data for name, data in (files | changes).items() if data is not None})
         try:
-            place.repair()
-            with contextlib.suppress(IncompleteCacheError, CacheNotFoundError):
-                assert place.verify() == []
-                assert place.repair() == []
-            if forge.RECORD in changes:
-                move_aside(place, job, [name for name in changes if not name.startswith("_spillcache/")])
-            job(place, lambda: None)
-            assert_unbroken(place, job)
+            repair_and_run(place, job, changes)
         except Exception as error:
             problems.append(f"{kind} {list(changes)}: {error!r:.400}")
     assert not problems, "\n".join(problems)
+
+
+def test_the_record_and_any_shard_are_destroyed_together(tmp_path):
+    by_count(whole := InFolder(tmp_path), lambda: None)
+    for name in sorted(name for name in whole.names() if "/c." in name):
+        place, changes = whole.another(), dict.fromkeys([forge.RECORD, name], b"rubbish")
+        place.change(whole.files() | changes)
+        repair_and_run(place, by_count, changes)
 
 
 def test_only_the_samples_of_the_damaged_file_are_forgotten(place):
