@@ -98,7 +98,7 @@ def _check(parts: Sequence[Part], shards: Sequence[_Shard]) -> list[Damage]:
 
 
 def _each(
-    parts: Sequence[Part], shards: Iterable[_Shard], advance: Callable[[int], None]
+    parts: Sequence[Part], shards: Iterable[_Shard], advance: Callable[[int], object]
 ) -> Iterator[Damage]:
     for at, own in itertools.groupby(shards, lambda shard: shard.part):
         part = parts[at]
