@@ -53,10 +53,8 @@ class SamplerFeed(Feed):
             whole = not shared and len(positions) == length == positions.max(initial=-1) + 1
         # Whether the cache's writers, between them, draw every sample of the data set.
         self._expects_all = (whole and not len(self.repeated)) or options.get("rank") == "any"
-        count = (
-            len(np.unique(positions)) if names is not None and not (self._expects_all or shared) else length
-        )
-        if names is not None and count != length:
+        count = len(positions) - len(self.repeated)
+        if names is not None and not (self._expects_all or shared) and count != length:
             raise ValueError(
                 f"index lists {len(names):,} samples, and the loader draws {count:,} of them, so the cache "
                 "would never be finished. Leave out drop_last, or give a Subset with its own names. If other "

@@ -96,7 +96,7 @@ class _Trial:
         pairs = self._pairs()
         if any(pairs) and not all(pairs):
             return _DROPS, []
-        columns = self._columns(pairs)
+        every = columns = self._columns(pairs)
         finding = self._match(pairs, columns)
         if isinstance(finding, str):  # a random value may have matched by chance
             draws = [self._pairs() for _ in range(_REDRAWS)]
@@ -105,7 +105,7 @@ class _Trial:
         kept = [c for c in columns if c.equal.diagonal().all()]
         if finding is None and not all(c.equal.all() for c in kept):
             return None, [c.packing for c in kept if (c.packing.axis, c.packing.entry) != (None, None)]
-        return finding or (_HIDES if self._count > 1 and self._looks_moved(pairs) else None), []
+        return finding or (_HIDES if self._count > 1 and self._looks_moved(pairs, every) else None), []
 
     def _run(self, samples: list[object]) -> Values:
         try:
@@ -168,22 +168,22 @@ class _Trial:
         )
         return _UNDOES if any(each in (order, np.argsort(order).tolist()) for each in places) else order
 
-    def _looks_moved(self, pairs: list[Values]) -> bool:
+    def _looks_moved(self, pairs: list[Values], columns: list[_Evidence]) -> bool:
         """For values that depend on chance or on the whole batch, and so are exactly no sample's."""
         rotated, alike = self._rotated(), self._run([self._samples[0]] * self._count)
         if _same(list(self._batch.values()), list(rotated.values())):  # the order makes no difference
             return not _same(list(self._batch.values()), list(alike.values()))
         draws = [pairs, *(self._pairs() for _ in range(_REDRAWS))]
-        for column in self._columns(pairs):
+        for column in columns:
             apart = np.mean([_apart(_alone(column.packing, draw), column.rows) for draw in draws], axis=0)
             if np.ptp(apart, axis=0).any() and _is_off_diagonal(apart):  # unless all are alike when alone
                 return True
-        return self._turns_otherwise(pairs, rotated, alike)
+        return self._turns_otherwise(columns, rotated, alike)
 
-    def _turns_otherwise(self, pairs: list[Values], rotated: Values, alike: Values) -> bool:
+    def _turns_otherwise(self, columns: list[_Evidence], rotated: Values, alike: Values) -> bool:
         """For values that a sample alone says nothing of, as when each batch is standardized."""
         astray = []
-        for column in self._columns(pairs):
+        for column in columns:
             rows, turned = column.rows, column.packing.rows(rotated, self._count)
             # What is the same for any samples, such as each row's number, is no sign of them.
             if len(turned) == self._count and not _same(rows, column.packing.rows(alike, self._count)):
