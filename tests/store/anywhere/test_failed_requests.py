@@ -175,7 +175,7 @@ def removing(place, job):
 
 
 def attempt(s3, scenario, kind, number):
-    """Returns the fault, and how many requests the job made."""
+    """Returns how many requests the job made."""
     place, fault = InBucket(s3.options), Fault(s3, kind, number)
     faulty = InBucket(fault.options)
     faulty.path = place.path
