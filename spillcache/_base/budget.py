@@ -7,6 +7,7 @@ from spillcache._base.errors import BudgetWarning, warn
 
 VIEW_GB = 0.25  # unless the caller says otherwise
 VIEW_NBYTES = round(VIEW_GB * 1e9)
+INDEX_NBYTES = 8_000_000  # for a writer's look at the stored order
 SPARE_NBYTES = 1 << 24  # of what any operation may take beside its budget
 
 

@@ -80,7 +80,7 @@ def add_fields(
     advice = "It reads as before. To keep them elsewhere, use view.assign(fields).save(dest)."
     with failing_to(f"add fields to {store.root}", advice):
         snapshot = read_snapshot(store, min(budget // 4, VIEW_NBYTES), partial=True)
-        stragglers = [c for c in snapshot.commits if c.rank is None and not (c.closed or c.sealed)]
+        stragglers = [c for c in snapshot.commits if c.rank is None and c.is_open]
         if stragglers and not snapshot.shortfall():  # their copies could replace those that get the fields
             sealing.stop(store, stragglers)
             snapshot = read_snapshot(store, min(budget // 4, VIEW_NBYTES), partial=True)
@@ -98,9 +98,10 @@ def add_fields(
             rest = range(len(backlog.positions))
             with contextlib.ExitStack() as unlisted:
                 if not backlog.key:  # on a cluster, the first row makes the addition that the tasks fill up
-                    first, adding.key = rest if client is None else rest[:1], new_commit().id
+                    first, key = rest if client is None else rest[:1], new_commit().id
+                    adding.backlog = backlog._replace(key=key)
                     still_new = functools.partial(check, backlog.paths)
-                    unlisted.enter_context(additions.adding(clerk, adding.key, backlog.paths, still_new))
+                    unlisted.enter_context(additions.adding(clerk, key, backlog.paths, still_new))
                     adding.write_here(first, progress and client is None, root=True)
                     rest = rest[len(first) :]
                     if snapshot.added.keys().isdisjoint(backlog.paths):  # an old field stays to the end
@@ -152,7 +153,6 @@ class _Adding:
     basis: tuple[Selection, Sequence[tuple[int, Mark]]]  # the stored rows; each part's first, and its mark
     budget: int
     compression: str
-    key: str = ""
 
     def write_here(self, places: range, progress: bool, *, root: bool = False) -> None:
         with bars.bar("adding fields", progress) as report:
@@ -164,7 +164,7 @@ class _Adding:
             crew.run(_Adding.write, tasks, list(map(len, tasks)) if progress else None)
 
     def write(self, places: range, report: Report = lambda *_: None, *, root: bool = False) -> None:
-        key, (stored, marks) = self.key or self.backlog.key, self.basis
+        key, (stored, marks) = self.backlog.key, self.basis
         rows = compose(stored, places)
         edges = np.array([first for first, _ in marks] or [0])
         touched = range(*edges.searchsorted([rows[0], rows[-1]], "right") - [1, 0]) if len(rows) else range(0)

@@ -74,9 +74,7 @@ class _Repair:
             self._delete(store, slot, commits)
             yield f"deleted a part whose record is lost: {problem_of(error)}"
         sealing.stop(store, commits)
-        count = sum(
-            (store.remote or each.rank is None) and not (each.closed or each.sealed) for each in commits
-        )
+        count = sum((store.remote or each.rank is None) and each.is_open for each in commits)
         if count:
             yield f"sealed {printing.counted(count, 'part', 'parts')} that no writer had closed"
 

@@ -205,6 +205,11 @@ class Commit:
         return filenames.part_prefix(self.slot, self.at_root)
 
     @property
+    def is_open(self) -> bool:
+        """Whether a writer may still be at work on the part."""
+        return not (self.closed or self.sealed)
+
+    @property
     def is_blank(self) -> bool:
         """Whether its writer has neither stored nor said anything yet."""
         return not (self.num_batches or self.closed)

@@ -223,6 +223,10 @@ def _being_removed(store: Store) -> IncompleteCacheError:
     )
 
 
+def holds_other_files(store: Store) -> bool:
+    return any(name != filenames.HIDDEN for name in store.held(""))
+
+
 def no_commit(store: Store) -> Exception:
     """What to raise for a place with no commit record."""
     if any(
@@ -237,11 +241,7 @@ def no_commit(store: Store) -> Exception:
             f"there is no cache at {store.root}, but there are some within it: {checks.listed(inside)}. "
             f"Open one of them, such as {store.locate(inside[-1])}."
         )
-    found = (
-        "it holds other files"
-        if any(name != filenames.HIDDEN for name in store.held(""))
-        else "nothing is there"
-    )
+    found = "it holds other files" if holds_other_files(store) else "nothing is there"
     fix = "Check the path, and that the bucket exists." if store.remote else "Check the path."
     return CacheNotFoundError(f"there is no cache at {store.root}: {found}. {fix}")
 

@@ -108,7 +108,7 @@ class Claim:
         elif store.remote and not self.is_new:
             self.confirm()
         for earlier in self._earlier:
-            if not (earlier.sealed or earlier.closed):
+            if earlier.is_open:
                 self._seal(earlier)
         if self._blank and isinstance(self.folder, Outbox):
             if sealed := self._seal(self._blank):

@@ -14,6 +14,7 @@ import json
 import os
 from collections.abc import Callable, Iterable
 
+from spillcache._base.budget import INDEX_NBYTES
 from spillcache._base.errors import CorruptCacheError
 from spillcache._store.columns.writer import ColumnWriter
 from spillcache._store.files.local import Folder
@@ -23,8 +24,6 @@ from spillcache._store.format.parsing import MAX_NBYTES
 from spillcache._store.format.record import Commit
 from spillcache._store.read import catalog, ordering
 from spillcache._store.read.snapshot import Snapshot
-
-_INDEX_BUDGET_NBYTES = 8_000_000
 
 
 def is_described(
@@ -71,7 +70,7 @@ def is_whole(store: Store, root: Commit) -> bool:
         if not found or any(commit.num_batches for commit in others) or any(root.forgotten):
             return False
         alone = dataclasses.replace(found, commits=[root, *others], additions={})
-        snapshot, last = Snapshot(alone, _INDEX_BUDGET_NBYTES), -1
+        snapshot, last = Snapshot(alone, INDEX_NBYTES), -1
         for rows, positions in () if root.unsorted else ordering.pages(snapshot, snapshot.table):
             if not isinstance(rows, range) or positions[0] <= last or (positions[1:] <= positions[:-1]).any():
                 return False

@@ -3,6 +3,7 @@
 import dataclasses
 from collections.abc import Sequence
 
+from spillcache._base.budget import INDEX_NBYTES
 from spillcache._base.errors import StaleCacheError
 from spillcache._base.selections import as_array
 from spillcache._store.format.parsing import VERSION
@@ -10,8 +11,6 @@ from spillcache._store.format.record import Commit
 from spillcache._store.read import catalog
 from spillcache._store.read.catalog import Catalog
 from spillcache._store.read.snapshot import Snapshot
-
-_INDEX_BUDGET_NBYTES = 8_000_000
 
 
 def sequel(last: Commit | None, wanted: Commit, commits: Sequence[Commit], where: str) -> Commit:
@@ -45,7 +44,7 @@ def round_of(found: Catalog, start: Commit, mode: str) -> int:
     worlds = {commit.world_size for commit in ranked if commit.round == top}
     came = any(commit.rank == start.rank and commit.round == top for commit in ranked)
     if ranked and (worlds | {start.world_size}) != {1} and (came or start.world_size not in worlds):
-        top += Snapshot(found, _INDEX_BUDGET_NBYTES).shortfall() is None
+        top += Snapshot(found, INDEX_NBYTES).shortfall() is None
     for commit in commits:
         open_to_any = commit.expected_samples is not None and (commit.indexed or not commit.num_batches)
         done = mode == "a" and commit.round < top and (commit.indexed or not commit.num_batches)
@@ -64,7 +63,7 @@ def check_count(found: Catalog, expected: int | None) -> bool:
     commits = found.commits
     if expected is None or not commits or expected == catalog.expected_samples(commits):
         return False
-    stored = Snapshot(found, _INDEX_BUDGET_NBYTES)
+    stored = Snapshot(found, INDEX_NBYTES)
     index = None if stored.table is not None else stored.order.index
     least = int(as_array(index.positions).max()) + 1 if index else stored.num_samples
     if least > expected:

@@ -86,7 +86,7 @@ def remove(store: Store, *, mark: bool = True) -> None:
         with sealing.without_writers(store):
             clear(store)
         store.delete(filenames.lock("0"))
-    if mark and any(name != filenames.HIDDEN for name in store.held("")):
+    if mark and catalog.holds_other_files(store):
         store.swap(filenames.spare_working(), f"{filenames.DELETED}cache", None, b"")
     for directory in (filenames.STATE, filenames.HIDDEN, ""):
         store.prune(directory)
@@ -102,10 +102,10 @@ def clear(store: Store) -> None:
     for _ in catalog.in_parallel(store, retire, catalog.slots(store)):
         pass
     store.sync()
-    state = [f"{filenames.STATE}/{entry}" for entry in store.names(filenames.STATE)]
-    retired = catalog.keys_of(store, filenames.RETIRED)
-    additions = map(filenames.addition, catalog.keys_of(store, filenames.ADDITIONS))
-    lists = map(filenames.listing, catalog.keys_of(store, filenames.LISTS))
+    entries, hidden = store.names(filenames.STATE), store.names(filenames.HIDDEN)
+    state, retired = [f"{filenames.STATE}/{entry}" for entry in entries], filenames.RETIRED.keys(entries)
+    additions = map(filenames.addition, filenames.ADDITIONS.keys(hidden))
+    lists = map(filenames.listing, filenames.LISTS.keys(hidden))
     for directory in (*additions, *lists, filenames.LEDGER):
         if store.names(directory):
             delete_folder(store, directory)

@@ -24,9 +24,7 @@ def require_cache_or_nothing(store: Store, fix: str) -> None:
     elif read_if_there(store, metadata.file_name(filenames.STATE), 1):  # a listing grows with the parts
         return
     # Another writer may be making it just now, or one of a removed cache may have left something.
-    if any(name != filenames.HIDDEN for name in store.held("")) and "state" not in store.held(
-        filenames.HIDDEN
-    ):
+    if catalog.holds_other_files(store) and "state" not in store.held(filenames.HIDDEN):
         raise CacheExistsError(f"{store.root} is not empty and is not a cache, and was left alone. {fix}")
 
 
@@ -91,7 +89,7 @@ def stop(store: Store, commits: Sequence[Commit]) -> list[Commit]:
 
     def last(commit: Commit) -> Commit | None:
         if store.remote or commit.rank is None:
-            return commit if commit.closed or commit.sealed else seal(store, commit.slot)
+            return seal(store, commit.slot) if commit.is_open else commit
         fence(store, commit.slot)  # a rank's part in a folder may be reopened
         with contextlib.suppress(FileNotFoundError):
             return catalog.read_commit(store, commit.slot)

@@ -18,8 +18,8 @@ def reader(table: Table, paths: Sequence[str]) -> "pyarrow.RecordBatchReader":
 
     columns = [ArrowColumn(f"field {path!r}", table.source(path), table.types[path].dtype) for path in paths]
     if table.index is not None and table.index.names is not None and "index" not in paths:
-        paths, names = [*paths, "index"], index_source(table.index)
-        columns.append(ArrowColumn("the index", names, "str" if names.is_text else "int64"))
+        paths = [*paths, "index"]
+        columns.append(ArrowColumn("the index", index_source(table.index), None))
     schema = pa.schema([(path, column.type) for path, column in zip(paths, columns, strict=True)])
     return pa.RecordBatchReader.from_batches(
         schema, (pa.record_batch(arrays, schema=schema) for arrays in batches(columns))
